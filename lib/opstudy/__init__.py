@@ -1,0 +1,1 @@
+"""Check and benchmark tensor operations."""
