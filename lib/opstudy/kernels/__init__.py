@@ -1,0 +1,5 @@
+"""Fast CPU replacements for PyTorch's safe softmax and cummax, and for NumPy's row gather."""
+
+from ._stock import cummax, cummax_values, safe_softmax, take_rows
+
+__all__ = ["cummax", "cummax_values", "safe_softmax", "take_rows"]
