@@ -1,40 +1,38 @@
-"""The kernels' behaviour, composed of stock operations."""
+"""The kernels' behaviour composed of stock operations, for the inputs and contexts that they leave to PyTorch."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 
-def safe_softmax(
-    x: Tensor, dim: int, dtype: torch.dtype | None = None, *, mask: Tensor | None = None, scale: float | None = None
-) -> Tensor:
-    x = x if dtype is None else x.to(dtype)
+def logits(x: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """x * scale + mask. As in the kernel, half-precision logits are formed in float32 and never rounded."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
     if scale is not None:
         x = x * scale
-    if mask is not None:
-        x = x.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else x + mask.to(x.dtype)
-    return torch.ops.aten._safe_softmax(x, dim)
+    if mask is None:
+        return x
+    return torch.where(mask, x, -torch.inf) if mask.dtype == torch.bool else x + mask.to(x.dtype)
 
 
-def cummax(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool = False) -> torch.return_types.cummax:
-    if x.ndim == 0:
+def safe_softmax(x: Tensor, dim: int, mask: Tensor | None = None, scale: float | None = None) -> Tensor:
+    if (mask is None and scale is None) or not x.is_floating_point():
+        return torch.ops.aten._safe_softmax.default(x, dim)
+    return torch.ops.aten._safe_softmax.default(logits(x, mask, scale), dim).to(x.dtype)
+
+
+def cummax(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> torch.return_types.cummax:
+    if x.ndim == 0 or x.numel() == 0:
         return torch.cummax(x, dim)
     source = x.flip(dim) if reverse else x
     if skip_nan and x.is_floating_point():
-        indices = source.masked_fill(source.isnan(), -torch.inf).cummax(dim).indices
-        last_number = (~source.isnan()).cummax(dim).indices
-        indices = torch.where(source.gather(dim, indices).isnan(), last_number, indices)
+        is_nan = source.isnan()
+        indices = source.detach().masked_fill(is_nan, -torch.inf).cummax(dim).indices
+        # A NaN won only by a tie with -inf. The last number before it is the true winner, if there is one.
+        last_number = (~is_nan).cummax(dim).indices
+        indices = torch.where(is_nan.gather(dim, indices), last_number, indices)
         values = source.gather(dim, indices)
     else:
         values, indices = source.cummax(dim)
     if reverse:
         values, indices = values.flip(dim), x.shape[dim] - 1 - indices.flip(dim)
     return torch.return_types.cummax((values, indices))
-
-
-def cummax_values(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool = False) -> Tensor:
-    return cummax(x, dim, reverse=reverse, skip_nan=skip_nan).values
-
-
-def take_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    return table[indices]

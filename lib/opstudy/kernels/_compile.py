@@ -1,0 +1,39 @@
+"""Compile kernels with Numba, and cache them on disk."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+
+from ._target import VECTOR_BITS
+
+# task(begin, end, arguments) does the items from begin to end. PyTorch's thread pool calls this signature.
+_TASK = types.void(types.int64, types.int64, types.CPointer(types.int64))
+
+
+def _source_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+_SOURCE_DIGEST = _source_digest()
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Mark a helper that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return numba.njit(forceinline=True, **options)(function)
+
+
+def compile_task(task: Callable[..., None], *variant: object) -> Any:
+    """Compile `task`, or load it from disk. `variant` tells apart the closures of one function."""
+    # Numba names cache files after the function, and watches only the file that defines it. The digest covers
+    # the helpers' files; the variant keeps two processes that compile different dtypes out of each other's files.
+    task.__qualname__ = "_".join(map(str, (task.__name__, *variant, VECTOR_BITS, _SOURCE_DIGEST)))
+    try:
+        return numba.cfunc(_TASK, cache=True, error_model="numpy")(task)
+    except (RuntimeError, OSError):  # no cache folder can be written
+        return numba.cfunc(_TASK, error_model="numpy")(task)

@@ -1,0 +1,19 @@
+"""What the processor that Numba compiles for can do."""
+
+import os
+import platform
+
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+_chosen_features = vars(config)["CPU_FEATURES"]
+_FEATURES = (get_host_cpu_features() if _chosen_features is None else _chosen_features).split(",")
+
+# Elsewhere LLVM converts float16 by calling a runtime library that Numba does not link.
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+
+# LLVM splits a vector that is wider than the registers, so either width runs anywhere.
+_bits = os.environ.get("OPSTUDY_VECTOR_BITS") or ("512" if "+avx512bw" in _FEATURES else "256")
+if _bits not in ("256", "512"):
+    raise ValueError(f"OPSTUDY_VECTOR_BITS must be 256 or 512, not {_bits!r}")
+VECTOR_BITS = int(_bits)

@@ -1,0 +1,151 @@
+"""Threads, forks, the disk cache, and other processors."""
+
+import multiprocessing
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numba.core.codegen import get_host_cpu_features
+
+import opstudy.kernels
+from opstudy.kernels import _threads, cummax, safe_softmax
+
+HERE = Path(__file__).parent
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has used OpenMP")
+needs_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="compiles for x86")
+
+
+def run_python(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def results(x):
+    return [tensor.numpy() for tensor in (safe_softmax(x, 1), *cummax(x, 0))]
+
+
+def agrees(x, expected):
+    return all(np.array_equal(*pair) for pair in zip(results(x), expected, strict=True))
+
+
+@pytest.fixture
+def large(set_threads):
+    set_threads(2)
+    torch.manual_seed(0)
+    x = torch.randn(2000, 500)
+    return x, results(x)
+
+
+@pytest.mark.parametrize("torch_pool", [True, False])
+def test_python_threads(large, torch_pool, monkeypatch):
+    if not torch_pool:
+        monkeypatch.setattr(_threads, "_parallel_for", None)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: agrees(*large), range(16)))
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_data_loader_worker(large):
+    loader = torch.utils.data.DataLoader(
+        [0, 1], num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: agrees(*large), timeout=120
+    )
+    assert list(loader) == [True, True]
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_that_keeps_its_thread_count(large):
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not agrees(*large)))
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_fresh_process_follows_the_thread_count_and_imports_little():
+    script = """
+import os, sys, torch
+from opstudy.kernels import safe_softmax
+
+def threads_started(count):
+    torch.set_num_threads(count)
+    before = len(os.listdir("/proc/self/task"))
+    safe_softmax(x, 1)
+    assert torch.get_num_threads() == count
+    return len(os.listdir("/proc/self/task")) - before
+
+assert not {"pandas", "matplotlib", "seaborn", "pyarrow"} & sys.modules.keys()
+torch.set_num_threads(1)
+x = torch.zeros(2000, 500)
+safe_softmax(x[:1], 1)
+print(threads_started(1), threads_started(3))
+"""
+    serial, three = map(int, run_python("-c", script).split())
+    assert serial == 0
+    assert 1 <= three <= 2
+
+
+def test_the_disk_cache(tmp_path):
+    package = tmp_path / "copied_kernels"
+    shutil.copytree(Path(opstudy.kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    script = """
+import numpy as np, torch
+from copied_kernels import _cummax_loops, cummax
+x = torch.randn(100, 100)
+torch.set_num_threads(1)
+assert torch.equal(cummax(x, 1).indices, x.cummax(1).indices)
+print(_cummax_loops.scan_task("float32", "int64", 1, False, False).compiled.cache_hits)
+"""
+
+    def cache_hits(**variables):
+        return int(run_python("-c", script, PYTHONPATH=str(tmp_path), NUMBA_CACHE_DIR="", **variables))
+
+    assert cache_hits() == 0
+    assert cache_hits() == 1
+    with (package / "_vector.py").open("a") as helper:
+        helper.write("# changed\n")
+    assert cache_hits() == 0
+
+    # A file in the way of every cache folder stands for a read-only install, and stops root too.
+    shutil.rmtree(package / "__pycache__")
+    blocker = package / "__pycache__"
+    blocker.touch()
+    assert cache_hits(HOME=str(blocker), XDG_CACHE_HOME=str(blocker)) == 0
+
+
+def run_property_tests(selection, **variables):
+    files = [str(HERE / "test_softmax.py"), str(HERE / "test_cummax.py")]
+    run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", selection, **variables)
+
+
+@needs_x86
+def test_compiled_for_avx2_only():
+    if "+avx2" not in get_host_cpu_features().split(","):
+        pytest.skip("this processor has no AVX2")
+    run_property_tests(
+        "(test_every and (float32 or bfloat16)) or thread_count or parts_on_several",
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx2,+fma,+f16c",
+    )
+
+
+@needs_x86
+def test_compiled_for_sse2_only():
+    """Without F16C, float16 is converted by our own bit arithmetic."""
+    run_property_tests("test_every and torch.float16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
+
+
+def test_512_bit_vectors():
+    run_property_tests("test_softmax and test_every and float32", OPSTUDY_VECTOR_BITS="512")
