@@ -1,0 +1,40 @@
+# make report [STUDY="softmax cummax"] [PRESET=smoke|quick|full] [DEVICE=cpu] [RUN=name] [PARAMS="k=v ..."]
+# PYTHON=... uses an existing environment in place of .venv.
+
+# Settings reach the commands as variables, never as shell text, so that any character in them is safe.
+$(foreach name,STUDY PRESET DEVICE RUN PARAMS PYTHON,$(eval override $(name) := $$(value $(name))))
+export STUDY PRESET DEVICE RUN PARAMS PYTHON
+
+python = "$${PYTHON:-.venv/bin/python}"
+
+.PHONY: report render lab test lint bench calibrate install
+
+report: install
+	@set -f; exec $(python) -m opstudy report --preset="$${PRESET:-quick}" --device="$${DEVICE:-cpu}" \
+		$${RUN:+--run="$$RUN"} --params="$$PARAMS" $${STUDY:+--} $$STUDY
+
+render: install
+	@$(python) -m opstudy render -- "$$RUN"
+
+lab: install
+	@JUPYTER_PREFER_ENV_PATH=1 $(python) -m jupyterlab notebooks
+
+test: install
+	@$(python) -m pytest
+
+lint: install
+	@$(python) -m ruff check
+	@$(python) -m ruff format --check
+	@$(python) -m mypy
+
+bench: install
+	@$(python) benchmarks/kernels.py
+
+calibrate: install
+	@$(python) benchmarks/calibration.py
+
+install:
+	@[ -n "$$PYTHON" ] || [ -x .venv/bin/pip ] || { \
+		python3 -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "opstudy needs Python 3.11 or newer")' \
+		&& python3 -m venv .venv; }
+	@$(python) scripts/install.py

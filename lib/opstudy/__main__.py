@@ -1,0 +1,3 @@
+from opstudy.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,83 @@
+"""What passes between `compare` and a worker."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from opstudy.measure.spec import Case, Preset
+
+Row = dict[str, Any]
+
+_BEAT_BYTES = 128
+
+
+@dataclass(frozen=True)
+class PackedVariant:
+    """Each part is pickled alone, so that a part which cannot load costs only its own variant."""
+
+    function: bytes
+    prepare: bytes | None  # variants with equal steps share the result
+    memory: bytes | None
+    needs: tuple[str, ...]
+    devices: tuple[str, ...]
+    isolated: bool
+    env: dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A case to check and time, or an edge case to check."""
+
+    name: str
+    case: Case | None = None
+    edge_case: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    variants: dict[str, PackedVariant]  # all of them; the first is the baseline
+    tasks: list[Task]
+    setup: bytes
+    reference: bytes | None
+    check: bytes
+    backward: bool
+    reads_all_input: bool
+    preset: Preset
+    device: str
+    environment: dict[str, str]
+    threads: int
+    seed: int
+    timeout: float
+    memory_budget: float
+    # One worker's share:
+    worker: int = 0
+    todo: dict[int, list[str]] = field(default_factory=dict)  # task -> variants
+    failed: dict[int, set[str]] = field(default_factory=dict)  # task -> variants not to call again
+
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.variants))
+
+
+class Heartbeat:
+    """A file that says what the worker is doing, so that a crash or a hang is laid at the right door.
+
+    The parent reads it ten times a second. A pipe would wake the parent in the middle of timed blocks.
+    """
+
+    def __init__(self, descriptor: int, variants: list[str]) -> None:
+        self._descriptor = descriptor
+        self._variants = variants
+
+    def __call__(self, stage: str, variant: str | None = None) -> None:
+        position = None if variant is None else self._variants.index(variant)
+        os.pwrite(self._descriptor, json.dumps([stage, position, time.monotonic()]).ljust(_BEAT_BYTES).encode(), 0)
+
+    def read(self) -> tuple[str, str | None, float]:
+        """The stage, its variant if it has one, and how many seconds it has lasted."""
+        while (text := os.pread(self._descriptor, _BEAT_BYTES, 0)) != os.pread(self._descriptor, _BEAT_BYTES, 0):
+            pass  # caught in the middle of a write
+        stage, position, since = json.loads(text)
+        return stage, None if position is None else self._variants[position], time.monotonic() - since

@@ -1,0 +1,72 @@
+"""Send functions from a notebook, script or test to a worker."""
+
+import contextlib
+import functools
+import io
+import pkgutil
+import sys
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from opstudy.errors import UsageError
+
+
+def pack(value: object, what: str) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _Pickler(buffer, cleanup).dump(value)
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). Build compiled functions, custom "
+            "ops and open resources in the worker: Variant(prepare=lambda *args: torch.compile(fn))"
+        ) from error
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(file)
+        self._cleanup = cleanup
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        # torch.ops, torch.backends.cudnn and their like are module subclasses, which cloudpickle refuses.
+        if isinstance(value, ModuleType) and kind is not ModuleType:
+            return pkgutil.resolve_name, (value.__name__,)
+        if kind.__module__ == "torch._ops" and kind.__name__.endswith(("OpOverload", "OpOverloadPacket")):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if kind is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
+            return _strided_array, (value.copy(), value.strides)
+        if isinstance(value, FunctionType | type):
+            self._send_by_value_if_needed(value.__module__)
+        return super().reducer_override(value)
+
+    def _send_by_value_if_needed(self, name: str) -> None:
+        module = sys.modules.get(name)
+        if (
+            module
+            and not _importable(name, tuple(sys.path))
+            and name not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+@functools.cache
+def _importable(module: str, _search_path: tuple[str, ...]) -> bool:
+    """Whether a new process would find a module. pytest, for one, loads some straight from their files."""
+    package = module.partition(".")[0]
+    return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _strided_array(values: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
+    """Pickle closes up a view's gaps, and the gaps may be what is being measured."""
+    reaches = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)]
+    memory = np.zeros(sum(map(abs, reaches)) + values.itemsize, np.uint8)
+    view = np.ndarray(values.shape, values.dtype, memory, -sum(min(reach, 0) for reach in reaches), strides)
+    view[...] = values
+    return view

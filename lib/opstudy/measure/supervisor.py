@@ -1,0 +1,152 @@
+"""Run a job's workers one after another, and carry on when one of them dies."""
+
+import json
+import os
+import pickle
+import random
+import subprocess
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+from opstudy.measure.job import Heartbeat, Job, Row
+from opstudy.processes import describe_exit, guarded, inherited_environment, module_command
+
+# glibc moves both thresholds as a process runs, so one variant's temporary could speed up another for good.
+PINNED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+# Numba is among them because its first parallel call sets torch's count to its own.
+_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMBA")
+_POLL_SECONDS = 0.1
+_START_SECONDS = 300.0
+
+
+class CrowdedError(Exception):
+    """Variants in one worker woke different thread pools, which slow each other."""
+
+
+@dataclass
+class Record:
+    """All that the workers reported."""
+
+    outcomes: list[Row] = field(default_factory=list)
+    samples: list[Row] = field(default_factory=list)
+    checks: list[Row] = field(default_factory=list)
+    processes: dict[int, Row] = field(default_factory=dict)
+    failed: dict[int, set[str]] = field(default_factory=dict)
+
+    def add(self, job: Job, group: int, report: Row) -> None:
+        task = job.tasks[report["task"]]
+        place = {"case": task.name, "worker": job.worker, "group": group}
+        for variant, row in report["rows"].items():
+            if task.edge_case:
+                self.checks.append({"edge_case": task.name, "variant": variant, **row})
+            else:
+                self.outcomes.append({**place, "variant": variant, **row})
+            if row["status"] != "ok":
+                self.failed.setdefault(report["task"], set()).add(variant)
+        self.samples += [place | sample for sample in report.get("samples", [])]
+        if "process" in report:
+            self.processes[group] = report["process"]
+
+
+def run(job: Job, show_progress: Callable[[float], None]) -> Record:
+    """The number of workers is fixed beforehand: adding more until a result turns significant would fake one."""
+    groups: dict[str | None, list[str]] = {}
+    for name, variant in job.variants.items():
+        groups.setdefault(name if variant.isolated else None, []).append(name)
+    timed = [index for index, task in enumerate(job.tasks) if not task.edge_case]
+    edge = [index for index, task in enumerate(job.tasks) if task.edge_case]
+    record, done = Record(), 0.0
+    total = len(groups) * (job.preset.workers * len(timed) + len(edge) / 10)
+    for worker in range(job.preset.workers):
+        order = list(enumerate(groups.values()))
+        if worker:  # at first the baseline leads, so that the others know where it cannot be called
+            random.Random(f"{job.seed} {worker}").shuffle(order)
+        for group, names in order:
+            # Edge cases come last: their odd shapes and errors must not leave a mark on the timings.
+            todo = dict.fromkeys(timed + edge * (worker == 0), names)
+            while todo := _without_failures(todo, record.failed):
+                share = replace(job, worker=worker, todo=dict(todo), failed=record.failed)
+                with closing(_reports(share)) as reports:
+                    for report in reports:
+                        if report.get("crowded"):
+                            raise CrowdedError
+                        record.add(share, group, report)
+                        if not report.get("unfinished"):
+                            del todo[report["task"]]
+                            done += 1 if report["task"] in timed else 0.1
+                            show_progress(done / total)
+    show_progress(1.0)
+    return record
+
+
+def _without_failures(todo: dict[int, list[str]], failed: dict[int, set[str]]) -> dict[int, list[str]]:
+    left = {task: [name for name in names if name not in failed.get(task, ())] for task, names in todo.items()}
+    return {task: names for task, names in left.items() if names}
+
+
+def _reports(job: Job) -> Generator[Row, None, None]:
+    """Run one process. If it dies or hangs, the last report is `unfinished` and holds only those to blame."""
+    with ExitStack() as stack:
+        # Files without names: nothing is left behind, however this process ends.
+        job_file, report_file, beat_file, log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
+        pickle.dump(job, job_file)
+        job_file.seek(0)
+        beat = Heartbeat(beat_file.fileno(), list(job.variants))
+        beat("start")
+        descriptors = [file.fileno() for file in (job_file, report_file, beat_file)]
+        command = module_command("opstudy.measure.worker", *descriptors)
+        child = stack.enter_context(
+            guarded(command, env=_environment(job), pass_fds=descriptors, stdout=log, stderr=log)
+        )
+        waiting, reader = list(job.todo), _LineReader(report_file)
+        while True:
+            try:
+                code = child.wait(_POLL_SECONDS)
+            except subprocess.TimeoutExpired:
+                code = None
+            stage, variant, seconds = beat.read()
+            for report in reader.new_reports():
+                waiting.remove(report["task"])
+                yield report
+            if not waiting:
+                return
+            limit = {"call": job.timeout, "start": _START_SECONDS}.get(stage, max(5 * job.timeout, 30))
+            if code is not None or seconds > limit:
+                break
+
+        if code is None:
+            row = {"status": "timeout", "message": f"the {stage} took more than {limit:g} s"}
+        else:
+            row = {"status": "crashed", "message": f"during the {stage}, the worker {describe_exit(code, log)}"}
+        names = job.todo[waiting[0]]
+        if stage == "start" and not job.variants[names[0]].env:
+            raise RuntimeError(f"no worker could start: {row['message']}")
+        blamed = [variant] if variant in names else names
+        yield {"task": waiting[0], "rows": dict.fromkeys(blamed, row), "unfinished": True}
+
+
+class _LineReader:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._descriptor, self._offset = file.fileno(), 0
+
+    def new_reports(self) -> Iterator[Row]:
+        size = os.fstat(self._descriptor).st_size
+        for line in os.pread(self._descriptor, size - self._offset, self._offset).split(b"\n")[:-1]:
+            self._offset += len(line) + 1
+            yield json.loads(line)
+
+
+def _environment(job: Job) -> dict[str, str]:
+    own = job.variants[next(iter(job.todo.values()))[0]].env
+    variables = {
+        **inherited_environment(),
+        **PINNED_ALLOCATOR,
+        **{f"{library}_NUM_THREADS": str(job.threads) for library in _THREAD_VARIABLES},
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would still be starting while we time
+        **job.environment,
+        **own,
+    }
+    return {name: value for name, value in variables.items() if value is not None}

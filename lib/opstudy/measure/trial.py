@@ -1,0 +1,232 @@
+"""Inside a worker: build one task's inputs, and check each variant on them."""
+
+import importlib
+import pickle
+import random
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opstudy.devices import Device
+from opstudy.measure import arrays, expect
+from opstudy.measure.job import Heartbeat, Job, Row, Task
+from opstudy.measure.spec import EdgeCase, Function
+
+
+class InputChanged(Exception):
+    """A variant wrote to inputs that the others share, so they must be built again."""
+
+
+class _OverBudgetError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Function
+    argument_sets: list[tuple]
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    arguments: tuple
+    fingerprint: int
+    function: Function | None = None
+    seconds: float | None = None
+
+
+def failure(error: BaseException, context: str = "") -> Row:
+    if isinstance(error, _OverBudgetError):
+        return {"status": "skipped", "message": str(error)}
+    if isinstance(error, NotImplementedError):
+        return {"status": "unsupported", "message": str(error) or "NotImplementedError"}
+    return {"status": "error", "message": f"{context}{type(error).__name__}: {error}"}
+
+
+class Trial:
+    """Variants share one set of inputs: no copy can lose their strides, and none gets a luckier address."""
+
+    def __init__(self, job: Job, task: Task, device: Device, beat: Heartbeat) -> None:
+        self._job, self._device, self._beat = job, device, beat
+        self._edge: EdgeCase | None = pickle.loads(task.edge_case) if task.edge_case else None
+        self._backward = self._edge.backward if self._edge else job.backward
+        self._check = (self._edge and self._edge.check) or pickle.loads(job.check)
+        self.calls: dict[str, Call] = {}
+        self.output_bytes = 0
+
+        beat("setup")
+        self._seed()
+        if self._edge:
+            made = self._edge.arguments() if callable(self._edge.arguments) else self._edge.arguments
+        else:
+            made = pickle.loads(job.setup)(**(task.case or {}))
+        self.host_arguments = self._as_arguments(made)
+        self._note = self._narrowing()
+        self.arguments = self._as_arguments(arrays.map_tensors(device.place, self.host_arguments))
+        self._prepared: dict[bytes | None, _Prepared] = {
+            None: _Prepared(self.arguments, arrays.fingerprint(self.arguments))
+        }
+        self.answer = self._run_reference(job.reference) if job.reference else None
+
+    def check(self, name: str) -> Row:
+        """Prepare a variant, call it once and judge what it returns."""
+        row: Row = {}
+        try:
+            prepared = self._prepare(name)
+            row["prepare_seconds"] = prepared.seconds
+            function = prepared.function or pickle.loads(self._job.variants[name].function)
+            if function is None:
+                raise TypeError("the variant has no function, so its prepare step must return one")
+            self.calls[name] = Call(self._wrap(function), arrays.argument_sets(prepared.arguments))
+            self._seed()
+            self._beat("call", name)
+            with self._device.watch_fallback() as fallback:
+                start = time.perf_counter()
+                result = self.call(name)
+                row["first_call_seconds"] = time.perf_counter() - start
+            row |= {"fallback": ", ".join(fallback), **self.judge(name, result)}
+        except InputChanged:
+            raise
+        except BaseException as error:  # sys.exit() included
+            row |= self._judge_exception(name, error)
+        if not self.inputs_intact(name):
+            raise InputChanged
+        return self._restore_threads(name) or row
+
+    def call(self, name: str) -> Any:
+        call = self.calls[name]
+        result = call.function(*call.argument_sets[0])
+        self._device.synchronize()
+        return result
+
+    def call_as_checked(self, name: str) -> Any:
+        self._seed()
+        self._beat("call", name)
+        return self.call(name)
+
+    def judge(self, name: str, result: Any) -> Row:
+        self._beat("check", name)
+        if self.answer is None:
+            self.answer = expect.from_variant(name, result, self._check)
+        source = self.answer.source
+        problem = self._misplaced(result) or self.answer.mismatch(result)
+        if problem:
+            against = "" if source == "reference" else f"disagrees with {source}: "
+            return {"status": "wrong", "message": against + problem, "checked_against": source}
+        self.output_bytes = arrays.byte_count(result)
+        if source == "reference":
+            message = "matches the reference"
+        elif source == name:
+            message = "not checked: there is no reference"
+        else:
+            message = "agrees with " + ("the baseline" if source == self._job.baseline else source)
+        return {"status": "ok", "message": message + self._note, "checked_against": source}
+
+    def inputs_intact(self, name: str | None = None) -> bool:
+        """Whether one variant's inputs, or all, are as they were built."""
+        self._beat("check", name)
+        keys = [self._job.variants[name].prepare] if name else list(self._prepared)
+        held = [self._prepared[key] for key in keys if key in self._prepared]
+        return all(arrays.fingerprint(prepared.arguments) == prepared.fingerprint for prepared in held)
+
+    def _prepare(self, name: str) -> _Prepared:
+        self._beat("prepare", name)
+        variant, shared = self._job.variants[name], self._prepared[None]
+        if variant.devices and self._device.kind not in variant.devices:
+            raise NotImplementedError(f"runs on {', '.join(variant.devices)} only")
+        if missing := [module for module in variant.needs if not _loads(module)]:
+            raise NotImplementedError(f"needs {', '.join(missing)}, which cannot be imported")
+        if variant.memory:
+            estimate = pickle.loads(variant.memory)(*arrays.argument_sets(self.arguments)[0])
+            if estimate > self._job.memory_budget:
+                budget = self._job.memory_budget / 2**30
+                raise _OverBudgetError(f"needs about {estimate / 2**30:,.1f} GiB; the budget is {budget:.3g} GiB")
+        if variant.prepare and variant.prepare not in self._prepared:
+            prepare = pickle.loads(variant.prepare)
+            self._seed()
+            try:
+                start = time.perf_counter()
+                made = prepare(*self.arguments)
+                self._device.synchronize()
+                seconds = time.perf_counter() - start
+            finally:
+                if arrays.fingerprint(self.arguments) != shared.fingerprint:
+                    raise InputChanged
+            if callable(made) or made is None:
+                self._prepared[variant.prepare] = _Prepared(self.arguments, shared.fingerprint, made, seconds)
+            else:
+                arguments = self._as_arguments(made)
+                self._prepared[variant.prepare] = _Prepared(arguments, arrays.fingerprint(arguments), None, seconds)
+        return self._prepared[variant.prepare]
+
+    def _run_reference(self, packed: bytes) -> expect.Answer:
+        self._beat("reference")
+        before = arrays.fingerprint(self.host_arguments)
+        self._seed()
+        try:
+            arguments = arrays.argument_sets(self.host_arguments)[0]
+            answer = expect.from_reference(self._wrap(pickle.loads(packed)), arguments, self._check)
+        except (IndexError, ValueError, TypeError) as error:
+            if not self._edge:
+                raise
+            answer = expect.Answer("reference", raises=type(error))
+        if arrays.fingerprint(self.host_arguments) != before:
+            raise RuntimeError("it changed its input")
+        return answer
+
+    def _judge_exception(self, name: str, error: BaseException) -> Row:
+        expected = self.answer and self.answer.raises
+        if expected and name in self.calls and isinstance(error, expected):
+            return {"status": "ok", "message": f"raises {expected.__name__}", "checked_against": "reference"}
+        return failure(error, f"expected {expected.__name__}, got " if expected else "")
+
+    def _restore_threads(self, name: str) -> Row | None:
+        torch = sys.modules.get("torch")
+        if not torch or self._job.variants[name].isolated or torch.get_num_threads() == self._job.threads:
+            return None
+        message = f"set torch's thread count to {torch.get_num_threads()} for its neighbours too; give it isolated=True"
+        torch.set_num_threads(self._job.threads)
+        return {"status": "error", "message": message}
+
+    def _misplaced(self, result: Any) -> str:
+        """A variant that leaves its output on the host has skipped a transfer."""
+        if self._device.is_accelerator and any(map(arrays.is_tensor, arrays.leaves(self.arguments))):
+            for leaf in filter(arrays.is_tensor, arrays.leaves(result)):
+                if leaf.device.type != self._device.kind:
+                    return f"output is on {leaf.device.type}, expected {self._device.kind}"
+        return ""
+
+    def _narrowing(self) -> str:
+        """Refuse inputs that the device would silently cut to 32 bits; note the integers that survive it."""
+        note = ""
+        for tensor in filter(arrays.is_tensor, arrays.leaves(self.host_arguments)):
+            if self._device.narrows(tensor.dtype):
+                narrowing = f"{self._device.kind} does not hold {arrays.dtype_name(tensor)} in 64 bits"
+                if tensor.is_floating_point() or not tensor.equal(tensor.int().long()):
+                    raise NotImplementedError(narrowing)
+                note = f" ({narrowing}, but these values fit in 32)"
+        return note
+
+    def _as_arguments(self, made: Any) -> tuple:
+        arguments = made if type(made) is tuple else (made,)
+        return expect.require_gradients(arguments) if self._backward else arguments
+
+    def _wrap(self, function: Function) -> Function:
+        return expect.with_backward(function, self._edge and self._edge.upstream) if self._backward else function
+
+    def _seed(self) -> None:
+        random.seed(self._job.seed)
+        np.random.seed(self._job.seed)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(self._job.seed)
+
+
+def _loads(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        return False
+    return True

@@ -1,0 +1,166 @@
+"""The worker process: for each task of its job, check the variants, time them, and report."""
+
+import contextlib
+import gc
+import importlib.util
+import json
+import os
+import pickle
+import random
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+from opstudy import devices, machine
+from opstudy.measure import arrays, probes
+from opstudy.measure.job import Heartbeat, Job, Row
+from opstudy.measure.spec import CONTROL
+from opstudy.measure.timing import Timer
+from opstudy.measure.trial import InputChanged, Trial, failure
+
+_CHANGED_INPUT = {"status": "wrong", "message": "changed its input"}
+
+
+class Worker:
+    def __init__(self, job: Job, device: devices.Device, beat: Heartbeat) -> None:
+        self._job, self._device, self._beat = job, device, beat
+        self._retries_left = job.preset.retries
+
+    def run(self, index: int) -> Row:
+        """One task's report: a row for each variant, and the samples."""
+        job, names = self._job, self._job.todo[index]
+        try:
+            trial, rows = self._check(index, names)
+        except BaseException as error:
+            stage = self._beat.read()[0]
+            context = "the reference, given float64 inputs, failed: " if stage == "reference" else "setup failed: "
+            return {"rows": dict.fromkeys(names, failure(error, context)), "samples": []}
+        if job.tasks[index].edge_case:
+            shown = arrays.describe(arrays.argument_sets(trial.host_arguments)[0])
+            return {"rows": {name: rows[name] | {"input": shown} for name in names}, "samples": []}
+
+        samples, shared, helpers = self._time(trial, rows, random.Random(f"{job.seed} {job.worker} {index}"))
+        if not trial.inputs_intact():
+            message = "a variant changed the shared input on a later call; give each isolated=True to find which"
+            changed = _CHANGED_INPUT if len(names) == 1 else {"status": "error", "message": message}
+            return {"rows": {name: rows[name] | changed for name in names}, "samples": samples}
+        shared |= self._bandwidth(trial)
+        if job.worker == 0:
+            self._call_again(trial, rows)
+        # More threads at work than one pool holds: two pools are spinning against each other.
+        crowded = helpers >= job.threads and len(names) > 1 and not self._device.is_accelerator
+        return {"rows": {name: shared | rows[name] for name in names}, "samples": samples, "crowded": crowded}
+
+    def _check(self, index: int, names: list[str]) -> tuple[Trial, dict[str, Row]]:
+        job = self._job
+        spoilers: dict[str, Row] = {}
+        baseline_usable = job.baseline not in job.failed.get(index, ())
+        # With no reference, a variant in a worker of its own still needs the baseline's answer.
+        borrowed = [job.baseline] if not job.reference and job.baseline not in names and baseline_usable else []
+        while True:
+            trial, rows = Trial(job, job.tasks[index], self._device, self._beat), {}
+            try:
+                for name in borrowed + names:
+                    rows[name] = spoilers.get(name) or trial.check(name)
+                return trial, {name: rows[name] for name in names}
+            except InputChanged:
+                spoilers[name] = dict(_CHANGED_INPUT)
+                del trial
+
+    def _time(self, trial: Trial, rows: dict[str, Row], shuffler: random.Random) -> tuple[list[Row], Row, int]:
+        job = self._job
+        calls = {name: trial.calls[name] for name, row in rows.items() if row["status"] == "ok"}
+        if not calls:
+            return [], {}, 0
+        if job.baseline in calls:
+            calls[CONTROL] = calls[job.baseline]
+
+        def owner(name: str) -> str:
+            return job.baseline if name == CONTROL else name
+
+        timer = Timer(calls, job.preset, self._device.synchronize, lambda name: self._beat("call", owner(name)))
+        for name in list(calls):
+            timer.warm_up(name, rows[owner(name)]["first_call_seconds"])
+        samples: list[Row] = []
+        while True:
+            load = probes.LoadWatch()
+            attempt, helpers = timer.run_rounds(shuffler)
+            other_cpu, busy = load.read(job.threads)
+            retry = busy and self._retries_left > 0
+            samples += [sample | {"discarded": retry} for sample in attempt]
+            if not retry:
+                break
+            self._retries_left -= 1
+        if not busy:  # while the machine stays busy, retrying would only multiply the wait
+            self._retries_left = job.preset.retries
+        for name, row in timer.failures.items():
+            rows[owner(name)] |= row
+        torch = sys.modules.get("torch")
+        threads = torch.get_num_threads() if torch else job.threads
+        return samples, {"other_cpu": other_cpu, "busy": busy, "threads": threads}, helpers
+
+    def _bandwidth(self, trial: Trial) -> Row:
+        self._beat("copy")
+        inputs = arrays.argument_sets(trial.arguments)[0]
+        moved = trial.output_bytes + (arrays.byte_count(inputs) if self._job.reads_all_input else trial.output_bytes)
+        use_torch = any(map(arrays.is_tensor, arrays.leaves(inputs)))
+        return {"bytes": moved, "copy_seconds": probes.copy_seconds(moved, self._device, use_torch)}
+
+    def _call_again(self, trial: Trial, rows: dict[str, Row]) -> None:
+        """Read each variant's peak memory, and see that it is still right now that it is warm."""
+        for name, row in rows.items():
+            if name not in trial.calls or row["status"] not in ("ok", "wrong"):
+                continue
+            held: list[Any] = []
+            try:
+                row["peak_bytes"] = probes.peak_bytes(
+                    lambda name=name, held=held: held.append(trial.call_as_checked(name)),  # type: ignore[misc]
+                    self._device,
+                )
+                if row["status"] == "ok" and (verdict := trial.judge(name, held[0]))["status"] != "ok":
+                    row |= verdict | {"message": f"on a later call: {verdict['message']}"}
+            except BaseException as error:
+                row |= failure(error, "on a later call: ")
+
+
+def _start(job: Job) -> devices.Device:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # if memory runs out, the system should end this process and not the user's
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    gc.disable()  # collections take a tenth of the import's time, and find nothing
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        torch.set_num_threads(job.threads)
+    device = devices.open_device(job.device)
+    gc.freeze()
+    gc.enable()
+    return device
+
+
+def main(job_descriptor: int, report_descriptor: int, beat_descriptor: int) -> None:
+    with os.fdopen(job_descriptor, "rb") as file:
+        job: Job = pickle.load(file)
+    beat = Heartbeat(beat_descriptor, list(job.variants))
+    try:
+        device = _start(job)
+    except Exception as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    worker = Worker(job, device, beat)
+    with os.fdopen(report_descriptor, "w") as reports:
+        for index in job.todo:
+            report = {"task": index, **worker.run(index)}
+            beat("report")
+            if job.worker == 0 and index == list(job.todo)[-1]:
+                report["process"] = {
+                    "thread_pools": machine.thread_pools(),
+                    "variables": machine.speed_variables(),
+                    **device.describe(),
+                }
+            print(json.dumps(report), file=reports, flush=True)
+    os._exit(0)  # a variant may have left threads that would never let the interpreter end
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

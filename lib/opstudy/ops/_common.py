@@ -1,0 +1,51 @@
+"""What the operations share."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opstudy import devices
+from opstudy.errors import UsageError, require_choice
+from opstudy.measure.spec import Function, Variant
+
+FLOATS = ("float32", "bfloat16", "float16", "float64")
+
+
+def parse_shape(shape: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]*([x×][1-9][0-9]*)*", str(shape)):
+        raise UsageError(f"a shape is positive whole numbers joined by x, such as 64x512, not {shape!r}")
+    return tuple(map(int, re.split("[x×]", str(shape))))
+
+
+def footprint(bytes_per_element: int, dtypes: tuple[str, ...] = FLOATS) -> Callable[..., float]:
+    """For cases with a shape, and perhaps a dtype and a dim. The bytes cover the reference and the temporaries."""
+
+    def needed(shape: str, dtype: str = "float32", dim: int = -1, **_: Any) -> float:
+        sizes = parse_shape(shape)
+        require_choice("dtype", dtype, dtypes)
+        if not -len(sizes) <= dim < len(sizes):
+            raise UsageError(f"shape {shape} has no dim {dim}")
+        return math.prod(sizes) * bytes_per_element
+
+    return needed
+
+
+def kernel(function: Function, name: str, call: str, prepare: Function | None = None) -> Variant:
+    """One of opstudy's kernels. Elsewhere than on a CPU they call the stock op, which has its own row."""
+    paste = f"from opstudy.kernels import {name}\n{call}"
+    return Variant(function, prepare=prepare, needs=["numba"], devices=[devices.HOST], paste=paste)
+
+
+def compiled(function: Function, paste: str) -> dict[str, Variant]:
+    def compile_for(*arguments: Any) -> Function:
+        torch.compiler.reset()  # or dynamo, after eight shapes, would silently run the function uncompiled
+        options = devices.compile_options(arguments[0].device)
+        ready = torch.compile(function, dynamic=False, fullgraph=True, **options)
+        output = ready(*arguments)  # compile now, under the longer time limit of a prepare step
+        del output
+        return ready
+
+    return {"torch.compile": Variant(prepare=compile_for, paste=paste)}

@@ -1,0 +1,103 @@
+"""Safe softmax: it neither overflows, nor gives NaN for a row that is masked throughout."""
+
+from math import inf, nan
+
+import torch
+from torch import Tensor, tensor
+
+import opstudy
+from opstudy.errors import require_choice
+from opstudy.measure.spec import EdgeCase, Op, Variant, grid
+from opstudy.ops._common import compiled, footprint, kernel, parse_shape
+
+
+def decomposition(x: Tensor, dim: int) -> Tensor:
+    return torch._decomp.decompositions.safe_softmax(x, dim)
+
+
+def aten_safe_softmax(x: Tensor, dim: int) -> Tensor:
+    return torch.ops.aten._safe_softmax.default(x, dim)
+
+
+def plain_softmax(x: Tensor, dim: int) -> Tensor:
+    return torch.softmax(x, dim)
+
+
+def naive(x: Tensor, dim: int) -> Tensor:
+    exp = x.exp()
+    return exp / exp.sum(dim, keepdim=True)
+
+
+def max_subtracted(x: Tensor, dim: int) -> Tensor:
+    exp = (x - x.amax(dim, keepdim=True)).exp()
+    return exp / exp.sum(dim, keepdim=True)
+
+
+def nan_to_num(x: Tensor, dim: int) -> Tensor:
+    return torch.softmax(x, dim).nan_to_num()
+
+
+def our_kernel(x: Tensor, dim: int) -> Tensor:
+    return opstudy.kernels.safe_softmax(x, dim)
+
+
+def reference(x: Tensor, dim: int) -> Tensor:
+    """From exp and sum alone, so that it shares no fault with torch.softmax."""
+    if not x.numel():
+        return x.clone()
+    masked = (x == -inf).all(dim, keepdim=True)
+    x = x.masked_fill(masked, 0)
+    exp = (x - x.detach().amax(dim, keepdim=True)).exp()
+    return (exp / exp.sum(dim, keepdim=True)).masked_fill(masked, 0)
+
+
+def setup(shape: str, dtype: str = "float32", dim: int = -1, mask: str = "no mask") -> tuple[Tensor, int]:
+    """`padded` masks the last quarter of the keys and of the queries, so some rows are masked throughout."""
+    require_choice("mask", mask, ["no mask", "padded"])
+    sizes = parse_shape(shape)
+    x = tensor([[1, 2, -inf], [3, 4, 5]]) if sizes == (2, 3) else torch.randn(sizes)  # 2×3 is the published test
+    if mask == "padded":
+        rows = x.movedim(dim, -1)
+        rows[..., rows.shape[-1] - rows.shape[-1] // 4 :] = -inf
+        if rows.ndim > 1:
+            rows[..., rows.shape[-2] - rows.shape[-2] // 4 :, :] = -inf
+    return x.to(getattr(torch, dtype)), dim
+
+
+OP = Op(
+    name="safe softmax",
+    variants={
+        "decomposition": Variant(decomposition, paste="torch._decomp.decompositions.safe_softmax(x, dim)"),
+        "aten._safe_softmax": Variant(aten_safe_softmax, paste="torch.ops.aten._safe_softmax(x, dim)"),
+        "torch.softmax": Variant(plain_softmax, paste="torch.softmax(x, dim)"),
+        "naive exp/sum": Variant(naive),
+        "max subtracted": Variant(max_subtracted),
+        "nan_to_num": Variant(nan_to_num),
+        "opstudy": kernel(our_kernel, "safe_softmax", "safe_softmax(x, dim)"),
+    },
+    compiled=compiled(aten_safe_softmax, "softmax = torch.compile(lambda x: torch.ops.aten._safe_softmax(x, dim))"),
+    reference=reference,
+    check="relative",
+    setup=setup,
+    cases=grid(shape=["2x3", "1536x128", "6144x512", "64x50257"]),
+    footprint=footprint(56),
+    edge_cases={
+        "large values": (tensor([1000.0, 1001.0]), -1),
+        "NaN in a masked row": (tensor([-inf, nan, -inf]), -1),
+        "fully masked row": (tensor([[-inf, -inf], [0, 1]]), -1),
+        "positive infinity": (tensor([inf, 1, 2]), -1),
+        "long float16 sum": (torch.zeros(1, 4096, dtype=torch.float16), -1),
+        "long bfloat16 sum": (torch.zeros(1, 512, dtype=torch.bfloat16), -1),
+        "large bfloat16 along dim 0": (torch.full((64, 64), 200, dtype=torch.bfloat16), 0),
+        "odd width": (torch.zeros(2, 513, dtype=torch.float64), -1),
+        "transposed": (torch.arange(12.0).reshape(3, 4).T, -1),
+        "exact zeros": (tensor([0, 0, -1e30, -inf]), -1),
+        "empty axis": (torch.zeros(3, 0), -1),
+        "0-d": (tensor(2.0), -1),
+    },
+    gradient_cases={
+        "gradient of a masked row": EdgeCase(
+            (tensor([[-inf, -inf], [0, 0]]), -1), backward=True, upstream=tensor([[1.0, 0], [1, 0]])
+        ),
+    },
+)

@@ -1,0 +1,79 @@
+"""A whole minibatch logistic regression, in which the gather is one step of each iteration."""
+
+import time
+
+import numpy as np
+import threadpoolctl
+
+from opstudy.errors import require_whole_number
+from opstudy.measure.spec import Function, Variant
+from opstudy.ops._gather import fancy_index, in_both_orders, take
+
+_STEP = 0.5
+
+
+def fit(gather: Function, table: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    """Gradient descent. The last weight is the intercept."""
+    weights = np.zeros(table.shape[1] + 1)
+    for rows in batches:
+        batch = np.ascontiguousarray(gather(table, rows))
+        errors = 1 / (1 + np.exp(-(batch @ weights[:-1] + weights[-1]))) - labels[rows]
+        weights -= _STEP * np.append(errors @ batch, errors.sum()) / len(rows)
+    return weights
+
+
+def fit_by_take(table: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    return fit(take, table, labels, batches)
+
+
+def fit_by_fancy_index(table: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    return fit(fancy_index, table, labels, batches)
+
+
+def synthetic(rows: int, cols: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    generator = np.random.default_rng(seed)
+    table = generator.standard_normal((cols, rows)).T
+    scores = (table * generator.standard_normal(cols)).sum(axis=1) / cols**0.5
+    return table, (generator.logistic(size=rows) < scores).astype(np.float64)
+
+
+def with_batches(table: np.ndarray, labels: np.ndarray, iterations: int, batch: int, seed: int) -> tuple:
+    return table, labels, np.random.default_rng(seed).integers(len(table), size=(iterations, batch))
+
+
+def require_iterations(iterations: int) -> None:
+    require_whole_number("iterations", iterations, most=100_000)  # their row numbers take 0.8 GB
+
+
+def indexing_shares(table: np.ndarray, labels: np.ndarray, batches: np.ndarray) -> dict[str, list[float]]:
+    """For each variant, the share of a fit that its gather takes, in three profiled fits."""
+    tables = {"C": np.ascontiguousarray(table), "Fortran": table}
+    with threadpoolctl.threadpool_limits(1):
+        return {
+            f"{name}, {order}": [_share(gather, ordered, labels, batches) for _ in range(3)]
+            for name, gather in {"take": take, "table[rows]": fancy_index}.items()
+            for order, ordered in tables.items()
+        }
+
+
+def _share(gather: Function, *arguments: np.ndarray) -> float:
+    indexing = 0.0
+
+    def timed_gather(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        nonlocal indexing
+        start = time.perf_counter()
+        batch = gather(table, rows)
+        indexing += time.perf_counter() - start
+        return batch
+
+    start = time.perf_counter()
+    fit(timed_gather, *arguments)
+    return indexing / (time.perf_counter() - start)
+
+
+_BOTH: dict[str, Variant] = {
+    **in_both_orders("take", fit_by_take, "batch = table.take(rows, axis=0)"),
+    **in_both_orders("table[rows]", fit_by_fancy_index, "batch = table[rows]"),
+}
+# The baseline is timed twice, as its own control, so the slow variant would be a costly one.
+VARIANTS = {"take, C": _BOTH["take, C"], **_BOTH}

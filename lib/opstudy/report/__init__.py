@@ -1,0 +1,1 @@
+"""Plots, findings, notebooks and HTML. Measures nothing."""

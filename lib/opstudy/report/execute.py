@@ -1,0 +1,78 @@
+"""The process that runs one notebook through papermill: python -m opstudy.report.execute NOTEBOOK FOLDER VALUES."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+
+from opstudy import store
+from opstudy.privacy import scrub
+
+REASON_FILE = "reason.txt"
+
+
+class _ThisInterpreter(AsyncKernelManager):
+    """With no folders to search, the only kernel is the running interpreter's, whatever the user has registered."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+
+
+def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
+    """Leave the executed notebook in `folder`, or return why not."""
+    try:
+        notebook = papermill.execute_notebook(
+            nbformat.read(path, as_version=4),
+            None,
+            parameters=values | {"run_dir": str(folder / "results")},
+            kernel_name="python3",
+            language="python",
+            progress_bar=False,
+            kernel_manager_class=_ThisInterpreter,
+        )
+    except papermill.PapermillExecutionError as error:
+        return f"{error.ename}: {error.evalue}\n\nin the cell:\n{error.source}"
+    except DeadKernelError:
+        return "The notebook's kernel died."
+    for cell in notebook.cells:
+        # papermill takes sys.exit(0) for success, and skips the remaining cells.
+        if errors := [output for output in cell.get("outputs", []) if output.output_type == "error"]:
+            return f"The notebook ended early, with {errors[0].ename}, in the cell:\n{cell.source}"
+    _make_shareable(notebook, folder)
+    nbformat.write(notebook, folder / store.NOTEBOOK)
+    return ""
+
+
+def _make_shareable(notebook: Any, folder: Path) -> None:
+    """Take out paths, warnings, progress bars and widgets."""
+    notebook.metadata = {key: notebook.metadata[key] for key in ("kernelspec",) if key in notebook.metadata}
+    for cell in notebook.cells:
+        cell.metadata = {"tags": cell.metadata.get("tags", [])}
+        if "injected-parameters" in cell.metadata["tags"]:
+            cell.source = scrub(cell.source.replace(str(folder / "results"), ""))
+        if cell.cell_type != "code":
+            continue
+        cell.outputs = [
+            output
+            for output in cell.outputs
+            if output.get("name") != "stderr" and not any("widget" in kind for kind in output.get("data", {}))
+        ]
+        for output in cell.outputs:
+            if "text" in output:
+                output.text = scrub(output.text)
+            for kind in output.get("data", {}):
+                if kind.startswith("text/"):
+                    output.data[kind] = scrub(output.data[kind])
+
+
+if __name__ == "__main__":
+    _path, _folder = map(Path, sys.argv[1:3])
+    if _reason := execute(_path, _folder, json.loads(sys.argv[3])):
+        (_folder / REASON_FILE).write_text(_reason, encoding="utf-8")
+        sys.exit(1)

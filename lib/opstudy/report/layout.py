@@ -1,0 +1,79 @@
+"""Findings that only the layout study needs."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from opstudy.measure.spec import Case
+from opstudy.measure.summary import Estimate
+from opstudy.report import wording
+from opstudy.report.findings import Table
+from opstudy.results import Experiment, Results
+
+
+def order_of(array: np.ndarray) -> str:
+    return "C" if array.flags.c_contiguous else "Fortran" if array.flags.f_contiguous else "neither"
+
+
+def growth_of_take(gathers: Results, shortest: Case, longest: Case) -> str:
+    (experiment,) = gathers._experiments
+    first, last = (experiment.row(experiment.find(**case)[0], "take, Fortran") for case in (shortest, longest))
+    if shortest == longest or {first.status, last.status} != {"ok"}:
+        return ""
+    table, batch = (8 * longest["cols"] * longest[key] for key in ("rows", "batch"))
+    memory = (
+        f" There one call's memory peaks at {wording.size(last.peak_bytes)}; the table is {wording.size(table)} "
+        f"and the batch {wording.size(batch)}."
+    )
+    return (
+        f"In Fortran order, take goes from {wording.seconds(first.seconds)} at {shortest['rows']:,} rows to "
+        f"{wording.seconds(last.seconds)} at {longest['rows']:,}." + ("" if math.isnan(last.peak_bytes) else memory)
+    )
+
+
+def break_even(gathers: Results, cases: Sequence[Case]) -> Table:
+    """After how many batches converting to C order has paid, for each way to gather."""
+    (experiment,) = gathers._experiments
+    methods = [name.removesuffix(", C") for name in experiment.variants if name.endswith(", C")]
+    rows = []
+    for case in cases:
+        (name,) = experiment.find(**case)
+        cost = experiment.row(name, "take, C").prepare_seconds
+        paybacks = {method: _batches_to_pay(experiment, name, method, cost) for method in methods}
+        rows.append({"rows": f"{case['rows']:,}", "converting takes": wording.seconds(cost), **paybacks})
+    return Table("Batches until converting has paid (95% interval of the saving)", rows)
+
+
+def fit_table(fits: Results, iterations: int, shares: Mapping[str, Mapping[str, Sequence[float]]]) -> Table:
+    rows = []
+    for row in fits.summary.itertuples():
+        table = json.loads(row.case)["table"]
+        rate = Estimate(*(iterations / seconds for seconds in (row.seconds, row.seconds_high, row.seconds_low)))
+        share = sorted(shares[table].get(row.variant, []))
+        rows.append(
+            {
+                "table": table,
+                "variant": row.variant,
+                "iterations a second": wording.ratio(rate).replace("×", ""),
+                "indexing's share": f"{np.median(share):.0%} ({share[0]:.0%}–{share[-1]:.0%})" if share else "",
+            }
+        )
+    return Table(
+        "Rates have 95% intervals. Shares are the median and range of a few profiled fits in one process.", rows
+    )
+
+
+def _batches_to_pay(experiment: Experiment, case: str, method: str, cost: float) -> str:
+    in_c, in_fortran, times = f"{method}, C", f"{method}, Fortran", experiment.times[case]
+    if any(experiment.row(case, name).status != "ok" for name in (in_c, in_fortran)):
+        return wording.MISSING
+    verdict = times.verdict(in_c, in_fortran)
+    if verdict != "faster":
+        return "unclear" if verdict == "unclear" else "never"
+    speedup, slow = times.speedup(in_c, in_fortran), times.seconds(in_fortran).value
+    middle, fewest, most = (
+        wording.number(cost / (slow * (1 - 1 / ratio))) for ratio in (speedup.value, speedup.high, speedup.low)
+    )
+    return f"{middle} ({fewest}–{most})"

@@ -1,0 +1,149 @@
+"""What to use for each operation, worked out from the results."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opstudy.measure.summary import Estimate
+from opstudy.report import wording
+from opstudy.results import Experiment, Results
+
+_FAULTS = ("wrong", "error", "crashed", "timeout")
+
+
+@dataclass(frozen=True)
+class Choice:
+    variant: str
+    paste: str
+    speed: str
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    study: str
+    operation: str
+    device: str
+    choice: Choice | None
+    certainty: str
+    exceptions: list[str]  # where another variant wins
+    stock: Choice | None = None  # the best way without opstudy, when one of its kernels is chosen
+
+
+def is_ours(paste: str) -> bool:
+    return "opstudy.kernels" in paste
+
+
+def recommendations(results: Results) -> list[Recommendation]:
+    groups: dict[tuple, list[Experiment]] = {}
+    for experiment in results._experiments:
+        if experiment.times:
+            facts = experiment.facts
+            key = (experiment.study, facts["operation"], facts["device"], facts["backward"], experiment.variants[0])
+            groups.setdefault(key, []).append(experiment)
+    return [_Operation(results, experiments).recommend() for experiments in groups.values()]
+
+
+class _Operation:
+    """The cases of one operation, which may come from several experiments."""
+
+    def __init__(self, results: Results, experiments: list[Experiment]) -> None:
+        self._first = experiments[0]
+        self._baseline = self._first.variants[0]
+        self._pastes = {v["name"]: v["paste"] for experiment in experiments for v in experiment.facts["variants"]}
+        self._cases = [(case, times) for experiment in experiments for case, times in experiment.times.items()]
+        self._labels = wording.case_labels(case for case, _ in self._cases)
+        # For each case, the seconds of the variants that were right in it.
+        self._seconds = [
+            {
+                row.variant: row.seconds
+                for row in experiment.rows.itertuples()
+                if row.case == case and row.status == "ok"
+            }
+            for experiment in experiments
+            for case in experiment.times
+        ]
+        barred = set()
+        for experiment in experiments:
+            for rows in (experiment.rows, results._checks_of(experiment)):
+                barred |= set(rows.variant[rows.status.isin(_FAULTS)])
+        self._sound = [name for name in self._pastes if name not in barred and any(name in s for s in self._seconds)]
+
+    def recommend(self) -> Recommendation:
+        facts = self._first.facts
+        title = facts["operation"] + (", forward and backward" if facts["backward"] else "")
+        heading = (self._first.study, title, facts["device"])
+        if not self._sound:
+            return Recommendation(*heading, None, "No variant passed every check, so none is recommended.", [])
+        best = self._best_of(self._sound)
+        certainty, exceptions = self._standing(best)
+        choice = Choice(best, self._pastes[best], self._speed(best, self._baseline))
+        stock = None
+        if is_ours(self._pastes[best]) and (others := [n for n in self._sound if not is_ours(self._pastes[n])]):
+            name = self._best_of(others)
+            stock = Choice(name, self._pastes[name], "" if name == self._baseline else self._speed(best, name))
+        return Recommendation(*heading, choice, certainty, exceptions, stock)
+
+    def _best_of(self, names: list[str]) -> str:
+        """Of those that ran in the most cases, the one that is on average closest to each case's fastest."""
+
+        def rank(name: str) -> tuple[int, float]:
+            lags = [np.log(seconds[name] / min(seconds.values())) for seconds in self._seconds if name in seconds]
+            return -len(lags), float(np.mean(lags))
+
+        return min(names, key=rank)
+
+    def _standing(self, best: str) -> tuple[str, list[str]]:
+        """A variant is the fastest in a case only if it beats each sound rival there directly."""
+        if self._first.facts["workers"] == 1:
+            return "Not evidence: it led in a smoke run, which gives no interval.", []
+        if len(self._sound) == 1:
+            return "It is the only variant that passed every check.", []
+        wins, level, doubted = 0, 0, 0
+        contenders: dict[str, None] = {}
+        losses: dict[str, list[str]] = {}
+        for (case, times), seconds in zip(self._cases, self._seconds, strict=True):
+            rivals = sorted((name for name in self._sound if name in seconds and name != best), key=seconds.__getitem__)
+            if times.doubt or best not in seconds:
+                doubted += 1
+            elif faster := [name for name in rivals if times.verdict(name, best) == "faster"]:
+                margin = wording.number(times.speedup(faster[0], best).value)
+                losses.setdefault(faster[0], []).append(f"{self._labels[case]} ({margin}×)")
+            elif close := [name for name in rivals if times.verdict(best, name) != "faster"]:
+                level += 1
+                contenders |= dict.fromkeys(close)
+            else:
+                wins += 1
+        parts = [f"The fastest sound variant in {wins} of {wording.counted(len(self._cases), 'case')}."]
+        if level:
+            parts.append(f"In {level}, not clearly ahead of {wording.listed(list(contenders), joint='or')}.")
+        if doubted:
+            parts.append(f"No verdict in {doubted}.")
+        return " ".join(parts), [f"{name} is faster at {wording.listed(cases)}." for name, cases in losses.items()]
+
+    def _speed(self, name: str, over: str) -> str:
+        if name == over:
+            return "It is the baseline."
+        shared = [
+            (case, times, seconds)
+            for (case, times), seconds in zip(self._cases, self._seconds, strict=True)
+            if name in seconds and over in seconds
+        ]
+        if not shared:
+            return f"No speed-up can be given: {over} was not right in any case that {name} ran."
+        trusted = [entry for entry in shared if not entry[1].doubt]
+        warning = "" if trusted or self._first.facts["workers"] == 1 else " Do not rely on this: no case has a verdict."
+        shared = sorted(trusted or shared, key=lambda entry: entry[1].speedup(name, over).value)
+        ratios = [times.log_ratios(name, over) for _, times, _ in shared]
+        mean = Estimate.from_logs([np.mean([case[worker] for case in ratios]) for worker in ratios[0]])
+
+        def example(position: int) -> str:
+            case, _, seconds = shared[position]
+            return f"{wording.seconds(seconds[name])} against {wording.seconds(seconds[over])} at {self._labels[case]}"
+
+        if len(shared) == 1:
+            return f"{wording.ratio(mean)} the speed of {over}: {example(0)}.{warning}"
+        least, most = (wording.number(shared[end][1].speedup(name, over).value) for end in (0, -1))
+        return (
+            f"{wording.ratio(mean)} the speed of {over}, as a geometric mean of {len(shared)} cases: "
+            f"from {least}× ({example(0)}) to {most}× ({example(-1)}).{warning}"
+        )

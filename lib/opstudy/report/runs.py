@@ -1,0 +1,233 @@
+"""A run: execute the studies that it lacks, store them, and render its pages."""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from opstudy import devices, machine, store
+from opstudy.errors import UsageError, require_choice
+from opstudy.measure import progress
+from opstudy.measure.spec import PRESETS
+from opstudy.processes import describe_exit, guarded, inherited_environment, module_command
+from opstudy.report import notebooks, pages
+from opstudy.results import Results, load
+
+RESULTS = Path("data/results")
+REPORTS = Path("reports")
+_EXAMPLE = "example"
+_REASON_FILE = "reason.txt"
+
+
+@dataclass(frozen=True)
+class _Planned:
+    notebook: notebooks.Notebook
+    values: dict[str, Any]  # what papermill injects
+    facts: dict[str, Any]  # the study's own provenance
+
+
+def folder_of(run: str) -> Path:
+    store.require_name("run", run)
+    return RESULTS.parent / run if run == _EXAMPLE else RESULTS / run
+
+
+def report(studies: list[str], preset: str, device: str, run: str | None, settings: list[str]) -> tuple[Path, bool]:
+    """The index page, and whether every study asked for is in it."""
+    run = run or f"{datetime.now():%Y%m%d-%H%M%S}-{preset}"
+    require_choice("preset", preset, PRESETS)
+    devices.parse(device)
+    folder = folder_of(run)
+    plans = _plan(studies or list(notebooks.DEFAULT_STUDIES), preset, device, settings)
+    with _locked(folder):
+        held = _require_same_run(folder, plans)
+        missing = [plan for plan in plans if plan.notebook.name not in held]
+        if held:
+            _say(f"Run {run} already holds {', '.join(held)}.")
+        if missing and not devices.is_accelerator(device):
+            _mention_accelerators()
+        store.clear_staging(folder)
+        for plan in missing:  # written first, so that it stands even if this process is killed
+            store.mark_failed(folder, plan.notebook.name, f"It did not finish. Run {run} again to complete it.")
+        try:
+            failed = [plan for plan in missing if not _run_study(folder, plan)]
+        except KeyboardInterrupt:
+            _say(f"Stopped. Finished studies are kept: repeat the command with RUN={run} (--run {run}) for the rest.")
+            raise
+        return render(run), not failed
+
+
+def render(run: str) -> Path:
+    """Write a run's pages from what is stored, executing nothing. `run` is a name, or a folder."""
+    folder = Path(run) if os.sep in run and Path(run).is_dir() else folder_of(run)
+    failures = store.failures(folder)
+    folders = store.study_folders(folder)
+    if not folders and not failures:
+        names = [path.name for path in [*sorted(RESULTS.glob("[!.]*")), folder_of(_EXAMPLE)] if path.is_dir()]
+        raise UsageError(f"no run is stored as {run!r}; choose from: {', '.join(names) or 'none yet'}")
+    results = load(folder) if folders else Results(store.concatenate([]))
+    views = []
+    for study in results._studies:
+        path = (folder if folders == [folder] else folder / study) / store.NOTEBOOK
+        ran_notebook = path.exists() or "notebook_digest" in results._facts(study)
+        views.append(pages.study_view(results, study, notebooks.read(path) if ran_notebook else None))
+    name = folder.resolve().name
+    target = REPORTS / name
+    store.clear_staging(target)
+    for view in views:
+        store.require_name("study", view.name)
+        store.write_text(target / f"{view.name}.html", pages.page(view.title, [view], {}, with_summary=False))
+    for study, reason in failures.items():
+        store.write_text(target / f"{study}.html", pages.page(study, [], {study: reason}, with_summary=False))
+    store.write_text(target / "index.html", pages.page(f"opstudy: {name}", views, failures, with_summary=True))
+    return target / "index.html"
+
+
+def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> list[_Planned]:
+    chosen = [notebooks.find(study) for study in dict.fromkeys(studies)]
+    if len({notebook.name for notebook in chosen}) < len(chosen):
+        raise UsageError("two of these notebooks have the same name; rename one")
+    assigned, plans = notebooks.assign(chosen, settings), []
+    for given, notebook in zip(dict.fromkeys(studies), chosen, strict=True):
+        values = {"preset": preset, "device": device, **assigned[notebook.name]}
+        devices.require(device, values.get("hpu_mode", "eager"))
+        notebook.check_plan(values)
+        defaults = {name: parameter.default for name, parameter in notebook.parameters.items() if name != "run_dir"}
+        command = ["opstudy", "report", Path(given).name, "--preset", preset, "--device", device]
+        command += [word for pair in assigned[notebook.name].items() for word in ("-p", notebooks.as_setting(*pair))]
+        facts = {
+            "parameters": defaults | values,
+            "notebook_digest": notebook.digest,
+            "library_digest": notebooks.library_digest(),
+            "machine": machine.identity(),
+            "command": command,
+        }
+        plans.append(_Planned(notebook, values, facts))
+    return plans
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another command is writing the run {folder.name}; wait for it") from None
+        except OSError:  # a network file system without locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _require_same_run(folder: Path, plans: list[_Planned]) -> list[str]:
+    """The studies that the run holds, provided that they were made as these would be."""
+    if not store.study_folders(folder):
+        return []
+    results = load(folder)
+    for study in results._studies:
+        held = results._facts(study)
+        for plan in plans:
+            wanted = store.as_stored(plan.facts)
+            before, now = (
+                _comparable(held, study == plan.notebook.name),
+                _comparable(wanted, study == plan.notebook.name),
+            )
+            if differences := [
+                f"{key} was {before.get(key)}, is now {now.get(key)}"
+                for key in before | now
+                if before.get(key) != now.get(key)
+            ]:
+                raise UsageError(
+                    f"run {folder.name} holds {study} with other settings: {'; '.join(differences)}; use a new run name"
+                )
+    return results._studies
+
+
+def _comparable(facts: dict[str, Any], same_study: bool) -> dict[str, Any]:
+    parameters = facts.get("parameters", {})
+    if not same_study:
+        parameters = {name: parameters.get(name) for name in ("preset", "device")}
+    described = dict(facts.get("machine", {}))
+    return {
+        **{f"parameter {name}": value for name, value in parameters.items()},
+        **described.pop("versions", {}),
+        **described.pop("variables", {}),
+        **described,
+        "the library's source": facts.get("library_digest"),
+        "the notebook's source": facts.get("notebook_digest") if same_study else None,
+    }
+
+
+def _mention_accelerators() -> None:
+    for kind, found in devices.survey().items():
+        if found["count"]:
+            _say(f"Measuring the CPU. This machine also has {kind}: add DEVICE={kind} (--device {kind}) to measure it.")
+
+
+def _run_study(folder: Path, plan: _Planned) -> bool:
+    name, start = plan.notebook.name, time.monotonic()
+    with store.staging(folder) as scratch:
+        reason = _execute(plan, scratch.resolve())
+        saved = [store.read_study(study) for study in store.study_folders(scratch / "results")]
+        if not reason and not saved:
+            reason = "The notebook saved no results. End it with study.save(), or results.save(run_dir)."
+        if reason:
+            store.mark_failed(folder, name, reason)
+            _say(f"{name}: failed: {reason.splitlines()[0]}")
+            return False
+        tables = store.concatenate([*saved, store.build_tables(name, "", {}, plan.facts)])
+        tables = {table: rows.assign(study=name) for table, rows in tables.items()}
+        store.write_study(folder, name, tables, {store.NOTEBOOK: (scratch / store.NOTEBOOK).read_text("utf-8")})
+    _say(f"{name}: done in {time.monotonic() - start:.0f} s")
+    return True
+
+
+def _execute(plan: _Planned, scratch: Path) -> str:
+    """Run a notebook in a child process, showing its progress. Returns why it failed, if it did."""
+    status, name = scratch / "progress", plan.notebook.name
+    command = module_command("opstudy.report.execute", plan.notebook.path.resolve(), scratch, json.dumps(plan.values))
+    environment = inherited_environment() | {progress.PROGRESS_FILE: str(status)}
+    # As in JupyterLab, a notebook finds the modules and files that lie beside it.
+    with (
+        tempfile.TemporaryFile() as log,
+        guarded(
+            command, scratch=scratch, cwd=plan.notebook.path.parent, env=environment, stdout=log, stderr=log
+        ) as child,
+        progress.bar(name) as bar,
+    ):
+        shown = ""
+        try:
+            while child.poll() is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0.5)
+                text = status.read_text() if status.exists() else ""
+                if text and (text != shown or sys.stderr.isatty()):
+                    fraction, _, label = (shown := text).partition(" ")
+                    bar.n = float(fraction)
+                    bar.set_description_str(f"{name}: {label}")
+        except KeyboardInterrupt:
+            # The kernel is in a session of its own, and would take a second to notice that its parent is gone.
+            with contextlib.suppress(psutil.Error):
+                for kernel in psutil.Process(child.pid).children():
+                    kernel.kill()
+            raise
+        if (scratch / _REASON_FILE).exists():
+            return (scratch / _REASON_FILE).read_text("utf-8")
+        return f"papermill {describe_exit(child.returncode, log)}" if child.returncode else ""
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

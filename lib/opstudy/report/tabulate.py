@@ -1,0 +1,124 @@
+"""The full table of an experiment, and the list of what went wrong, as text cells."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from opstudy.measure.summary import Estimate
+from opstudy.report import wording
+from opstudy.results import Experiment, Results
+
+BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict", "note"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One kind of failure of one variant: its first failing input, and the names of the others."""
+
+    operation: str
+    variant: str
+    status: str
+    first: str
+    input: str
+    message: str
+    others: list[str]
+
+
+def table(experiment: Experiment) -> list[dict[str, str]]:
+    labels = wording.case_labels(experiment.times)
+    return [
+        {
+            "case": labels[row.case],
+            "variant": row.variant,
+            "status": row.status,
+            "time": wording.seconds(row.seconds),
+            "speed-up (95% interval)": (
+                "1×"
+                if row.verdict == "baseline"
+                else wording.ratio(Estimate(row.speedup, row.speedup_low, row.speedup_high))
+            ),
+            "verdict": wording.MISSING if pd.isna(row.verdict) else row.verdict,
+            "throughput": wording.rate(row.bytes_per_second),
+            "plain copy": wording.rate(row.bytes / row.copy_seconds),
+            "peak memory": wording.size(row.peak_bytes),
+            "page faults": wording.MISSING if math.isnan(row.page_faults) else f"{row.page_faults:,.0f}",
+            "first call": wording.seconds(row.first_call_seconds),
+            "prepare": wording.seconds(row.prepare_seconds),
+            "note": _note(row),
+        }
+        for row in experiment.rows.itertuples()
+    ]
+
+
+def faults(results: Results) -> list[Fault]:
+    found: dict[tuple[str, str, str], list[tuple[str, str, str]]] = {}
+    for experiment in results._experiments:
+        labels = wording.case_labels(experiment.times)
+        checks = results._checks_of(experiment)
+        # Edge cases first: their inputs are small enough to read.
+        rows = [(row, row.edge_case, row.input) for row in checks.itertuples()]
+        rows += [(row, labels[row.case], "") for row in experiment.rows.itertuples()]
+        for row, place, shown in rows:
+            operation = experiment.facts["operation"]
+            if row.status != "ok":
+                found.setdefault((operation, row.variant, row.status), []).append((place, shown, row.message))
+            if row.fallback:
+                message = f"ran on the CPU: {row.fallback}"
+                found.setdefault((operation, row.variant, "fell back"), []).append((place, shown, message))
+    listing = []
+    for key, failures in found.items():
+        first = next((failure for failure in failures if failure[1].startswith("[")), failures[0])
+        others = list(dict.fromkeys(place for place, _, _ in failures if place != first[0]))
+        listing.append(Fault(*key, *first, others))
+    return sorted(listing, key=lambda fault: fault.status in ("skipped", "unsupported"))
+
+
+def cautions(results: Results) -> list[str]:
+    """What a reader must know before trusting any figure."""
+    timed = [experiment for experiment in results._experiments if experiment.times]
+    notes = []
+    if any(experiment.facts["workers"] == 1 for experiment in timed):
+        notes.append("Smoke run: not evidence. One worker gives no interval; use the quick preset before you act.")
+    cases = [times for experiment in timed if experiment.facts["workers"] > 1 for times in experiment.times.values()]
+    if doubts := [times.doubt for times in cases if times.doubt]:
+        notes.append(f"{len(doubts)} of {len(cases)} timed cases have no verdict. In the first, {doubts[0]}.")
+    if crowded := [experiment.name for experiment in timed if experiment.facts["isolated_for_thread_pools"]]:
+        notes.append(
+            f"In {wording.listed(crowded)}, two thread pools competed, so each variant ran in workers of its own. "
+            "That widens the intervals."
+        )
+    return notes
+
+
+def basis(experiment: Experiment) -> str:
+    facts = experiment.facts
+    checked = "against a reference" if facts["has_reference"] else "only for agreement with the baseline"
+    return (
+        f"On {facts['device']} with {wording.counted(facts['threads'], 'thread')}, "
+        f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}."
+    )
+
+
+def as_text(results: Results) -> str:
+    parts = cautions(results)
+    for experiment in results._experiments:
+        if experiment.times:
+            cells = pd.DataFrame(table(experiment))[BRIEF_COLUMNS]
+            parts.append(f"{experiment.study}: {experiment.name}. {basis(experiment)}\n{cells.to_string(index=False)}")
+    failed = results.checks.query("status != 'ok'")
+    parts += ["\n".join(f"{c.variant}, edge case {c.edge_case}: {c.status}: {c.message}" for c in failed.itertuples())]
+    return "\n\n".join(filter(None, parts)) or f"{len(results.checks)} checks passed"
+
+
+def _note(row: Any) -> str:
+    if row.status != "ok":
+        return row.message
+    notes = [
+        f"fell back to the CPU: {row.fallback}" if row.fallback else "",
+        "" if row.message == "matches the reference" else row.message,
+        "" if row.advice.startswith("not evidence") else row.advice,  # said once, above the table
+        "another process disturbed a worker" if row.busy and not row.advice else "",
+    ]
+    return "; ".join(filter(None, notes))

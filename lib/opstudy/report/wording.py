@@ -1,0 +1,70 @@
+"""Numbers and cases as a reader sees them: three significant digits, with units."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from opstudy.measure.summary import Estimate
+
+MISSING = "–"
+SHAPE = re.compile(r"[0-9]+(x[0-9]+)+")
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return MISSING
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.{max(0, 2 - math.floor(math.log10(abs(rounded))))}f}" if rounded else "0"
+
+
+def seconds(value: float) -> str:
+    return _scaled(value, {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9})
+
+
+def size(value: float) -> str:
+    return _scaled(value, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1})
+
+
+def rate(bytes_per_second: float) -> str:
+    return _scaled(bytes_per_second, {"GB/s": 1e9, "MB/s": 1e6})
+
+
+def ratio(estimate: Estimate) -> str:
+    if math.isnan(estimate.value):
+        return MISSING
+    interval = "no interval" if math.isnan(estimate.low) else f"{number(estimate.low)}–{number(estimate.high)}"
+    return f"{number(estimate.value)}× ({interval})"
+
+
+def listed(items: Sequence[str], most: int = 4, joint: str = "and") -> str:
+    shown = [*items[: most - 1], f"{len(items) - most + 1} more"] if len(items) > most else list(items)
+    separator = "; " if any("," in item for item in shown) else ", "
+    return f"{separator.join(shown[:-1])} {joint} {shown[-1]}" if len(shown) > 1 else "".join(shown)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def case_labels(names: Iterable[str]) -> dict[str, str]:
+    """Label each case by its first key, and by the others that tell it from the rest."""
+    cases = {name: json.loads(name) for name in names}
+    varying = {key for case in cases.values() for key in case if any(c.get(key) != case[key] for c in cases.values())}
+    return {
+        name: ", ".join(setting(k, v) for i, (k, v) in enumerate(case.items()) if not i or k in varying) or "one case"
+        for name, case in cases.items()
+    }
+
+
+def setting(key: str, value: object) -> str:
+    if isinstance(value, str):
+        return value.replace("x", "×") if SHAPE.fullmatch(value) else value
+    return f"{key} {value:,}" if type(value) is int else f"{key} {value}"
+
+
+def _scaled(value: float, units: dict[str, float]) -> str:
+    if not math.isfinite(value):
+        return MISSING
+    unit = next((name for name, scale in units.items() if value >= 0.9995 * scale), list(units)[-1])
+    return f"{number(value / units[unit])} {unit}"

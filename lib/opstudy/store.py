@@ -1,0 +1,164 @@
+"""Parquet in and out. The format is described in docs/format.md."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opstudy.errors import UsageError
+from opstudy.privacy import scrub
+
+Tables = dict[str, pd.DataFrame]
+
+FORMAT_VERSION = 1
+NOTEBOOK = "notebook.ipynb"
+_VERSION_KEY = b"opstudy_format"
+_FAILED_SUFFIX = ".failed"
+_LONGEST_MESSAGE = 1000
+
+
+def _schema(text: str, whole: str = "", real: str = "", flag: str = "") -> pa.Schema:
+    kinds = {f"study experiment {text}": pa.string(), whole: pa.int64(), real: pa.float64(), flag: pa.bool_()}
+    fields = [(name, kind) for names, kind in kinds.items() for name in names.split()]
+    return pa.schema(fields, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+
+
+SCHEMAS = {
+    "samples": _schema("case variant", "worker group round calls", "seconds page_faults", "discarded"),
+    "outcomes": _schema(
+        "case variant status message checked_against fallback",
+        "worker group",
+        "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads",
+        "busy",
+    ),
+    "checks": _schema("edge_case variant status message input checked_against fallback"),
+    "provenance": _schema("key value"),
+}
+
+
+def require_name(what: str, name: object) -> None:
+    """Runs and studies become folders, so their names must not be paths."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise UsageError(
+            f"{what} name {name!r} must be a name, not a path: up to 100 letters, digits and . _ + -, "
+            "starting with a letter or digit"
+        )
+
+
+def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], provenance: Mapping[str, Any]) -> Tables:
+    """Tables as they are stored, with private details taken out."""
+    facts = [{"key": key, "value": json.dumps(value)} for key, value in as_stored(provenance).items()]
+    tables = {}
+    for name, schema in SCHEMAS.items():
+        blank = {field.name: {pa.string(): "", pa.bool_(): False}.get(field.type) for field in schema}
+        blank |= {"study": study, "experiment": experiment}
+        filled = [blank | row for row in (facts if name == "provenance" else rows.get(name, []))]
+        for row in filled:
+            for column in {"message", "input"} & row.keys():
+                row[column] = scrub(row[column].encode(errors="replace").decode())[:_LONGEST_MESSAGE]
+        tables[name] = pa.Table.from_pylist(filled, schema).to_pandas()
+    return tables
+
+
+def concatenate(parts: list[Tables]) -> Tables:
+    parts = parts or [build_tables("", "", {}, {})]
+    return {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in SCHEMAS}
+
+
+def write_study(run: Path, study: str, tables: Tables, files: Mapping[str, str] | None = None) -> None:
+    """Commit a study by one rename, so that it is there whole or not at all."""
+    if (run / study).exists():
+        raise UsageError(f"{run / study} is already stored and is never changed; use another folder or study name")
+    with staging(run) as folder:
+        for name, schema in SCHEMAS.items():
+            rows = tables[name][tables[name].study == study]
+            table = pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
+            pq.write_table(table, folder / f"{name}.parquet", compression="zstd", write_page_checksum=True)
+        for name, text in (files or {}).items():
+            (folder / name).write_text(text, encoding="utf-8")
+        for path in folder.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        folder.rename(run / study)
+    (run / f"{study}{_FAILED_SUFFIX}").unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(parent: Path) -> Iterator[Path]:
+    """A hidden folder beside its destination, since a rename cannot cross file systems."""
+    folder = parent / f".partial-{uuid.uuid4().hex[:12]}"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_staging(parent: Path) -> None:
+    for folder in parent.glob(".partial-*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staging(path.parent) as folder:
+        (folder / path.name).write_text(text, encoding="utf-8")
+        (folder / path.name).replace(path)
+
+
+def mark_failed(run: Path, study: str, reason: str) -> None:
+    write_text(run / f"{study}{_FAILED_SUFFIX}", scrub(reason))
+
+
+def failures(run: Path) -> dict[str, str]:
+    """Why each study that was asked for is missing."""
+    markers = [path for path in sorted(run.glob(f"*{_FAILED_SUFFIX}")) if path.is_file()]
+    return {path.stem: path.read_text("utf-8", "replace") for path in markers if not (run / path.stem).is_dir()}
+
+
+def study_folders(run: Path) -> list[Path]:
+    def is_study(folder: Path) -> bool:
+        return any((folder / name).exists() for name in [NOTEBOOK, *(f"{table}.parquet" for table in SCHEMAS)])
+
+    if is_study(run):
+        return [run]
+    return sorted(folder for folder in run.glob("[!.]*") if folder.is_dir() and is_study(folder))
+
+
+def read_study(folder: Path) -> Tables:
+    return {name: _read_table(folder / f"{name}.parquet", schema) for name, schema in SCHEMAS.items()}
+
+
+def _read_table(path: Path, schema: pa.Schema) -> pd.DataFrame:
+    if not path.exists():
+        raise UsageError(f"{path} is missing")
+    try:
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        table.validate(full=True)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise UsageError(f"{path} is damaged: {' '.join(str(error).split())}") from None
+    version = (table.schema.metadata or {}).get(_VERSION_KEY, b"")
+    if not version.isdigit():
+        raise UsageError(f"{path} has no opstudy format version: it is damaged, or another program wrote it")
+    if int(version) > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {int(version)} and this opstudy reads up to {FORMAT_VERSION}: upgrade it")
+    if missing := [name for name in schema.names if name not in table.column_names]:
+        raise UsageError(f"{path} is damaged: it lacks the columns {', '.join(missing)}")
+    return table.to_pandas()
+
+
+def as_stored(value: Any) -> Any:
+    """Provenance without private details. The user's own labels stay, since they must match the other tables."""
+    if isinstance(value, Mapping):
+        return {key: item if key in ("variants", "cases") else as_stored(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_stored(item) for item in value]
+    return scrub(value) if isinstance(value, str) else value
