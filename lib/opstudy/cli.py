@@ -32,6 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     render = commands.add_parser("render", help="write a stored run's pages again, executing nothing")
     render.add_argument("run", metavar="RUN", help="a run's name, or its folder")
     render.set_defaults(command=_render)
+
+    doctor = commands.add_parser("doctor", help="show devices, versions and whatever would skew a timing")
+    doctor.set_defaults(command=_doctor)
     return parser
 
 
@@ -48,6 +51,13 @@ def _render(arguments: argparse.Namespace) -> int:
     from opstudy.report import runs
 
     print(runs.render(arguments.run))
+    return 0
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from opstudy import doctor
+
+    print(doctor.report())
     return 0
 
 

@@ -41,10 +41,13 @@ class Study:
         # Keyed by name, so that running a cell again replaces what it gave before.
         self._experiments: dict[str, Results] = {}
         self._claims: dict[str, dict[str, str]] = {}
+        self._conclusion = ""
 
     @property
     def results(self) -> Results:
-        own = store.build_tables(self._name, "", {}, {"claims": list(self._claims.values())})
+        own = store.build_tables(
+            self._name, "", {}, {"claims": list(self._claims.values()), "conclusion": self._conclusion}
+        )
         combined = Results(store.concatenate([*(part._tables for part in self._experiments.values()), own]))
         combined._experiments = [part._experiments[0] for part in self._experiments.values()]
         return combined
@@ -79,6 +82,10 @@ class Study:
     def say(self, *sentences: object) -> findings.Findings:
         """Show findings. Empty ones are left out."""
         return findings.Findings(tuple(dict.fromkeys(str(sentence) for sentence in sentences if sentence)))
+
+    def conclude(self, sentence: object) -> None:
+        """Set the sentence that stands under the study's title in a run's summary."""
+        self._conclusion = str(sentence)
 
     def claim(
         self,
