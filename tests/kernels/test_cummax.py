@@ -15,7 +15,7 @@ OPTIONS = [(False, False), (True, False), (False, True), (True, True)]
 
 @pytest.fixture(autouse=True)
 def small_inputs_reach_the_kernels(monkeypatch):
-    monkeypatch.setattr(_cummax, "_TINY", 0)
+    monkeypatch.setattr(_cummax, "_SMALL", 0)
     monkeypatch.setattr(_cummax, "_SMALLEST_PART", 16)
 
 

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,43 @@ from opstudy.kernels import _threads, cummax, safe_softmax
 
 HERE = Path(__file__).parent
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has used OpenMP")
-needs_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="compiles for x86")
+
+# The feature that the processor needs, the variables that choose the target, and the property tests to run on it.
+TARGETS = {
+    "AVX2 only": (
+        "+avx2",
+        {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
+        "(test_every and (float32 or bfloat16)) or thread_count or parts_on_several",
+    ),
+    "SSE2 only, which converts float16 without F16C": (
+        "+sse2",
+        {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
+        "(row_length or dtype_and_tail) and torch.float16",
+    ),
+    "512-bit vectors": (None, {"OPSTUDY_VECTOR_BITS": "512"}, "test_softmax and test_every and float32"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def target_runs(request):
+    """Started before the module's first test, so that they compile while the others run."""
+    items = [item for item in request.session.items if item.originalname == "test_compiled_for_another_target"]
+    runs = {}
+    for target in (item.callspec.params["target"] for item in items):
+        feature, variables, selection = TARGETS[target]
+        if feature is None or feature in get_host_cpu_features().split(","):
+            tests = [HERE / "test_softmax.py", HERE / "test_cummax.py", "-k", selection]
+            runs[target] = subprocess.Popen(
+                [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
+                env=os.environ | variables | {"OMP_WAIT_POLICY": "passive"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+    yield runs
+    for run in runs.values():
+        run.kill()
+        run.communicate()
 
 
 def run_python(*arguments, **variables):
@@ -101,9 +136,9 @@ def test_the_disk_cache(tmp_path):
     package = tmp_path / "copied_kernels"
     shutil.copytree(Path(opstudy.kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     script = """
-import numpy as np, torch
+import torch
 from copied_kernels import _cummax_loops, cummax
-x = torch.randn(100, 100)
+x = torch.randn(200, 200)
 torch.set_num_threads(1)
 assert torch.equal(cummax(x, 1).indices, x.cummax(1).indices)
 print(_cummax_loops.scan_task("float32", "int64", 1, False, False).compiled.cache_hits)
@@ -125,27 +160,9 @@ print(_cummax_loops.scan_task("float32", "int64", 1, False, False).compiled.cach
     assert cache_hits(HOME=str(blocker), XDG_CACHE_HOME=str(blocker)) == 0
 
 
-def run_property_tests(selection, **variables):
-    files = [str(HERE / "test_softmax.py"), str(HERE / "test_cummax.py")]
-    run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", selection, **variables)
-
-
-@needs_x86
-def test_compiled_for_avx2_only():
-    if "+avx2" not in get_host_cpu_features().split(","):
-        pytest.skip("this processor has no AVX2")
-    run_property_tests(
-        "(test_every and (float32 or bfloat16)) or thread_count or parts_on_several",
-        NUMBA_CPU_NAME="haswell",
-        NUMBA_CPU_FEATURES="+avx2,+fma,+f16c",
-    )
-
-
-@needs_x86
-def test_compiled_for_sse2_only():
-    """Without F16C, float16 is converted by our own bit arithmetic."""
-    run_property_tests("test_every and torch.float16", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
-
-
-def test_512_bit_vectors():
-    run_property_tests("test_softmax and test_every and float32", OPSTUDY_VECTOR_BITS="512")
+@pytest.mark.parametrize("target", TARGETS)
+def test_compiled_for_another_target(target, target_runs):
+    if target not in target_runs:
+        pytest.skip("this processor cannot run that code")
+    output, _ = target_runs[target].communicate(timeout=600)
+    assert target_runs[target].returncode == 0, output

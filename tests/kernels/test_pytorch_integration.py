@@ -14,9 +14,8 @@ stock_softmax = torch.ops.aten._safe_softmax
 @pytest.fixture(autouse=True)
 def small_inputs_reach_the_kernels(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(_cummax, "_TINY", 0)
-    monkeypatch.setattr(_cummax, "SMALL_FOR_AUTOGRAD", 0)
-    monkeypatch.setattr(_softmax, "SMALL_FOR_AUTOGRAD", 0)
+    monkeypatch.setattr(_cummax, "_SMALL", 0)
+    monkeypatch.setattr(_softmax, "_SMALL_FOR_AUTOGRAD", 0)
 
 
 def model(x, keep):
@@ -91,6 +90,7 @@ def test_compile_with_gradients():
     assert_close(torch.autograd.grad(actual[0].sum(), x), torch.autograd.grad(expected[0].sum(), x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_compile_with_inductor():
     def kernels_only(x):  # nothing here needs a C++ compiler
         return cummax(safe_softmax(x, -1), -1)

@@ -24,7 +24,7 @@ _SOURCE_DIGEST = _source_digest()
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Mark a helper that only compiled code calls."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return numba.njit(forceinline=True, **options)(function)
 
 

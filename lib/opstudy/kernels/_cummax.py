@@ -11,13 +11,13 @@ from torch.compiler import is_compiling
 from . import _stock
 from ._cummax_loops import LANES, PIECES, carry_task, reduce_task, scan_task
 from ._outputs import new_output
-from ._routing import FLOATS, SMALL_FOR_AUTOGRAD, dense, is_axis, is_ordinary, needs_stock_ops
+from ._routing import FLOATS, dense, is_axis, is_ordinary, needs_stock_ops
 from ._threads import even_tiles
 
 _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 _DTYPES = FLOATS | {getattr(torch, name): name for name in _INTEGERS}
 
-_TINY = 8192  # below this many elements, PyTorch's scalar loop ends before a kernel is under way
+_SMALL = 32768  # below this many elements, starting a kernel can cost more than it saves
 _SMALLEST_PART = 65536  # elements; a smaller part does not repay being read twice
 _WIDEST_TILE = 4096  # columns; a row of a tile stays in the cache until the next row needs it
 
@@ -49,7 +49,7 @@ def cummax_values(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool 
 def _suits_kernel(x: Tensor, dim: int, has_options: bool) -> bool:
     if not isinstance(x, Tensor):
         return False
-    if not has_options and not is_compiling() and x.numel() < (SMALL_FOR_AUTOGRAD if x.requires_grad else _TINY):
+    if not has_options and not is_compiling() and x.numel() < _SMALL:
         return False
     return is_ordinary(x) and x.dtype in _DTYPES and is_axis(dim, x) and not needs_stock_ops()
 

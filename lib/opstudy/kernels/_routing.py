@@ -8,9 +8,6 @@ from torch.compiler import is_compiling
 
 FLOATS = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
-# With fewer elements than this, a custom op's autograd wrapper costs more than the kernel saves.
-SMALL_FOR_AUTOGRAD = 32768
-
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # older releases lack it
 

@@ -11,12 +11,13 @@ from torch.compiler import is_compiling
 
 from . import _stock
 from ._outputs import new_output
-from ._routing import FLOATS, SMALL_FOR_AUTOGRAD, dense, is_axis, is_ordinary, needs_stock_ops
+from ._routing import FLOATS, dense, is_axis, is_ordinary, needs_stock_ops
 from ._softmax_loops import LANES, MAX_TILE, SHORT_ROW, columns_task, long_rows_task, short_rows_task
 from ._threads import even_tiles
 
-_STACKED_ROWS = 16
+_SMALL_FOR_AUTOGRAD = 32768  # below this many elements, a custom op's wrapper costs more than the kernel saves
 _NARROWEST_TILE = 64
+_STACKED_ROWS = MAX_TILE // _NARROWEST_TILE
 
 _pack_rows = struct.Struct("7q").pack
 _pack_columns = struct.Struct("6q").pack
@@ -44,7 +45,7 @@ def safe_softmax(
     if is_compiling():
         return _softmax_op(x, dim, mask, scale)
     if (x.requires_grad or (mask is not None and mask.requires_grad)) and torch.is_grad_enabled():
-        return (_stock.safe_softmax if x.numel() < SMALL_FOR_AUTOGRAD else _softmax_op)(x, dim, mask, scale)
+        return (_stock.safe_softmax if x.numel() < _SMALL_FOR_AUTOGRAD else _softmax_op)(x, dim, mask, scale)
     return _softmax(x, dim, mask, scale)
 
 
