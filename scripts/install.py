@@ -17,9 +17,13 @@ def constraints() -> list[str]:
     if Path(sys.prefix).resolve() == OWN_ENVIRONMENT.resolve():
         return pins
     # Someone else's environment: a vendor's torch works only with the versions that it came with.
-    held = {package.metadata["Name"].lower(): package.version for package in importlib.metadata.distributions()}
-    kept = [f"{name}=={held[name]}" for name in ("torch", "numpy") if name in held]
-    return kept + [pin for pin in pins if pin.startswith("torch==") and "torch" not in held]
+    kept = []
+    for name in ("torch", "numpy"):
+        try:
+            kept.append(f"{name}=={importlib.metadata.version(name)}")
+        except importlib.metadata.PackageNotFoundError:
+            kept += [pin for pin in pins if pin.startswith(f"{name}==")]
+    return kept
 
 
 def is_this_checkout() -> bool:

@@ -15,7 +15,7 @@ from opstudy.errors import UsageError, require_choice
 from opstudy.measure import summary
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from opstudy.report.plots import Plot
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Results:
         where: Mapping[str, Any] | None = None,
         variants: Sequence[str] | None = None,
         title: str | None = None,
-    ) -> "Figure":
+    ) -> "Plot":
         """Plot `y` for the cases that match `where`: as lines over the case key `x`, or else as a row for each case."""
         from opstudy.report import plots
 

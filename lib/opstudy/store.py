@@ -59,7 +59,7 @@ def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], pr
     facts = [{"key": key, "value": json.dumps(value)} for key, value in as_stored(provenance).items()]
     tables = {}
     for name, schema in SCHEMAS.items():
-        blank = {field.name: {pa.string(): "", pa.bool_(): False}.get(field.type) for field in schema}
+        blank: dict[str, Any] = {field.name: {pa.string(): "", pa.bool_(): False}.get(field.type) for field in schema}
         blank |= {"study": study, "experiment": experiment}
         filled = [blank | row for row in (facts if name == "provenance" else rows.get(name, []))]
         for row in filled:

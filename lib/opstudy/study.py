@@ -10,7 +10,7 @@ from opstudy.report import findings
 from opstudy.results import Results
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from opstudy.report.plots import Plot
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ class Study:
         devices.require(device, hpu_mode)
         self._name, self._run_dir, self._preset = name, run_dir, preset
         self._budget = memory_budget(preset, memory_gib)
-        self._settings = {"preset": preset, "device": device, "hpu_mode": hpu_mode, "threads": threads, "seed": seed}
-        self._settings |= {"memory_gib": memory_gib, "study": name}
+        self._settings: dict[str, Any] = {"study": name, "preset": preset, "device": device, "hpu_mode": hpu_mode}
+        self._settings |= {"threads": threads, "seed": seed, "memory_gib": memory_gib}
         # Keyed by name, so that running a cell again replaces what it gave before.
         self._experiments: dict[str, Results] = {}
         self._claims: dict[str, dict[str, str]] = {}
@@ -67,7 +67,7 @@ class Study:
         self._experiments[experiment] = compare(variants, **self._settings | options, experiment=experiment)
         return self._experiments[experiment]
 
-    def plot(self, experiment: str, **options: Any) -> "Figure":
+    def plot(self, experiment: str, **options: Any) -> "Plot":
         """`Results.plot`, with each variant in the colour that it has throughout the study."""
         return self.results.plot(experiment, **options)
 

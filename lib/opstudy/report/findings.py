@@ -93,7 +93,7 @@ def contrast(experiment: Experiment, variant: str, over: str, where: Mapping[str
         "same": f"is as fast, at {wording.ratio(speedup)}, as",
         "unclear": f"measured {wording.ratio(speedup)} the speed of",
     }[verdict]
-    sentence = f"At {place}, {_quoted(variant)} {relation} {_quoted(over)}: "
+    sentence = f"At {place}, {wording.quoted(variant)} {relation} {wording.quoted(over)}: "
     sentence += f"{wording.seconds(own.seconds)} against {wording.seconds(other.seconds)}."
     sentence += " That gives no verdict." if verdict == "unclear" else ""
     return Contrast(speedup, verdict, own.seconds, other.seconds, sentence)
@@ -127,10 +127,6 @@ def claim_row(
     else:
         outcome, note = "reproduced" if holds else "not reproduced", ""
     return {"claim": claim, "published": str(published), "measured": str(measured), "outcome": outcome, "note": note}
-
-
-def _quoted(name: str) -> str:
-    return f"“{name}”" if " " in name else name
 
 
 def _settings(pairs: Iterable[tuple[str, Any]]) -> str:

@@ -22,6 +22,7 @@ class StudyView:
 
     name: str
     title: str
+    introduction: Markup
     results: Results
     blocks: list[dict[str, Any]]  # the notebook's text, code and outputs, or plain plots if there is no notebook
 
@@ -38,12 +39,13 @@ def study_view(results: Results, study: str, notebook: Mapping[str, Any] | None 
     own = results._of_study(study)
     if notebook is None:
         figures = [own.plot(experiment.name) for experiment in own._experiments if experiment.times]
-        return StudyView(study, study, own, [_image("image/svg+xml", f.svg(), f.alt) for f in figures])  # type: ignore[attr-defined]
-    cells = [dict(cell) for cell in notebook["cells"]]
-    title = study
+        return StudyView(study, study, Markup(), own, [_image("image/svg+xml", f.svg(), f.alt) for f in figures])
+    cells = list(notebook["cells"])
+    title, introduction = study, ""
     if cells and cells[0]["cell_type"] == "markdown" and cells[0]["source"].startswith("# "):
-        title, _, cells[0]["source"] = cells[0]["source"][2:].partition("\n")
-    return StudyView(study, title, own, _fold_code([block for cell in cells for block in _blocks(cell)]))
+        title, _, introduction = cells.pop(0)["source"][2:].partition("\n")
+    blocks = _fold_code([block for cell in cells for block in _blocks(cell)])
+    return StudyView(study, title, _markdown(introduction), own, blocks)
 
 
 def page(title: str, studies: list[StudyView], failures: Mapping[str, str], *, with_summary: bool) -> str:
@@ -125,7 +127,8 @@ def _machine(study: StudyView) -> dict[str, str]:
     ]
     variables = processes[0]["variables"] if processes else {}
     lines = {
-        "CPU": f"{machine['cpu']}, {wording.counted(machine['cpus'], 'logical core')}; {' '.join(machine['cpu_flags'])}",
+        "CPU": f"{machine['cpu']}, {wording.counted(machine['cpus'], 'logical core')}",
+        "CPU flags": " ".join(machine["cpu_flags"]),
         "Device": ", ".join(dict.fromkeys(p["device_name"] for p in processes if "device_name" in p)),
         "System": f"{machine['system']}, {machine['memory_gib']} GiB, huge pages: {machine['huge_pages']}",
         "Software": ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),

@@ -180,7 +180,7 @@ def _bars(
             height += 1
             ticks[height] = _literal(name if len(name) <= 32 else f"{name[:31]}…")
             value = own[y].iloc[0]
-            axes.errorbar(own[y], [height], xerr=_error_bars(own, y), **looks[name] | {"linestyle": "none"})
+            axes.errorbar(own[y], [height], xerr=_error_bars(own, y), **looks[name])
             text = show(value) + (f"  {wording.seconds(own.seconds.iloc[0])}" if y == "speedup" else "")
             edge = max(value, own.get(f"{y}_high", own[y]).fillna(value).iloc[0])
             axes.annotate(text, (edge, height), (7, 0), textcoords="offset points", va="center", fontsize=8)

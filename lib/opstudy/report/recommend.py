@@ -1,6 +1,6 @@
 """What to use for each operation, worked out from the results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,13 @@ _FAULTS = ("wrong", "error", "crashed", "timeout")
 class Choice:
     variant: str
     paste: str
-    speed: str
+
+
+@dataclass(frozen=True)
+class Speed:
+    figure: str
+    text: str
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Recommendation:
     choice: Choice | None
     certainty: str
     exceptions: list[str]  # where another variant wins
+    speeds: list[Speed] = field(default_factory=list)  # against the baseline, and against `stock`
     stock: Choice | None = None  # the best way without opstudy, when one of its kernels is chosen
 
 
@@ -76,12 +83,12 @@ class _Operation:
             return Recommendation(*heading, None, "No variant passed every check, so none is recommended.", [])
         best = self._best_of(self._sound)
         certainty, exceptions = self._standing(best)
-        choice = Choice(best, self._pastes[best], self._speed(best, self._baseline))
-        stock = None
+        rivals, stock = [self._baseline], None
         if is_ours(self._pastes[best]) and (others := [n for n in self._sound if not is_ours(self._pastes[n])]):
             name = self._best_of(others)
-            stock = Choice(name, self._pastes[name], "" if name == self._baseline else self._speed(best, name))
-        return Recommendation(*heading, choice, certainty, exceptions, stock)
+            rivals, stock = [self._baseline, name], Choice(name, self._pastes[name])
+        speeds = [self._speed(best, rival) for rival in dict.fromkeys(rivals)]
+        return Recommendation(*heading, Choice(best, self._pastes[best]), certainty, exceptions, speeds, stock)
 
     def _best_of(self, names: list[str]) -> str:
         """Of those that ran in the most cases, the one that is on average closest to each case's fastest."""
@@ -110,7 +117,7 @@ class _Operation:
                 losses.setdefault(faster[0], []).append(f"{self._labels[case]} ({margin}×)")
             elif close := [name for name in rivals if times.verdict(best, name) != "faster"]:
                 level += 1
-                contenders |= dict.fromkeys(close)
+                contenders |= dict.fromkeys(map(wording.quoted, close))
             else:
                 wins += 1
         parts = [f"The fastest sound variant in {wins} of {wording.counted(len(self._cases), 'case')}."]
@@ -118,18 +125,20 @@ class _Operation:
             parts.append(f"In {level}, not clearly ahead of {wording.listed(list(contenders), joint='or')}.")
         if doubted:
             parts.append(f"No verdict in {doubted}.")
-        return " ".join(parts), [f"{name} is faster at {wording.listed(cases)}." for name, cases in losses.items()]
+        return " ".join(parts), [
+            f"{wording.quoted(name)} is faster at {wording.listed(cases)}." for name, cases in losses.items()
+        ]
 
-    def _speed(self, name: str, over: str) -> str:
+    def _speed(self, name: str, over: str) -> Speed:
         if name == over:
-            return "It is the baseline."
+            return Speed("", "It is the baseline.")
         shared = [
             (case, times, seconds)
             for (case, times), seconds in zip(self._cases, self._seconds, strict=True)
             if name in seconds and over in seconds
         ]
         if not shared:
-            return f"No speed-up can be given: {over} was not right in any case that {name} ran."
+            return Speed("", f"No speed-up can be given: {over} was not right in any case that {name} ran.")
         trusted = [entry for entry in shared if not entry[1].doubt]
         warning = "" if trusted or self._first.facts["workers"] == 1 else " Do not rely on this: no case has a verdict."
         shared = sorted(trusted or shared, key=lambda entry: entry[1].speedup(name, over).value)
@@ -137,13 +146,11 @@ class _Operation:
         mean = Estimate.from_logs([np.mean([case[worker] for case in ratios]) for worker in ratios[0]])
 
         def example(position: int) -> str:
-            case, _, seconds = shared[position]
-            return f"{wording.seconds(seconds[name])} against {wording.seconds(seconds[over])} at {self._labels[case]}"
+            case, times, seconds = shared[position]
+            pair = f"{wording.seconds(seconds[name])} against {wording.seconds(seconds[over])}"
+            return f"{wording.number(times.speedup(name, over).value)}× at {self._labels[case]} ({pair})"
 
-        if len(shared) == 1:
-            return f"{wording.ratio(mean)} the speed of {over}: {example(0)}.{warning}"
-        least, most = (wording.number(shared[end][1].speedup(name, over).value) for end in (0, -1))
-        return (
-            f"{wording.ratio(mean)} the speed of {over}, as a geometric mean of {len(shared)} cases: "
-            f"from {least}× ({example(0)}) to {most}× ({example(-1)}).{warning}"
-        )
+        figure, _, interval = wording.ratio(mean).partition(" ")
+        detail = f"Geometric mean of {len(shared)} cases, from {example(0)} to {example(-1)}."
+        text = f"{interval} the speed of {wording.quoted(over)}.{warning}"
+        return Speed(figure, text, detail if len(shared) > 1 else f"{example(0)}.")

@@ -27,7 +27,7 @@ class Fault:
 
 
 def table(experiment: Experiment) -> list[dict[str, str]]:
-    labels = wording.case_labels(experiment.times)
+    labels = wording.case_labels(experiment.times, brief=False)
     return [
         {
             "case": labels[row.case],
@@ -81,6 +81,8 @@ def cautions(results: Results) -> list[str]:
     notes = []
     if any(experiment.facts["workers"] == 1 for experiment in timed):
         notes.append("Smoke run: not evidence. One worker gives no interval; use the quick preset before you act.")
+        if any(experiment.rows.busy.any() for experiment in timed):
+            notes.append("Other processes were using the CPU, which can make a threaded call a thousand times slower.")
     cases = [times for experiment in timed if experiment.facts["workers"] > 1 for times in experiment.times.values()]
     if doubts := [times.doubt for times in cases if times.doubt]:
         notes.append(f"{len(doubts)} of {len(cases)} timed cases have no verdict. In the first, {doubts[0]}.")

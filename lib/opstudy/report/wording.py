@@ -39,20 +39,30 @@ def ratio(estimate: Estimate) -> str:
 
 def listed(items: Sequence[str], most: int = 4, joint: str = "and") -> str:
     shown = [*items[: most - 1], f"{len(items) - most + 1} more"] if len(items) > most else list(items)
-    separator = "; " if any("," in item for item in shown) else ", "
-    return f"{separator.join(shown[:-1])} {joint} {shown[-1]}" if len(shown) > 1 else "".join(shown)
+    if any(", " in item and not item.startswith("“") for item in shown):
+        return "; ".join(shown)
+    return f"{', '.join(shown[:-1])} {joint} {shown[-1]}" if len(shown) > 1 else "".join(shown)
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def case_labels(names: Iterable[str]) -> dict[str, str]:
-    """Label each case by its first key, and by the others that tell it from the rest."""
+def quoted(name: str) -> str:
+    return f"“{name}”" if " " in name else name
+
+
+def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
+    """Label each case by its first key and by those that differ between cases. `brief` drops a word that most share."""
     cases = {name: json.loads(name) for name in names}
-    varying = {key for case in cases.values() for key in case if any(c.get(key) != case[key] for c in cases.values())}
+
+    def tells_apart(key: str, value: object) -> bool:
+        share = sum(case.get(key) == value for case in cases.values()) / len(cases)
+        return share < (0.65 if brief and isinstance(value, str) else 1)
+
     return {
-        name: ", ".join(setting(k, v) for i, (k, v) in enumerate(case.items()) if not i or k in varying) or "one case"
+        name: ", ".join(setting(*pair) for i, pair in enumerate(case.items()) if not i or tells_apart(*pair))
+        or "one case"
         for name, case in cases.items()
     }
 

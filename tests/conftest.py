@@ -1,0 +1,79 @@
+import json
+import time
+
+import nbformat
+import psutil
+import pytest
+
+from opstudy import machine, store
+from opstudy.results import Results
+
+
+@pytest.fixture
+def made_up():
+    """Build Results from given timings: {case: {variant: [seconds in each worker] or a status}}."""
+
+    def build(timings, *, busy_workers=(), checks=(), pastes=None, apart=(), study="study"):
+        samples, outcomes = [], []
+        first = next(iter(timings.values()))
+        workers = max(len(times) for times in first.values() if not isinstance(times, str))
+        for case, variants in timings.items():
+            for variant, times in variants.items():
+                for worker in range(workers):
+                    place = {"case": json.dumps({"n": case}), "variant": variant, "worker": worker}
+                    place["group"] = int(variant in apart)
+                    status = times if isinstance(times, str) else "ok"
+                    if variant != "(control)":
+                        outcomes.append(place | {"status": status, "busy": worker in busy_workers, "other_cpu": 1.0})
+                    if status == "ok":
+                        rounds = times[worker] if isinstance(times[worker], list) else [times[worker]] * 3
+                        samples += [place | {"round": i, "calls": 1, "seconds": s} for i, s in enumerate(rounds)]
+        facts = {
+            "operation": "operation",
+            "variants": [{"name": n, "paste": (pastes or {}).get(n, "")} for n in first if n != "(control)"],
+            "cases": [json.dumps({"n": case}) for case in timings],
+            **{"workers": workers, "device": "cpu", "threads": 1, "seed": 0, "preset": "quick", "backward": False},
+            **{"has_reference": True, "isolated_for_thread_pools": False, "processes": {}, "git_commit": ""},
+            **{"machine": machine.identity(), "started": "2026-01-01T00:00:00+00:00", "elapsed_seconds": 1},
+        }
+        rows = {"samples": samples, "outcomes": outcomes, "checks": list(checks)}
+        return Results(store.build_tables(study, "experiment", rows, facts))
+
+    return build
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    """Write a notebook into an empty working directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, *cells, parameters=""):
+        first = nbformat.v4.new_code_cell(f'run_dir = ""\npreset = "quick"\ndevice = "cpu"\n{parameters}')
+        first.metadata["tags"] = ["parameters"]
+        written = nbformat.v4.new_notebook(cells=[first, *map(nbformat.v4.new_code_cell, cells)])
+        nbformat.write(written, tmp_path / f"{name}.ipynb")
+        return f"{name}.ipynb"
+
+    return write
+
+
+@pytest.fixture
+def wait_until():
+    def wait(condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.05)
+
+    return wait
+
+
+@pytest.fixture
+def has_ended():
+    def ended(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return ended

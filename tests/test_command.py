@@ -1,0 +1,176 @@
+"""`opstudy report` and the Makefile: refusals, failures and resuming."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import opstudy
+from opstudy import cli, machine
+from opstudy.report import notebooks, runs
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runs, "_mention_accelerators", lambda: None)  # it costs seconds; tests/devices covers it
+
+
+@pytest.fixture
+def saving(made_up, tmp_path):
+    """A cell that stores results, without the cost of measuring."""
+    made_up({1: {"base": [1.0, 1.0], "mine": [0.5, 0.5]}}).save(tmp_path / "canned")
+    return f"import shutil; shutil.copytree({str(tmp_path / 'canned')!r}, run_dir);"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("report softmx", "did you mean softmax"),
+        ("report --preset fast", "smoke, quick, full"),
+        ("report --device tpu", "cpu, cuda, hpu, xpu, mps"),
+        ("report --run ../up", "not a path"),
+        ("report --run /tmp/x", "not a path"),
+        ("report -p colz=8", "did you mean cols"),
+        ("report -p cols", "name=value"),
+        ("report -p cols=wide", "must be a whole number"),
+        ("report -p cols=0", "positive whole numbers"),
+        ("report -p compile=maybe", "true or false"),
+        ("report -p sizes=[8,x]", "each item a whole number"),
+        ("report -p sizes=[]", "a list such as"),
+        ("report -p dtypes=[int3]", "float32, bfloat16"),
+        ("report -p threads=0", "at least 1"),
+        ("report -p hpu_mode=idle", "eager, lazy"),
+        ("report -p preset=full", "--preset"),
+        ("report -p shapes=[100000x100000]", "over the memory budget of"),
+        ("report -p rows=[90000000]", "over the memory budget of"),  # the last study stops the first
+        ("report -p iterations=0", "at least 1"),
+        ("report missing.ipynb", "is missing"),
+        ("report --fast", "unrecognized"),
+        ("render nothing", "no run is stored"),
+    ],
+)
+def test_bad_input_is_refused_in_one_line_before_anything_is_written(arguments, message, capsys, tmp_path):
+    assert cli.main(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_parameters_arrive_with_their_types():
+    settings = notebooks.split_settings("sizes=[8, 16] compile=false shapes=2x3 memory_gib=1 hpu_mode='no way'")
+    values = notebooks.assign([notebooks.find("softmax"), notebooks.find("layout")], settings)
+    shared = {"memory_gib": 1.0, "hpu_mode": "no way"}
+    assert values == {"softmax": {"sizes": [8, 16], "compile": False, "shapes": ["2x3"], **shared}, "layout": shared}
+    assert notebooks.as_setting("sizes", [8, 16]) == "sizes=[8,16]"
+
+
+def test_failed_studies_are_on_the_index_and_the_others_still_render(notebook, saving, tmp_path, monkeypatch, capsys):
+    decoy = tmp_path / "jupyter" / "kernels" / "python3"
+    decoy.mkdir(parents=True)
+    (decoy / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "another", "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    studies = [
+        notebook("raises", "raise ValueError('<i>bad</i>')"),
+        notebook("exits", saving, "import sys; sys.exit(0)", "1"),
+        notebook("dies", "import os; os._exit(0)"),
+        notebook("empty", "1"),
+        notebook(
+            "good",
+            f"import sys, warnings; warnings.warn('loud' * 2); assert sys.prefix == {sys.prefix!r}",
+            "print(label)",
+            saving,
+            parameters="label = ''",
+        ),
+    ]
+    assert cli.main(["report", *studies, "--run", "r", "-p", "label=<u>\"{x}'"]) == 1
+    assert capsys.readouterr().out == "reports/r/index.html\n"
+    assert list(opstudy.load("data/results/r").summary.study.unique()) == ["good"]
+    index = Path("reports/r/index.html").read_text()
+    for text in ["&lt;i&gt;bad", "ended early, with SystemExit", "kernel died", "saved no results", "2.00×"]:
+        assert text in index
+    assert index.count("study failed") == 4
+    assert "<pre>&lt;u&gt;&#34;{x}&#39;" in index
+    assert "loudloud" not in index
+
+    Path("reports/r/index.html").unlink()
+    assert cli.main(["render", "r"]) == 0
+    assert Path("reports/r/index.html").read_text() == index
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_nothing_behind_and_can_be_finished(notebook, saving, stop, wait_until, has_ended):
+    measure = """
+import opstudy, os, pathlib, time
+def stall():
+    pathlib.Path("stalling").touch()
+    time.sleep(600)
+if not os.path.exists("stalling"):
+    opstudy.compare({"stall": stall})
+"""
+    arguments = ["report", notebook("first", saving), notebook("second", measure, saving), "--run", "r"]
+    # A shell starts background jobs with SIGINT ignored, and the command would inherit that.
+    script = "import signal; signal.signal(2, signal.default_int_handler); import opstudy.__main__"
+    with subprocess.Popen([sys.executable, "-c", script, *arguments], stderr=subprocess.DEVNULL) as command:
+        wait_until(Path("stalling").exists)
+        family = psutil.Process(command.pid).children(recursive=True)
+        command.send_signal(stop)
+    assert command.returncode == (130 if stop == signal.SIGINT else -stop)
+    wait_until(lambda: all(map(has_ended, family)), 30)
+    run = Path("data/results/r")
+    assert sorted(path.name for path in run.iterdir()) == ["first", "second.failed"]
+
+    written = (run / "first" / "samples.parquet").stat().st_mtime_ns
+    assert cli.main(arguments) == 0
+    assert sorted(path.name for path in run.iterdir()) == ["first", "second"]
+    assert (run / "first" / "samples.parquet").stat().st_mtime_ns == written
+
+
+def test_a_run_refuses_studies_made_in_another_way(notebook, saving, capsys, monkeypatch):
+    arguments = ["report", notebook("mine", saving, parameters="n = 1"), "--run", "r"]
+    assert cli.main(arguments) == 0
+
+    def refusal(*more):
+        capsys.readouterr()
+        assert cli.main([*arguments, *more]) == 2
+        return capsys.readouterr().err
+
+    assert "parameter n was 1, is now 2" in refusal("-p", "n=2")
+    assert "parameter preset was quick, is now full" in refusal("--preset", "full")
+    with runs._locked(Path("data/results/r")):
+        assert "another command" in refusal()
+    notebook("mine", saving, "2", parameters="n = 1")
+    assert "the notebook's source" in refusal()
+    other_machine = machine.identity() | {"cpu": "abacus"}
+    monkeypatch.setattr(machine, "identity", lambda: other_machine)
+    assert "is now abacus" in refusal()
+
+
+def test_make_passes_settings_as_text(tmp_path):
+    echo = tmp_path / "a python"
+    echo.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    echo.chmod(0o755)
+    text = f"a=[1, 2] b='x' $(shell touch {tmp_path}/made) `touch {tmp_path}/made`; \"$HOME"
+    settings = [f"PYTHON={echo}", "STUDY=softmax *", f"PARAMS={text}", "RUN=my run"]
+    clean = {"PATH": os.environ["PATH"]}
+    printed = subprocess.check_output(["make", "-s", "-C", ROOT, "report", *settings], text=True, env=clean)
+    expected = ["report", "--preset=quick", "--device=cpu", "--run=my run", f"--params={text}", "--", "softmax", "*"]
+    assert printed.splitlines()[3:] == expected
+    assert not (tmp_path / "made").exists()
+
+
+def test_installing_into_another_environment_keeps_its_torch(tmp_path):
+    for name, version in {"torch": "2.5.1a0+vendor", "numpy": "1.26.4"}.items():
+        (tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (tmp_path / f"{name}-{version}.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    script = "import sys, install; sys.prefix = 'elsewhere'; print(*install.constraints())"
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'scripts'}"}
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
+    assert printed.split() == ["torch==2.5.1a0+vendor", "numpy==1.26.4"]

@@ -1,0 +1,122 @@
+"""Intervals, verdicts and recommendations, from made-up timings."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from opstudy.measure.summary import Estimate
+from opstudy.report import findings, recommend, wording
+
+ONE = [1.0] * 5
+JITTER = np.array([0.99, 1.0, 1.01, 1.0, 1.0])
+
+
+def around(seconds):
+    return list(seconds * JITTER)
+
+
+def second_row(results):
+    return results.summary.iloc[1]
+
+
+def test_the_interval_is_students_t_across_workers(made_up):
+    times = [0.5, 0.55, 0.45, 0.6, 0.52]
+    row = second_row(made_up({1: {"base": ONE, "mine": times}}))
+    expected = np.exp(stats.ttest_1samp(-np.log(times), 0).confidence_interval())
+    assert [row.speedup_low, row.speedup_high] == pytest.approx(expected)
+    assert row.speedup == pytest.approx(1 / stats.gmean(times))
+
+
+def test_intervals_hold_the_truth_95_times_in_100():
+    generator = np.random.default_rng(0)
+    estimates = [Estimate.from_logs(generator.normal(0.3, 0.1, 5)) for _ in range(3000)]
+    assert np.mean([e.low <= np.exp(0.3) <= e.high for e in estimates]) == pytest.approx(0.95, abs=0.012)
+
+
+@pytest.mark.parametrize(
+    ("times", "verdict"),
+    [
+        (around(0.9), "faster"),
+        (around(1.1), "slower"),
+        (around(1.03), "same"),
+        (around(1.05), "unclear"),
+        ([0.5, 2, 0.5, 1, 0.5], "unclear"),
+    ],
+)
+def test_verdicts(made_up, times, verdict):
+    row = second_row(made_up({1: {"base": ONE, "mine": times}}))
+    assert (row.verdict, bool(row.advice)) == (verdict, verdict == "unclear")
+
+
+def test_ratios_are_taken_within_a_round_unless_the_workers_differ(made_up):
+    timings = {1: {"base": [[1, 1, 8, 8, 8]] * 5, "mine": [[1, 1]] * 5}}  # the machine slowed after two rounds
+    assert second_row(made_up(timings)).speedup == pytest.approx(1)
+    assert second_row(made_up(timings, apart=["mine"])).speedup == pytest.approx(8)
+
+
+def test_a_failed_control_voids_the_case(made_up):
+    row = second_row(made_up({1: {"base": ONE, "mine": around(0.5), "(control)": around(0.8)}}))
+    assert (row.verdict, "against itself gave 1.25×" in row.advice) == ("unclear", True)
+
+
+@pytest.mark.parametrize(("busy_workers", "verdict"), [([0], "faster"), ([0, 3], "unclear")])
+def test_a_busy_machine_voids_the_case(made_up, busy_workers, verdict):
+    row = second_row(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=busy_workers))
+    assert (row.verdict, row.busy) == (verdict, True)
+
+
+def answer(results):
+    (recommendation,) = recommend.recommendations(results)
+    return recommendation
+
+
+def test_a_failed_edge_case_stops_a_recommendation(made_up):
+    checks = [{"variant": "reckless", "edge_case": "NaN", "status": "wrong"}]
+    found = answer(made_up({1: {"base": ONE, "sound": around(0.5), "reckless": around(0.1)}}, checks=checks))
+    assert (found.choice.variant, found.speeds[0].figure) == ("sound", "2.00×")
+    assert "1 of 1" in found.certainty
+
+
+def test_a_variant_that_is_wrong_anywhere_is_not_recommended(made_up):
+    found = answer(made_up({1: {"base": ONE, "mine": around(0.1)}, 2: {"base": ONE, "mine": "wrong"}}))
+    assert found.choice.variant == "base"
+
+
+def test_close_rivals_are_named_as_contenders(made_up):
+    found = answer(made_up({1: {"base": ONE, "a": around(0.5), "b": around(0.51)}}))
+    assert found.certainty == "The fastest sound variant in 0 of 1 case. In 1, not clearly ahead of b."
+
+
+def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
+    timings = {n: {"base": ONE, "stock": around(0.5), "ours": around(ours)} for n, ours in [(1, 1.0), (2, 0.05)]}
+    found = answer(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
+    assert (found.choice.variant, found.stock.variant) == ("ours", "stock")
+    assert found.exceptions == ["stock is faster at n 1 (2.00×)."]
+    assert [speed.figure for speed in found.speeds] == ["4.47×", "2.24×"]
+
+
+def test_no_figure_from_a_busy_run_goes_without_a_warning(made_up):
+    found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5)))
+    assert "Do not rely on this" in found.speeds[0].text
+    assert "No verdict in 1" in found.certainty
+
+
+@pytest.mark.parametrize(
+    ("times", "differs", "outcome"),
+    [
+        (around(0.12), "", "reproduced"),
+        (around(0.5), "", "not reproduced"),
+        (around(0.2), "", "not measured"),
+        (around(0.1), "other hardware", "analogue only"),
+        ("crashed", "other hardware", "not measured"),
+    ],
+)
+def test_a_claim_of_ten_times(made_up, times, differs, outcome):
+    experiment = made_up({1: {"base": ONE, "mine": times}})._experiments[0]
+    measured = findings.contrast(experiment, "mine", "base", {"n": 1})
+    assert findings.claim_row("claim", 10, measured, None, differs)["outcome"] == outcome
+
+
+def test_figures_have_three_significant_digits():
+    assert [wording.number(v) for v in (1, 9.996, 0.012345, 12345)] == ["1.00", "10.0", "0.0123", "12,300"]
+    assert [wording.seconds(v) for v in (0.9996e-3, 2.5e-6, float("nan"))] == ["1.00 ms", "2.50 µs", "–"]
