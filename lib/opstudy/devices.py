@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,10 @@ _HOW_TO_GET = {
 }
 _HPU_MODES = {"eager": "0", "lazy": "1"}
 _ACQUIRE_SECONDS = 10.0
+_PROBE_SECONDS = 120.0
+_FULL_GAUDI_SERVER = 8  # cards
+_FALLBACK_WARNING = re.compile(r"operator '([\w:.]+?)(?:'|on the XPU).*fall back to run on the CPU|fallback from XPU")
+_UNNAMED = "an unnamed operation"
 
 
 def parse(name: str) -> tuple[str, int]:
@@ -43,7 +48,24 @@ def is_accelerator(name: str) -> bool:
 def environment(name: str, hpu_mode: str) -> dict[str, str]:
     """Variables that a worker needs before it imports torch."""
     require_choice("hpu_mode", hpu_mode, _HPU_MODES)
-    return {"PT_HPU_LAZY_MODE": _HPU_MODES[hpu_mode]} if parse(name)[0] == "hpu" else {}
+    return {
+        "hpu": {"PT_HPU_LAZY_MODE": _HPU_MODES[hpu_mode]},
+        "xpu": {"PYTORCH_DEBUG_XPU_FALLBACK": "1"},  # so that its warning names the operation
+    }.get(parse(name)[0], {})
+
+
+def how_to_get(kind: str) -> str:
+    return _HOW_TO_GET[kind]
+
+
+def script_preamble(name: str, hpu_mode: str) -> str:
+    """The lines with which a script that has no opstudy imports torch and chooses this device."""
+    kind, index = parse(name)
+    lines = [f"os.environ[{key!r}] = {value!r}" for key, value in environment(name, hpu_mode).items()]
+    lines = ["import os", *lines, "import torch"] if lines else ["import torch"]
+    lines += ["import habana_frameworks.torch.core"] * (kind == "hpu")
+    lines += [f"torch.{kind}.set_device({index})"] * _chooses_card(name)
+    return "\n".join(lines) + "\n"
 
 
 @functools.cache
@@ -59,18 +81,31 @@ def require(name: str, hpu_mode: str = "eager") -> None:
     if index >= found["count"]:
         choices = ", ".join(f"{kind}:{number}" for number in range(found["count"]))
         raise UsageError(f"device {name} is not available; choose from: {choices}")
+    if kind == "hpu" and _chooses_card(name):
+        if os.environ.get("HLS_MODULE_ID"):  # the plug-in would take that card, whatever the index
+            raise UsageError(f"HLS_MODULE_ID already chooses a card: unset it, or ask for hpu and not {name}")
+        if index and found["count"] < _FULL_GAUDI_SERVER and "HABANA_VISIBLE_MODULES" not in os.environ:
+            raise UsageError(f"for {name}, set HABANA_VISIBLE_MODULES to the cards' module IDs, which hl-smi lists")
 
 
 def survey(kinds: tuple[str, ...] = tuple(_HOW_TO_GET), **variables: str) -> dict[str, dict[str, Any]]:
     """For each kind, how many devices there are or why there are none, as a child process sees it."""
-    child = subprocess.run(
-        module_command(__name__, *kinds), env=inherited_environment() | variables, capture_output=True, text=True
-    )
+    variables = inherited_environment() | environment("hpu", "eager") | variables
     try:
-        return json.loads(child.stdout.splitlines()[-1])
-    except (IndexError, ValueError):
+        child = subprocess.run(
+            module_command(__name__, *kinds), env=variables, capture_output=True, text=True, timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        reason = f"a driver did not answer within {_PROBE_SECONDS:g} s"
+    else:
+        if answer := re.search(r"^survey: (.+)$", child.stdout, re.MULTILINE):  # drivers print too, at exit as well
+            return json.loads(answer[1])
         reason = (child.stderr.strip().splitlines() or [f"the probe exited with code {child.returncode}"])[-1]
-        return {kind: {"count": 0, "reason": reason} for kind in kinds}
+    return {kind: {"count": 0, "reason": reason, "broken": True} for kind in kinds}
+
+
+def compile_backend(kind: str) -> str:
+    return "hpu_backend" if kind == "hpu" else "inductor"
 
 
 def compile_options(tensor_device: Any) -> dict[str, Any]:
@@ -78,7 +113,7 @@ def compile_options(tensor_device: Any) -> dict[str, Any]:
     if tensor_device.type == "hpu":
         if os.environ.get("PT_HPU_LAZY_MODE") == _HPU_MODES["lazy"]:
             raise NotImplementedError("torch.compile needs hpu_mode=eager on Gaudi")
-        return {"backend": "hpu_backend"}
+        return {"backend": compile_backend("hpu")}
     if tensor_device.type == HOST and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"])):
         raise NotImplementedError("torch.compile needs a C++ compiler on the CPU")
     return {}
@@ -133,15 +168,9 @@ class Device:
     def watch_fallback(self) -> Iterator[list[str]]:
         """Yield a list that afterwards names the operations which ran on the CPU instead."""
         names: list[str] = []
-        if self.kind != "hpu":
+        watch = {"hpu": _count_fallbacks, "mps": _hear_fallbacks, "xpu": _hear_fallbacks}.get(self.kind)
+        with watch(names) if watch else contextlib.nullcontext():
             yield names
-            return
-        metrics = importlib.import_module("habana_frameworks.torch.hpu.metrics")
-        with metrics.metric_localcontext("cpu_fallback") as metric:
-            yield names
-        stats = dict(metric.stats())
-        if stats.get("TotalNumber"):
-            names.extend(sorted(stats.get("FallbackOps") or ["an unnamed operation"]))
 
     def peak_bytes(self, call: Callable[[], object]) -> int | None:
         """The device memory that a call adds at its highest, where the back end can tell."""
@@ -162,7 +191,7 @@ def open_device(name: str) -> Device:
     deadline = time.monotonic() + _ACQUIRE_SECONDS
     while True:
         try:
-            if hasattr(backend, "set_device"):
+            if _chooses_card(name):
                 backend.set_device(index)
             backend.synchronize()
             return Device(kind, backend)
@@ -173,6 +202,38 @@ def open_device(name: str) -> Device:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"another process holds {name} (hl-smi lists it): {error}") from None
             time.sleep(0.25)
+
+
+def _chooses_card(name: str) -> bool:
+    """Without an index the back end chooses, and Gaudi then takes any free card. A Mac has one GPU."""
+    return ":" in name and parse(name)[0] != "mps"
+
+
+@contextlib.contextmanager
+def _count_fallbacks(names: list[str]) -> Iterator[None]:
+    metrics = importlib.import_module("habana_frameworks.torch.hpu.metrics")
+    with metrics.metric_localcontext("cpu_fallback") as metric:
+        yield
+    stats = dict(metric.stats())
+    if stats.get("TotalNumber"):
+        names.extend(sorted(stats.get("FallbackOps") or [_UNNAMED]))  # a dict of names and counts
+
+
+@contextlib.contextmanager
+def _hear_fallbacks(names: list[str]) -> Iterator[None]:
+    """mps and xpu only warn, and by default only once in a process."""
+    import torch
+
+    before = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            yield
+    finally:
+        torch.set_warn_always(before)
+    matches = filter(None, (_FALLBACK_WARNING.search(str(warning.message)) for warning in heard))
+    names.extend(sorted({match[1] or _UNNAMED for match in matches}))
 
 
 def _import_backend(kind: str) -> Any:
@@ -188,13 +249,21 @@ def _count(kind: str) -> dict[str, Any]:
     try:
         backend = _import_backend(kind)
         count = backend.device_count() if backend.is_available() else 0
-        return {"count": count, "reason": "" if count else "torch sees none"}
+        return {"count": count, "reason": "" if count else "torch sees none", "broken": False}
     except Exception as error:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        if isinstance(error, AssertionError) or isinstance(error.__cause__, AssertionError):
-            reason = f"the plug-in was built for another torch; keep the one that came with it ({reason})"
-        return {"count": 0, "reason": reason}
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "habana_frameworks"
+        return {"count": 0, "reason": _explain(error), "broken": not is_absent}
+
+
+def _explain(error: BaseException) -> str:
+    cause = error.__cause__ or error  # torch loads a plug-in by itself, and wraps what that raises
+    reason = " ".join(f"{type(cause).__name__}: {cause}".split())
+    if not isinstance(cause, AssertionError):
+        return reason
+    if "lazy mode" in reason.lower():
+        return f"lazy mode needs Intel's build of torch: use that, or hpu_mode=eager ({reason})"
+    return f"the Gaudi plug-in was built for another torch: restore the one that came with it ({reason})"
 
 
 if __name__ == "__main__":
-    print(json.dumps({kind: _count(kind) for kind in sys.argv[1:]}))
+    print("\nsurvey:", json.dumps({kind: _count(kind) for kind in sys.argv[1:]}), flush=True)

@@ -1,0 +1,131 @@
+"""Write a script that shows a failure to someone who has only torch."""
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from opstudy import devices
+from opstudy.conformance import calls, inputs, standalone
+from opstudy.conformance.cases import Case
+from opstudy.measure.arrays import is_tensor
+from opstudy.measure.checks import _PRECISIONS
+
+_SCRIPT = """\
+{header}
+# Run this file with Python. It needs only torch, and exits with 0 once the fault is gone.
+
+from __future__ import annotations
+
+import faulthandler
+import math
+import sys
+from math import inf, nan
+
+{preamble}
+
+
+{functions}
+
+DEVICE = {kind!r}
+CHECKS = {checks}
+# name: call, reference, dtype, arguments, whether to check gradients too
+CASES = {{
+{cases}
+}}
+
+faulthandler.enable()
+print("torch", torch.__version__, "on", DEVICE)
+failed = 0
+for name, (call, reference, dtype, arguments, backward) in CASES.items():
+    print(name, flush=True)
+    torch.manual_seed({seed})
+{compile}    try:
+        function = lambda *arguments: {drive}(call, *arguments)
+        problem = problem_with(function, reference, CHECKS[dtype], arguments(dtype), backward, DEVICE)
+    except Exception as error:
+        problem = f"{{type(error).__name__}}: {{error}}"
+    print(" ", problem or "right", flush=True)
+    failed += bool(problem)
+sys.exit(1 if failed else 0)
+"""
+_source_of = functools.cache(inspect.getsource)
+_COMPILE = """\
+    torch.compiler.reset()
+    call = torch.compile(call, dynamic=False, fullgraph=True, backend={backend!r})
+"""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how the cases ran."""
+
+    device: str
+    hpu_mode: str
+    seed: int
+    threads: int
+    description: str  # the hardware and the versions
+
+
+def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compiled: bool) -> str:
+    """For failing cases of one operation, which share a check and a way to be driven."""
+    call, kind = calls.CALLS[cases[0].call], devices.parse(setting.device)[0]
+    mode = "compiled" if compiled else "eager"
+    given = [f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}" for x in cases[0].build() if is_tensor(x)]
+    header = (
+        f"{cases[0].name} ({mode}, on {setting.device})\nArguments: {cases[0].arguments}\nInput: {'; '.join(given)}\n"
+        f"Result: {first_message}\nSeen with: {setting.description}"
+    )
+    lines = [
+        f"    {case.name!r}: ({case.call}, {calls.CALLS[case.call].reference.__name__}, torch.{case.dtype}, "
+        f"lambda dtype: ({case.arguments},), {case.backward}),"
+        for case in cases
+    ]
+    used = [part for case in cases for part in (calls.CALLS[case.call].function, calls.CALLS[case.call].reference)]
+    used += _mentioned(" ".join(case.arguments for case in cases), vars(inputs))
+    used += [call.drive, *([call.check] if callable(call.check) else []), standalone.problem_with]
+    checks = [f"torch.{dtype}: {_check(call.check, dtype)}" for dtype in dict.fromkeys(case.dtype for case in cases)]
+    return _SCRIPT.format(
+        header="\n".join("# " + "".join(filter(str.isprintable, line)) for line in header.splitlines()),
+        preamble=devices.script_preamble(setting.device, setting.hpu_mode)
+        + f"torch.set_num_threads({setting.threads})",
+        kind=kind,
+        cases="\n".join(lines),
+        functions="\n\n".join(_sources(used)),
+        checks="{\n" + "".join(f"    {check},\n" for check in checks) + "}",
+        seed=setting.seed,
+        compile=_COMPILE.format(backend=devices.compile_backend(kind)) if compiled else "",
+        drive=call.drive.__name__,
+    )
+
+
+def _check(check: Any, dtype: str) -> str:
+    """The study's own tolerances, for outputs and for gradients."""
+    if callable(check):
+        return check.__name__
+    exact = (0, 0, 0)
+    if not (precision := _PRECISIONS.get(dtype)):
+        return repr((exact, exact))
+    scaled = (precision.scaled, precision.scaled, precision.floor)
+    return repr(
+        ({"exact": exact, "scaled": scaled, "relative": (precision.relative, 0, precision.floor)}[check], scaled)
+    )
+
+
+def _sources(functions: Sequence[Any]) -> list[str]:
+    """The source of these functions, and of those in their modules that they call."""
+    found: dict[Any, str] = {}
+    waiting = list(dict.fromkeys(functions))
+    while waiting:
+        if (function := waiting.pop(0)) not in found:
+            found[function] = _source_of(function)
+            waiting += _mentioned(found[function], function.__globals__)
+    return list(found.values())
+
+
+def _mentioned(source: str, names: Mapping[str, Any]) -> list[FunctionType]:
+    called = re.findall(r"(?<![\w.])(\w+)\(", source)
+    return [names[name] for name in called if isinstance(names.get(name), FunctionType)]

@@ -1,0 +1,1 @@
+"""Importing this is what gives torch its hpu, in lazy mode."""
