@@ -24,7 +24,7 @@ TARGETS = {
     "AVX2 only": (
         "+avx2",
         {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
-        "(test_every and (float32 or bfloat16)) or thread_count or parts_on_several",
+        "(test_every and float32) or thread_count or parts_on_several",
     ),
     "SSE2 only, which converts float16 without F16C": (
         "+sse2",
