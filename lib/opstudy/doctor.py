@@ -34,7 +34,8 @@ _SKEWING = {
     r"PT_HPU_LAZY_MODE": "is overridden in workers. Choose the mode with hpu_mode=lazy or hpu_mode=eager.",
     r"PT_HPU_PLACE_ON_CPU|PYTORCH_ENABLE_MPS_FALLBACK": "changes which operations run on the CPU instead of the "
     "device. Unset it unless your programs set it too.",
-    r"(OMP|GOMP|KMP)_\w+": "changes where threads run or how they wait. Unset it unless your programs set it too.",
+    r"(OMP|GOMP|KMP)_(?!DUPLICATE)\w+": "changes where threads run or how they wait. Unset it unless your "
+    "programs set it too.",  # threadpoolctl itself sets KMP_DUPLICATE_LIB_OK
     r"LD_PRELOAD|GLIBC_TUNABLES|MALLOC_\w+|THP_MEM_ALLOC_ENABLE|NUMPY_MADVISE_HUGEPAGE": "can change what memory "
     "costs to allocate. Unset it unless your programs set it too.",
 }

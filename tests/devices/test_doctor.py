@@ -33,7 +33,7 @@ def test_a_broken_torch_is_reported(source, tmp_path, monkeypatch):
 
 
 def test_harmless_variables_are_no_problem():
-    variables = {"OPENBLAS_CORETYPE": "Haswell", "OMP_NUM_THREADS": "1", "PYTORCH_VERSION": "2"}
+    variables = {"OPENBLAS_CORETYPE": "Haswell", "OMP_NUM_THREADS": "1", "KMP_DUPLICATE_LIB_OK": "True"}
     first, second = doctor.variable_problems(variables)
     assert "choice of CPU instructions" in first
     assert "threads=N" in second

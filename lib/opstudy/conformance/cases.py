@@ -93,7 +93,7 @@ def _sweep(preset: str) -> Iterator[Case]:
     for length in contiguous:
         for layout in _LAYOUTS if length in strided else ["contiguous"]:
             with_gradient = length in strided and (layout == "contiguous" or preset == "full")
-            for dtype in ("float32",) if preset == "smoke" and layout != "contiguous" else DTYPES:
+            for dtype in DTYPES if preset != "smoke" or (length, layout) == (17, "contiguous") else ["float32"]:
                 for case in _at(length, layout, dtype):
                     yield case
                     if with_gradient and _has_gradient(case):

@@ -141,7 +141,7 @@ def check_draws(draws: tuple[Tensor, ...], expected: Law) -> None:
     require(list(first.shape) == shape, f"shape is {list(first.shape)}, expected {shape}")
     values = torch.cat([first.flatten(), second.flatten()]).double()
     outside = values[~((values >= low) & (values <= high))].tolist()
-    require(not outside, f"got {outside[:3]}, expected values from {low:g} to {high:g}")
+    require(not outside, f"got {outside[:3]}, expected values from {low} to {high}")
     require(not first.equal(second), f"two draws in a row are the same: both start {first.flatten()[:3].tolist()}")
     require(first.equal(first_again) and second.equal(second_again), "the same seed gave other numbers")
     # By the Dvoretzky-Kiefer-Wolfowitz bound, a sound generator strays further once in 10^9 tries.
