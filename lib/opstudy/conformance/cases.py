@@ -153,10 +153,13 @@ def _at(length: int, layout: str, dtype: str) -> Iterator[Case]:
     if dtype in FLOATS:
         yield case("bmm", f"{lay(made('noise', 2, 3, length))}, {lay(made('noise', 2, length, 5))}", "inner")
         yield case("bmm", f"{lay(made('noise', 2, length, 7))}, {lay(made('noise', 2, 7, 5))}", "outer")
-        # Keys that are all alike would leave the queries a gradient of zero, and nothing to scale an error by.
-        keys = made("noise", 1, 2, length, 8) if layout == "broadcast" else lay(made("noise", 1, 2, length, 8))
-        values = made("noise", 1, 2, length, 8) if layout == "broadcast" else keys
-        yield case("attention", f"{lay(made('noise', 1, 2, 5, 8))}, {keys}, {values}")
+        # Sharp weights or equal queries make a key's gradient a sum that cancels, beyond what 16 bits can hold.
+        queries, keys = made("noise", 1, 2, 5, 8, more=", spread=1"), made("noise", 1, 2, length, 8)
+        if layout == "broadcast":  # the heads share their keys and values
+            keys = f"{keys}[:, :1].expand(-1, 2, -1, -1)"
+        else:
+            queries, keys = lay(queries), lay(keys)
+        yield case("attention", f"{queries}, {keys}, {keys}")
     if layout != "broadcast":  # nothing can be written to such a tensor
         draws = ["rand", "randn"] if dtype in FLOATS else ["randint"]
         fills = ["fill_uniform", "fill_normal", "fill_bernoulli"] if dtype in FLOATS else []
@@ -224,9 +227,9 @@ def _special() -> Iterator[Case]:
     yield from each(
         "bmm", FLOATS, {"long sum": "torch.ones(1, 2, 4096, dtype=dtype), torch.ones(1, 4096, 2, dtype=dtype)"}
     )
-    heads = ", ".join(["noise(2, 2, 17, 16, dtype=dtype)"] * 3)
+    heads = ", ".join(["noise(2, 2, 17, 16, dtype=dtype, spread=1)"] * 3)
     attentions = {
-        "permuted": ", ".join(["noise(84, 3, 3, 64, dtype=dtype).permute(0, 2, 1, 3)"] * 3),
+        "permuted": ", ".join(["noise(84, 3, 3, 64, dtype=dtype, spread=1).permute(0, 2, 1, 3)"] * 3),
         "causal": f"{heads}, None, True",
         "masked row": f"{heads}, torch.ones(17, 17, dtype=torch.bool).tril(-1)",
     }
