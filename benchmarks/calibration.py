@@ -54,9 +54,7 @@ def describe(rows):
         print(f"  {variant}, {len(own)} comparisons: {shares}")
         print(f"    the interval holds the true ratio in {covered:.0%}; ", end="")
         print(f"the estimate is off by {error.median():.1%} at the median and {error.max():.1%} at worst")
-    print(
-        f"  flagged as busy: {rows.busy.mean():.0%}; a call takes {rows.seconds.min():.1e} to {rows.seconds.max():.1e} s"
-    )
+    print(f"  flagged busy: {rows.busy.mean():.0%}; calls of {rows.seconds.min():.1e} to {rows.seconds.max():.1e} s")
 
 
 def main():

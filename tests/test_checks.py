@@ -107,6 +107,13 @@ def test_a_custom_check_gets_the_expected_value_in_the_outputs_type(check):
     assert problem(2 * x, x, check=check)
 
 
+def test_a_custom_check_gets_each_value_of_a_dict_in_its_own_type():
+    def labelled(x):
+        return {"z": x / 4, "a": x.long()}
+
+    assert problem(labelled(torch.ones(2)), torch.ones(2), labelled, torch.testing.assert_close) == ""
+
+
 def test_outputs_may_come_from_any_array_library():
     x = np.arange(6.0).reshape(2, 3)
     assert problem(pd.DataFrame(x), x, np.copy) == problem(torch.from_numpy(x), x, np.copy) == ""

@@ -203,7 +203,8 @@ def test_joining_an_op_brings_its_rivals_edge_cases_and_gradients():
     assert list(results.summary.status) == ["ok", "ok", "unsupported", "wrong"]
     assert results.summary.message[3].startswith("gradient: ")
     failed = results.checks.query("variant in @op.variants and status != 'ok'")
-    assert list(zip(failed.variant, failed.edge_case, strict=True)) == [("decomposition", "gradient of a masked row")]
+    assert list(failed.variant) == ["decomposition"] * 2
+    assert list(failed.edge_case) == list(op.gradient_cases)
 
 
 def test_rows_survive_a_failed_baseline_and_a_failed_setup():

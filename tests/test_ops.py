@@ -64,7 +64,7 @@ def test_cummax_reference(name, answer):
     ("op", "gradient"), [(ops.safe_softmax, [[0, 0], [0.25, -0.25]]), (ops.cummax, [2.0, 0, 1, 2, 0])]
 )
 def test_reference_gradients(op, gradient):
-    (case,) = op.gradient_cases.values()
+    case = next(iter(op.gradient_cases.values()))
     result = expect.with_backward(op.reference, case.upstream)(*expect.require_gradients(case.arguments))
     assert result.gradients[0].tolist() == gradient
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from opstudy.measure.summary import Estimate
-from opstudy.report import findings, recommend, wording
+from opstudy.report import findings, layout, recommend, wording
 
 ONE = [1.0] * 5
 JITTER = np.array([0.99, 1.0, 1.01, 1.0, 1.0])
@@ -59,6 +59,12 @@ def test_a_failed_control_voids_the_case(made_up):
     assert (row.verdict, "against itself gave 1.25×" in row.advice) == ("unclear", True)
 
 
+@pytest.mark.parametrize(("seconds", "verdict"), [(0.5, "faster"), (0.92, "unclear"), (1.0, "unclear")])
+def test_a_leaning_control_takes_only_the_verdicts_that_it_could_explain(made_up, seconds, verdict):
+    row = second_row(made_up({1: {"base": ONE, "mine": around(seconds), "(control)": around(0.948)}}))
+    assert (row.verdict, "against itself" in row.advice) == (verdict, verdict == "unclear")
+
+
 @pytest.mark.parametrize(("busy_workers", "verdict"), [([0], "faster"), ([0, 3], "unclear")])
 def test_a_busy_machine_voids_the_case(made_up, busy_workers, verdict):
     row = second_row(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=busy_workers))
@@ -93,6 +99,20 @@ def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
     assert (found.choice.variant, found.stock.variant) == ("ours", "stock")
     assert found.exceptions == ["stock is faster at n 1 (2.00×)."]
     assert [speed.figure for speed in found.speeds] == ["4.47×", "2.24×"]
+
+
+def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up):
+    found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}, 2: {"base": ONE, "mine": "skipped"}}))
+    assert (found.choice.variant, found.exceptions) == ("base", ["mine is faster at n 1 (2.00×)."])
+
+
+def test_converting_pays_when_the_savings_reach_its_cost(made_up):
+    results = made_up({1: {"take, Fortran": [3.0, 3.0], "take, C": [1.0, 1.0]}})
+    results._tables["outcomes"]["prepare_seconds"] = [np.nan, np.nan, 20.0, 22.0]
+    expected = np.exp(stats.ttest_1samp(np.log([10, 11]), 0).confidence_interval())
+    assert layout._batches_to_pay(results._experiments[0], '{"n": 1}', "take") == "10.5 ({:.2f}–{:.1f})".format(
+        *expected
+    )
 
 
 def test_no_figure_from_a_busy_run_goes_without_a_warning(made_up):

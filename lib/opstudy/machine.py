@@ -42,10 +42,11 @@ def memory_bytes() -> int:
 
 
 def speed_variables() -> dict[str, str]:
+    # threadpoolctl sets KMP_DUPLICATE_LIB_OK itself, on import.
     return {
         name: value
         for name, value in sorted(os.environ.items())
-        if _SPEED_VARIABLE.fullmatch(name) and not name.endswith(("_DIR", "_PATH", "_TOKEN", "_KEY"))
+        if _SPEED_VARIABLE.fullmatch(name) and not name.endswith(("_DIR", "_PATH", "_TOKEN", "_KEY", "_LIB_OK"))
     }
 
 

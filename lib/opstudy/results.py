@@ -27,10 +27,18 @@ class Experiment:
     facts: dict[str, Any]  # its provenance
     times: dict[str, summary.CaseTimes]  # by case
     rows: pd.DataFrame  # its part of the summary
+    outcomes: pd.DataFrame
+    checks: pd.DataFrame
 
     @property
     def variants(self) -> list[str]:
         return [variant["name"] for variant in self.facts["variants"]]
+
+    @property
+    def unsound(self) -> set[str]:
+        """The variants that failed on some input. One that declined an input, or was spared it, did not fail."""
+        faults = ["wrong", "error", "crashed", "timeout"]
+        return {name for rows in (self.rows, self.checks) for name in rows.variant[rows.status.isin(faults)]}
 
     def find(self, **values: Any) -> list[str]:
         """The cases that have these values. A list stands for any of its items."""
@@ -132,10 +140,6 @@ class Results:
         rows = table[(table.study == study) & (table.experiment == experiment)]
         return {key: json.loads(value) for key, value in zip(rows.key, rows.value, strict=True)}
 
-    def _checks_of(self, experiment: Experiment) -> pd.DataFrame:
-        checks = self._tables["checks"]
-        return checks[(checks.study == experiment.study) & (checks.experiment == experiment.name)]
-
     def _experiment(self, name: str) -> Experiment:
         require_choice("experiment", name, [experiment.name for experiment in self._experiments])
         return next(experiment for experiment in self._experiments if experiment.name == name)
@@ -148,9 +152,9 @@ class Results:
     def _derive(self, study: str, name: str) -> Experiment:
         facts = self._facts(study, name)
         variants = [variant["name"] for variant in facts["variants"]]
-        samples, outcomes = (
+        samples, outcomes, checks = (
             table[(table.study == study) & (table.experiment == name)]
-            for table in (self._tables["samples"], self._tables["outcomes"])
+            for table in (self._tables["samples"], self._tables["outcomes"], self._tables["checks"])
         )
         times, rows = {}, []
         for case in facts["cases"]:
@@ -158,7 +162,8 @@ class Results:
             times[case] = summary.CaseTimes(own_samples, own_outcomes, variants[0])
             for row in summary.summarise_case(times[case], own_samples, own_outcomes, variants):
                 rows.append({"study": study, "experiment": name, "case": case, **row})
-        return Experiment(study, name, facts, times, pd.DataFrame(rows, columns=None if rows else _SUMMARY_COLUMNS))
+        frame = pd.DataFrame(rows, columns=None if rows else _SUMMARY_COLUMNS)
+        return Experiment(study, name, facts, times, frame, outcomes, checks)
 
 
 _SUMMARY_COLUMNS = [

@@ -40,7 +40,8 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if not _is_branch(tree):
         return change(tree)
     if isinstance(tree, Mapping):
-        return {key: map_leaves(change, item) for key, item in tree.items()}
+        changed = {key: map_leaves(change, tree[key]) for key in sorted(tree, key=str)}  # in the order of `leaves`
+        return {key: changed[key] for key in tree}
     items = [map_leaves(change, item) for item in tree]
     return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
 

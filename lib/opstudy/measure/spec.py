@@ -91,8 +91,8 @@ class Preset:
 
 PRESETS = {
     "smoke": Preset(workers=1, rounds=3, least_rounds=1, block_seconds=0.004, retries=0, memory_gib=2.5),
-    "quick": Preset(workers=5, rounds=22, least_rounds=3, block_seconds=0.004, retries=2, memory_gib=2.5),
-    "full": Preset(workers=10, rounds=30, least_rounds=4, block_seconds=0.005, retries=2, memory_gib=8),
+    "quick": Preset(workers=4, rounds=22, least_rounds=3, block_seconds=0.004, retries=2, memory_gib=2.5),
+    "full": Preset(workers=10, rounds=24, least_rounds=4, block_seconds=0.005, retries=2, memory_gib=8),
 }
 
 

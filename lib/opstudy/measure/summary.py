@@ -77,7 +77,25 @@ class CaseTimes:
         return Estimate.from_logs(list(self.log_ratios(variant, over).values()))
 
     def verdict(self, variant: str, over: str) -> str:
-        return "unclear" if self.doubt else self.speedup(variant, over).verdict
+        speedup = self.speedup(variant, over)
+        return "unclear" if self.doubt or self._control_could_explain(speedup) else speedup.verdict
+
+    def advice(self, speedup: Estimate) -> str:
+        """What to do about an unclear verdict."""
+        if self._control_could_explain(speedup):
+            return self._control_warning()
+        if speedup.high / speedup.low < BAND:
+            return "the difference is close to 5%, so either will do"
+        return "the interval is too wide to tell: use the full preset, or a quieter machine"
+
+    def _control_could_explain(self, speedup: Estimate) -> bool:
+        """A control that leans past the band, but not clearly, takes the verdicts that so much bias would change."""
+        bias = max(self.control.value, 1 / self.control.value)
+        leans = bias > BAND and (self.control.low > 1 or self.control.high < 1)
+        return leans and not (speedup.low > BAND * bias or speedup.high < 1 / (BAND * bias))
+
+    def _control_warning(self) -> str:
+        return f"the baseline timed against itself gave {self.control.value:.2f}×: run again on a quieter machine"
 
     def _doubt(self, outcomes: pd.DataFrame) -> str:
         """Why no verdict on this case can be trusted; empty if there is no such reason."""
@@ -87,10 +105,7 @@ class CaseTimes:
         # One disturbed worker widens the interval by itself. Several can agree on a false figure.
         if busy.worker.nunique() > 1:
             return f"other processes used {busy.other_cpu.mean():.1f} cores: stop them, or ask for fewer threads"
-        control = self.control
-        if (control.low > 1 and control.value > BAND) or (control.high < 1 and control.value < 1 / BAND):
-            return f"the baseline timed against itself gave {control.value:.2f}×: run again on a quieter machine"
-        return ""
+        return self._control_warning() if self.control.verdict in ("faster", "slower") else ""
 
 
 def summarise_case(times: CaseTimes, samples: pd.DataFrame, outcomes: pd.DataFrame, variants: list[str]) -> list[Row]:
@@ -107,7 +122,7 @@ def summarise_case(times: CaseTimes, samples: pd.DataFrame, outcomes: pd.DataFra
         if status == deciding[baseline]["status"] == "ok":
             speedup = Estimate(1.0, 1.0, 1.0) if name == baseline else times.speedup(name, baseline)
             verdict = "baseline" if name == baseline else times.verdict(name, baseline)
-            advice = times.doubt or (_advice(speedup) if verdict == "unclear" else "")
+            advice = times.doubt or (times.advice(speedup) if verdict == "unclear" else "")
         medians = {
             column: _median([report[column] for report in reports[name]])
             for column in ("prepare_seconds", "first_call_seconds", "peak_bytes", "bytes", "copy_seconds", "other_cpu")
@@ -146,12 +161,6 @@ def with_case_columns(frame: pd.DataFrame) -> pd.DataFrame:
     columns = values.add_prefix("case_").loc[frame["case"]].set_axis(frame.index)
     after = list(frame.columns).index("case") + 1
     return pd.concat([frame.iloc[:, :after], columns, frame.iloc[:, after:]], axis=1)
-
-
-def _advice(speedup: Estimate) -> str:
-    if speedup.high / speedup.low < BAND:
-        return "the difference is close to 5%, so either will do"
-    return "the interval is too wide to tell: use the full preset, or a quieter machine"
 
 
 def _median(values: list[Any]) -> float:

@@ -1,5 +1,6 @@
 """What the operations share."""
 
+import inspect
 import math
 import re
 from collections.abc import Callable
@@ -31,6 +32,17 @@ def footprint(bytes_per_element: int, dtypes: tuple[str, ...] = FLOATS) -> Calla
         return math.prod(sizes) * bytes_per_element
 
     return needed
+
+
+def awkward(*shape: int) -> torch.Tensor:
+    """Ties, infinities and NaN, in bulk: a kernel may hand small inputs to the stock op, and so pass their checks."""
+    values = torch.tensor([-math.inf, -2, -1, 0, 1, 2] * 5 + [math.inf, math.nan])
+    return values[torch.randint(len(values), shape, generator=torch.Generator().manual_seed(0))]
+
+
+def pasted_whole(function: Function, memory: Callable[..., float] | None = None) -> Variant:
+    """A variant that takes more than a line to paste."""
+    return Variant(function, memory=memory, paste=f"from torch import Tensor\n\n{inspect.getsource(function)}")
 
 
 def kernel(function: Function, name: str, call: str, prepare: Function | None = None) -> Variant:

@@ -8,7 +8,7 @@ from torch import Tensor, tensor
 
 import opstudy
 from opstudy.measure.spec import Op, Variant, grid
-from opstudy.ops._common import footprint, kernel, parse_shape
+from opstudy.ops._common import awkward, footprint, kernel, parse_shape, pasted_whole
 
 
 def torch_cummax(x: Tensor, dim: int, reverse: bool) -> Tensor:
@@ -45,7 +45,7 @@ OP = Op(
     name="corner pooling",
     variants={
         "torch.cummax": Variant(torch_cummax, paste="torch.cummax(x.flip(dim), dim).values.flip(dim)  # reversed"),
-        "log-step scan": Variant(log_step_maximum, paste="# log_step_maximum, in the study's source"),
+        "log-step scan": pasted_whole(log_step_maximum),
         "opstudy": kernel(our_kernel, "cummax", "cummax(x, dim, reverse=True).values"),
         "opstudy, values only": kernel(our_values_only, "cummax_values", "cummax_values(x, dim, reverse=True)"),
     },
@@ -58,5 +58,6 @@ OP = Op(
         "negative values": (tensor([[-3.0], [-1], [-2]]), -2, True),
         "NaN": (tensor([[1], [nan], [3], [2]]), -2, True),
         "leading -inf": (tensor([[-inf], [-3], [-5]]), -2, False),
+        "many awkward columns": (awkward(17, 4099), -2, True),
     },
 )

@@ -10,21 +10,19 @@ from torch import Tensor, tensor
 import opstudy
 from opstudy.errors import require_choice
 from opstudy.measure.spec import EdgeCase, Op, Variant, grid
-from opstudy.ops._common import FLOATS, footprint, kernel, parse_shape
-
-Scan = tuple[Tensor, Tensor]
+from opstudy.ops._common import FLOATS, awkward, footprint, kernel, parse_shape, pasted_whole
 
 
-def torch_cummax(x: Tensor, dim: int) -> Scan:
+def torch_cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return torch.cummax(x, dim)
 
 
-def cpu_round_trip(x: Tensor, dim: int) -> Scan:
+def cpu_round_trip(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     values, indices = torch.cummax(x.cpu(), dim)
     return values.to(x.device), indices.to(x.device)
 
 
-def mask_as_posted(x: Tensor, dim: int) -> Scan:
+def mask_as_posted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     rows = x.movedim(dim, -1)
     n = rows.shape[-1]
     tiled = rows.unsqueeze(-2).expand(*rows.shape, n)
@@ -32,7 +30,7 @@ def mask_as_posted(x: Tensor, dim: int) -> Scan:
     return values.movedim(-1, dim), indices.movedim(-1, dim)
 
 
-def mask_corrected(x: Tensor, dim: int) -> Scan:
+def mask_corrected(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     if x.numel() <= 1:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     rows = x.movedim(dim, -1)
@@ -44,7 +42,7 @@ def mask_corrected(x: Tensor, dim: int) -> Scan:
     return rows.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)
 
 
-def log_step_scan(x: Tensor, dim: int) -> Scan:
+def log_step_scan(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     if x.numel() <= 1:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     n, step = x.shape[dim], 1
@@ -59,11 +57,11 @@ def log_step_scan(x: Tensor, dim: int) -> Scan:
     return scan
 
 
-def our_kernel(x: Tensor, dim: int) -> Scan:
+def our_kernel(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return opstudy.kernels.cummax(x, dim)
 
 
-def reference(x: Tensor, dim: int) -> Scan:
+def reference(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """In NumPy, so that it shares no fault with torch.cummax."""
     if x.numel() <= 1:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
@@ -98,8 +96,8 @@ OP = Op(
         "torch.cummax": Variant(torch_cummax, paste="torch.cummax(x, dim)"),
         "CPU round trip": Variant(cpu_round_trip, paste="[t.to(x.device) for t in torch.cummax(x.cpu(), dim)]"),
         "mask as posted": Variant(mask_as_posted, memory=_squared(8)),
-        "mask corrected": Variant(mask_corrected, memory=_squared(12), paste="# mask_corrected, in the study's source"),
-        "log-step scan": Variant(log_step_scan, paste="# log_step_scan, in the study's source"),
+        "mask corrected": pasted_whole(mask_corrected, memory=_squared(12)),
+        "log-step scan": pasted_whole(log_step_scan),
         "opstudy": kernel(our_kernel, "cummax", "values, indices = cummax(x, dim)"),
     },
     reference=reference,
@@ -120,6 +118,8 @@ OP = Op(
         "transposed": (tensor([[1.0, 5, 2], [4, 3, 6]]).T, -1),
         "empty axis": (torch.zeros(3, 0), -1),
         "0-d": (tensor(2.0), -1),
+        "many awkward rows": (awkward(4099, 17), 1),
+        "many awkward columns": (awkward(17, 4099), 0),
     },
     gradient_cases={
         "gradient accumulates": EdgeCase((tensor([2.0, 1, 2, 3, 0]), -1), backward=True, upstream=torch.ones(5)),

@@ -99,5 +99,6 @@ OP = Op(
         "gradient of a masked row": EdgeCase(
             (tensor([[-inf, -inf], [0, 0]]), -1), backward=True, upstream=tensor([[1.0, 0], [1, 0]])
         ),
+        "gradient of many padded rows": EdgeCase(lambda: setup("256x257", mask="padded"), backward=True),
     },
 )

@@ -1,9 +1,14 @@
-"""The process that runs one notebook through papermill: python -m opstudy.report.execute NOTEBOOK FOLDER VALUES."""
+"""The process that runs one notebook through papermill. Arguments: NOTEBOOK FOLDER VALUES. It prints why it failed."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
+
+if __name__ == "__main__":
+    # jsonschema spends over a second importing this optional URI checker, which notebooks do not need.
+    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
 
 import nbformat
 import papermill
@@ -13,8 +18,6 @@ from nbclient.exceptions import DeadKernelError
 
 from opstudy import store
 from opstudy.privacy import scrub
-
-REASON_FILE = "reason.txt"
 
 
 class _ThisInterpreter(AsyncKernelManager):
@@ -71,8 +74,13 @@ def _make_shareable(notebook: Any, folder: Path) -> None:
                     output.data[kind] = scrub(output.data[kind])
 
 
+def main(path: str, folder: str, values: str) -> int:
+    # The kernel inherits standard output, so the reason goes through a copy that it does not get.
+    with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace") as out:
+        os.dup2(2, 1)
+        out.write(reason := execute(Path(path), Path(folder), json.loads(values)))
+    return bool(reason)
+
+
 if __name__ == "__main__":
-    _path, _folder = map(Path, sys.argv[1:3])
-    if _reason := execute(_path, _folder, json.loads(sys.argv[3])):
-        (_folder / REASON_FILE).write_text(_reason, encoding="utf-8")
-        sys.exit(1)
+    sys.exit(main(*sys.argv[1:]))

@@ -41,9 +41,9 @@ def break_even(gathers: Results, cases: Sequence[Case]) -> Table:
     for case in cases:
         (name,) = experiment.find(**case)
         cost = experiment.row(name, "take, C").prepare_seconds
-        paybacks = {method: _batches_to_pay(experiment, name, method, cost) for method in methods}
+        paybacks = {method: _batches_to_pay(experiment, name, method) for method in methods}
         rows.append({"rows": f"{case['rows']:,}", "converting takes": wording.seconds(cost), **paybacks})
-    return Table("Batches until converting has paid (95% interval of the saving)", rows)
+    return Table("Batches until converting has paid (95% interval)", rows)
 
 
 def fit_table(fits: Results, iterations: int, shares: Mapping[str, Mapping[str, Sequence[float]]]) -> Table:
@@ -65,15 +65,18 @@ def fit_table(fits: Results, iterations: int, shares: Mapping[str, Mapping[str, 
     )
 
 
-def _batches_to_pay(experiment: Experiment, case: str, method: str, cost: float) -> str:
+def _batches_to_pay(experiment: Experiment, case: str, method: str) -> str:
     in_c, in_fortran, times = f"{method}, C", f"{method}, Fortran", experiment.times[case]
     if any(experiment.row(case, name).status != "ok" for name in (in_c, in_fortran)):
         return wording.MISSING
     verdict = times.verdict(in_c, in_fortran)
     if verdict != "faster":
         return "unclear" if verdict == "unclear" else "never"
-    speedup, slow = times.speedup(in_c, in_fortran), times.seconds(in_fortran).value
-    middle, fewest, most = (
-        wording.number(cost / (slow * (1 - 1 / ratio))) for ratio in (speedup.value, speedup.high, speedup.low)
-    )
-    return f"{middle} ({fewest}–{most})"
+    outcomes = experiment.outcomes
+    costs = outcomes[(outcomes["case"] == case) & (outcomes.variant == "take, C")].set_index("worker").prepare_seconds
+    slow, gain = times.worker_logs(in_fortran), times.log_ratios(in_c, in_fortran)
+    savings = {worker: math.exp(slow[worker]) * (1 - math.exp(-gain[worker])) for worker in costs.index}
+    if min(savings.values()) <= 0:
+        return "unclear"
+    batches = Estimate.from_logs([math.log(costs[worker] / saving) for worker, saving in savings.items()])
+    return wording.ratio(batches).replace("×", "")

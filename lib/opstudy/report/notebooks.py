@@ -15,7 +15,7 @@ import nbformat
 from opstudy import store
 from opstudy.errors import UsageError, require_choice
 
-DEFAULT_STUDIES = ("softmax", "cummax", "layout")
+DEFAULT_STUDIES = ("softmax", "cummax", "layout", "conformance")
 SET_BY_COMMAND = ("run_dir", "preset", "device")
 _PACKAGE = Path(__file__).parents[1]
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
@@ -68,13 +68,15 @@ class Notebook:
 
 
 def built_in() -> dict[str, Path]:
-    """A wheel carries the notebooks inside the package; a checkout has them at its top."""
-    folder = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parents[1] / "notebooks"
-    return {path.stem: path for path in sorted(folder.glob("*.ipynb"))}
+    return {path.stem: path for path in sorted((_PACKAGE.parents[1] / "notebooks").glob("*.ipynb"))}
 
 
 def find(study: str) -> Notebook:
     if not study.endswith(".ipynb"):
+        if not built_in():
+            raise UsageError(
+                "the built-in studies are in opstudy's checkout: install it from there with pip install -e"
+            )
         require_choice("study", study, built_in())
     path = built_in().get(study, Path(study))
     store.require_name("study", path.stem)

@@ -26,6 +26,8 @@ OURS = "#D55E00"
 PALETTE = ["#000000", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#332288", "#999933", "#882255"]
 _MARKERS = "os^Dv<>pX"
 _WIDTH = 7.0
+_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}  # keeps grid lines out of text
+_UNSOUND = " ✗"
 _QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "speedup": ("speed-up", lambda value: f"{wording.number(value)}×"),
     "seconds": ("time of one call", wording.seconds),
@@ -91,11 +93,11 @@ def plot(
     require_choice("y", y, _QUANTITIES)
     for name in variants or ():
         require_choice("variant", name, experiment.variants)
-    cases, names = experiment.find(**where), list(variants or experiment.variants)
-    rows = experiment.rows[experiment.rows["case"].isin(cases) & experiment.rows.variant.isin(names)]
+    cases, chosen = experiment.find(**where), list(variants or experiment.variants)
+    rows = experiment.rows[experiment.rows["case"].isin(cases) & experiment.rows.variant.isin(chosen)]
     if y == "speedup" and rows.speedup.isna().all():  # the baseline failed; the others' times still stand
         y = "seconds"
-    rows = rows[rows[y] > 0] if y in rows else rows.iloc[:0]
+    rows = rows[rows[y] > (wording.SMALLEST_PEAK if y == "peak_bytes" else 0)] if y in rows else rows.iloc[:0]
     quantity, show = _QUANTITIES[y]
     label = f"{quantity} over {experiment.variants[0]}" if y == "speedup" else quantity
     title = title or f"{experiment.name}: {label}"
@@ -109,7 +111,8 @@ def plot(
     leaders = rows.loc[rows.groupby("case", sort=False)[y].agg("idxmax" if y == "speedup" else "idxmin")]
     alt = f"{title}. Plot of {label}; the best in each case: "
     alt += "; ".join(f"{row.variant} at {labels[row.case]}, {show(getattr(row, y))}" for row in leaders.itertuples())
-    names = [name for name in names if name in set(rows.variant)]
+    marked = experiment.unsound & set(rows.variant)
+    names = {name: _axis_name(name) + _UNSOUND * (name in marked) for name in chosen if name in set(rows.variant)}
     if x:
         figure, axes = canvas(title, alt, height=4.2 + 0.1 * len(names))
         handles = _lines(axes, rows, names, looks, x, y)
@@ -118,20 +121,21 @@ def plot(
         handles = _bars(axes, rows, names, looks, labels, y, show)
     axis = axes.yaxis if x else axes.xaxis
     _log_ticks(axis, y)
-    intervals = "" if y == "peak_bytes" else "\nbars: 95% intervals"
+    intervals = f"\nnot shown under {show(wording.SMALLEST_PEAK)}" if y == "peak_bytes" else "\nbars: 95% intervals"
     intervals = "\nsmoke run: not evidence" if experiment.facts["workers"] == 1 else intervals
+    if marked:
+        intervals += f";{_UNSOUND}: fails on some inputs"
     better = "higher" if y == "speedup" else "lower"
     axis.set_label_text(_literal(f"{label} ({better} is better){intervals}"), fontsize=9)
     axis.grid(color="#e4e4e4")
     if y == "speedup":
         (axes.axhline if x else axes.axvline)(1, color="#888888", linewidth=0.8, zorder=1)
     if handles:
-        legend = [_literal(name) for name in names]
-        figure.legend(handles, legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+        figure.legend(handles, names.values(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
 
 
-def _lines(axes: Axes, rows: pd.DataFrame, names: list[str], looks: Styles, x: str, y: str) -> list[Any]:
+def _lines(axes: Axes, rows: pd.DataFrame, names: dict[str, str], looks: Styles, x: str, y: str) -> list[Any]:
     values = [json.loads(case).get(x) for case in rows["case"]]
     shapes = all(isinstance(value, str) and wording.SHAPE.fullmatch(value) for value in values)
     if not shapes and not all(isinstance(value, int | float) for value in values):
@@ -144,11 +148,12 @@ def _lines(axes: Axes, rows: pd.DataFrame, names: list[str], looks: Styles, x: s
         own = rows[rows.variant == name].sort_values("x")
         handles.append(axes.errorbar(own.x, own[y], _error_bars(own, y), linewidth=1.4, **looks[name])[0])
     axes.set(xscale="log" if rows.x.min() > 0 else "linear", yscale="log")
-    axes.set_xlabel("elements" if shapes else _literal(x))
-    if shapes:
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
-    else:
-        axes.set_xticks(sorted(set(rows.x)), [f"{value:,}" for value in sorted(set(rows.x))])
+    axes.set_xlabel(_literal(x) + ", placed by its number of elements" * shapes)
+    ticks = {
+        at: str(value).replace("x", "×") if shapes else f"{value:,}" for at, value in zip(rows.x, values, strict=True)
+    }
+    slanted: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(ticks) > 5 else {}
+    axes.set_xticks(list(ticks), list(ticks.values()), **slanted)
     axes.xaxis.set_minor_locator(NullLocator())
     return handles
 
@@ -156,7 +161,7 @@ def _lines(axes: Axes, rows: pd.DataFrame, names: list[str], looks: Styles, x: s
 def _bars(
     axes: Axes,
     rows: pd.DataFrame,
-    names: list[str],
+    names: dict[str, str],
     looks: Styles,
     labels: dict[str, str],
     y: str,
@@ -172,18 +177,20 @@ def _bars(
             va="center",
             fontsize=9,
             fontweight="bold",
-            bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},
+            bbox=_BACKING,
         ).set_in_layout(False)
         for name in names:
             if (own := group[group.variant == name]).empty:
                 continue
             height += 1
-            ticks[height] = _literal(name if len(name) <= 32 else f"{name[:31]}…")
+            ticks[height] = names[name]
             value = own[y].iloc[0]
             axes.errorbar(own[y], [height], xerr=_error_bars(own, y), **looks[name])
-            text = show(value) + (f"  {wording.seconds(own.seconds.iloc[0])}" if y == "speedup" else "")
+            text = show(value) + (f", {wording.seconds(own.seconds.iloc[0])}" if y == "speedup" else "")
             edge = max(value, own.get(f"{y}_high", own[y]).fillna(value).iloc[0])
-            axes.annotate(text, (edge, height), (7, 0), textcoords="offset points", va="center", fontsize=8)
+            axes.annotate(
+                text, (edge, height), (7, 0), textcoords="offset points", va="center", fontsize=8, bbox=_BACKING
+            )
         height += 1.5
     axes.set(xscale="log", ylim=(height - 0.7, -0.8))
     axes.set_yticks(list(ticks), list(ticks.values()), fontsize=8.5)
@@ -213,6 +220,10 @@ def _log_ticks(axis: Axis, y: str) -> None:
 
     axis.set_major_formatter(FuncFormatter(label))
     axis.set_minor_formatter(NullFormatter())
+
+
+def _axis_name(name: str) -> str:
+    return _literal(name if len(name) <= 32 else f"{name[:31]}…")
 
 
 def _literal(text: str) -> str:

@@ -1,5 +1,6 @@
 """What to use for each operation, worked out from the results."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,8 +8,6 @@ import numpy as np
 from opstudy.measure.summary import Estimate
 from opstudy.report import wording
 from opstudy.results import Experiment, Results
-
-_FAULTS = ("wrong", "error", "crashed", "timeout")
 
 
 @dataclass(frozen=True)
@@ -47,13 +46,13 @@ def recommendations(results: Results) -> list[Recommendation]:
             facts = experiment.facts
             key = (experiment.study, facts["operation"], facts["device"], facts["backward"], experiment.variants[0])
             groups.setdefault(key, []).append(experiment)
-    return [_Operation(results, experiments).recommend() for experiments in groups.values()]
+    return [_Operation(experiments).recommend() for experiments in groups.values()]
 
 
 class _Operation:
     """The cases of one operation, which may come from several experiments."""
 
-    def __init__(self, results: Results, experiments: list[Experiment]) -> None:
+    def __init__(self, experiments: list[Experiment]) -> None:
         self._first = experiments[0]
         self._baseline = self._first.variants[0]
         self._pastes = {v["name"]: v["paste"] for experiment in experiments for v in experiment.facts["variants"]}
@@ -69,10 +68,8 @@ class _Operation:
             for experiment in experiments
             for case in experiment.times
         ]
-        barred = set()
-        for experiment in experiments:
-            for rows in (experiment.rows, results._checks_of(experiment)):
-                barred |= set(rows.variant[rows.status.isin(_FAULTS)])
+        self._offered = [set(experiment.variants) for experiment in experiments for _ in experiment.times]
+        barred = set().union(*(experiment.unsound for experiment in experiments))
         self._sound = [name for name in self._pastes if name not in barred and any(name in s for s in self._seconds)]
 
     def recommend(self) -> Recommendation:
@@ -91,13 +88,15 @@ class _Operation:
         return Recommendation(*heading, Choice(best, self._pastes[best]), certainty, exceptions, speeds, stock)
 
     def _best_of(self, names: list[str]) -> str:
-        """Of those that ran in the most cases, the one that is on average closest to each case's fastest."""
+        """Of two variants, the better runs in more of the cases that both were given, or else is faster in them."""
 
-        def rank(name: str) -> tuple[int, float]:
-            lags = [np.log(seconds[name] / min(seconds.values())) for seconds in self._seconds if name in seconds]
-            return -len(lags), float(np.mean(lags))
+        def better(one: str, other: str) -> str:
+            shared = [s for s, offered in zip(self._seconds, self._offered, strict=True) if {one, other} <= offered]
+            lead = sum((one in seconds) - (other in seconds) for seconds in shared)
+            margin = sum(np.log(s[other] / s[one]) for s in shared if one in s and other in s)
+            return one if (lead, margin) >= (0, 0) else other
 
-        return min(names, key=rank)
+        return functools.reduce(better, names)
 
     def _standing(self, best: str) -> tuple[str, list[str]]:
         """A variant is the fastest in a case only if it beats each sound rival there directly."""
@@ -147,8 +146,8 @@ class _Operation:
 
         def example(position: int) -> str:
             case, times, seconds = shared[position]
-            pair = f"{wording.seconds(seconds[name])} against {wording.seconds(seconds[over])}"
-            return f"{wording.number(times.speedup(name, over).value)}× at {self._labels[case]} ({pair})"
+            pair = f"{wording.seconds(seconds[name])} against {wording.seconds(seconds[over])} at {self._labels[case]}"
+            return f"{wording.number(times.speedup(name, over).value)}× ({pair})" if len(shared) > 1 else pair
 
         figure, _, interval = wording.ratio(mean).partition(" ")
         detail = f"Geometric mean of {len(shared)} cases, from {example(0)} to {example(-1)}."

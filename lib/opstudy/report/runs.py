@@ -27,7 +27,6 @@ from opstudy.results import Results, load
 RESULTS = Path("data/results")
 REPORTS = Path("reports")
 _EXAMPLE = "example"
-_REASON_FILE = "reason.txt"
 
 
 @dataclass(frozen=True)
@@ -203,8 +202,9 @@ def _execute(plan: _Planned, scratch: Path) -> str:
     # As in JupyterLab, a notebook finds the modules and files that lie beside it.
     with (
         tempfile.TemporaryFile() as log,
+        tempfile.TemporaryFile() as reason,
         guarded(
-            command, scratch=scratch, cwd=plan.notebook.path.parent, env=environment, stdout=log, stderr=log
+            command, scratch=scratch, cwd=plan.notebook.path.parent, env=environment, stdout=reason, stderr=log
         ) as child,
         progress.bar(name) as bar,
     ):
@@ -224,9 +224,10 @@ def _execute(plan: _Planned, scratch: Path) -> str:
                 for kernel in psutil.Process(child.pid).children():
                     kernel.kill()
             raise
-        if (scratch / _REASON_FILE).exists():
-            return (scratch / _REASON_FILE).read_text("utf-8")
-        return f"papermill {describe_exit(child.returncode, log)}" if child.returncode else ""
+        if not child.returncode:
+            return ""
+        reason.seek(0)
+        return reason.read().decode() or f"papermill {describe_exit(child.returncode, log)}"
 
 
 def _say(text: str) -> None:

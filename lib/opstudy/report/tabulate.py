@@ -42,7 +42,7 @@ def table(experiment: Experiment) -> list[dict[str, str]]:
             "verdict": wording.MISSING if pd.isna(row.verdict) else row.verdict,
             "throughput": wording.rate(row.bytes_per_second),
             "plain copy": wording.rate(row.bytes / row.copy_seconds),
-            "peak memory": wording.size(row.peak_bytes),
+            "peak memory": wording.peak(row.peak_bytes),
             "page faults": wording.MISSING if math.isnan(row.page_faults) else f"{row.page_faults:,.0f}",
             "first call": wording.seconds(row.first_call_seconds),
             "prepare": wording.seconds(row.prepare_seconds),
@@ -56,9 +56,8 @@ def faults(results: Results) -> list[Fault]:
     found: dict[tuple[str, str, str], list[tuple[str, str, str]]] = {}
     for experiment in results._experiments:
         labels = wording.case_labels(experiment.times)
-        checks = results._checks_of(experiment)
         # Edge cases first: their inputs are small enough to read.
-        rows = [(row, row.edge_case, row.input) for row in checks.itertuples()]
+        rows = [(row, row.edge_case, row.input) for row in experiment.checks.itertuples()]
         rows += [(row, labels[row.case], "") for row in experiment.rows.itertuples()]
         for row, place, shown in rows:
             operation = experiment.facts["operation"]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from opstudy.measure.summary import Estimate
 
 MISSING = "–"
+SMALLEST_PEAK = 2**18  # less can hide in pages that the process already holds
 SHAPE = re.compile(r"[0-9]+(x[0-9]+)+")
 
 
@@ -24,6 +25,10 @@ def seconds(value: float) -> str:
 
 def size(value: float) -> str:
     return _scaled(value, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1})
+
+
+def peak(value: float) -> str:
+    return f"under {size(SMALLEST_PEAK)}" if value < SMALLEST_PEAK else size(value)
 
 
 def rate(bytes_per_second: float) -> str:
@@ -53,12 +58,12 @@ def quoted(name: str) -> str:
 
 
 def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
-    """Label each case by its first key and by those that differ between cases. `brief` drops a word that most share."""
+    """Label each case by its first key and the keys that differ. `brief` drops a value that most cases share."""
     cases = {name: json.loads(name) for name in names}
 
     def tells_apart(key: str, value: object) -> bool:
         share = sum(case.get(key) == value for case in cases.values()) / len(cases)
-        return share < (0.65 if brief and isinstance(value, str) else 1)
+        return share < (0.65 if brief else 1)
 
     return {
         name: ", ".join(setting(*pair) for i, pair in enumerate(case.items()) if not i or tells_apart(*pair))

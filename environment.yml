@@ -1,0 +1,31 @@
+# conda env create -f environment.yml && conda activate opstudy && make report PYTHON=python
+#
+# Not for Gaudi: its plug-in, habana_frameworks, comes only from Intel's installer or container, together with
+# its own torch. docs/devices.md has the commands.
+name: opstudy
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
+  - arch-py
+  - cloudpickle>=3
+  - ipykernel
+  - jinja2
+  - jupyterlab>=4
+  - make
+  - matplotlib-base>=3.8
+  - nbconvert-core
+  - numba>=0.60
+  - numpy
+  - pandas>=2.1
+  - papermill>=2.6
+  - pip
+  - psutil
+  - pyarrow>=16
+  - python-xxhash
+  - scipy
+  - statsmodels
+  - threadpoolctl
+  - tqdm
