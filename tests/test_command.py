@@ -133,9 +133,12 @@ if not os.path.exists("stalling"):
     assert (run / "first" / "samples.parquet").stat().st_mtime_ns == written
 
 
-def test_a_run_refuses_studies_made_in_another_way(notebook, saving, capsys, monkeypatch):
+def test_a_run_refuses_studies_made_in_another_way(notebook, saving, made_up, capsys, monkeypatch):
+    made_up({1: {"base": [3.0, 3.0]}}, study="another").save("canned")
     arguments = ["report", notebook("mine", saving, parameters="n = 1"), "--run", "r"]
     assert cli.main(arguments) == 0
+    baselines = opstudy.load("data/results/r").summary.query("variant == 'base'").set_index("experiment").seconds
+    assert baselines.to_dict() == pytest.approx({"study: experiment": 1, "another: experiment": 3})
 
     def refusal(*more):
         capsys.readouterr()

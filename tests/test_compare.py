@@ -17,7 +17,7 @@ import torch
 import opstudy
 from opstudy import Variant, compare, grid
 from opstudy.errors import UsageError
-from opstudy.measure import spec
+from opstudy.measure import spec, trial
 
 
 def softmax(x):
@@ -215,6 +215,20 @@ def test_rows_survive_a_failed_baseline_and_a_failed_setup():
     assert list(summary.message[4:]) == ["not checked: there is no reference", "agrees with first"]
     assert summary.verdict.isna().all()
     assert (summary.seconds[4:] > 0).all()
+
+
+def test_a_study_whose_reference_cannot_run_fails():
+    study = opstudy.Study("study", preset="smoke")
+    with pytest.raises(RuntimeError, match=r"sizes: the reference, given float64 inputs, failed: .*dtype"):
+        study.compare("sizes", {"a": abs}, setup=lambda: torch.ones(2), reference=lambda x: x @ torch.ones(2))
+
+
+def test_a_lost_device_ends_the_worker(monkeypatch, capsys):
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    trial.exit_if_device_is_lost(int, ValueError("harmless"))
+    with pytest.raises(SystemExit):
+        trial.exit_if_device_is_lost(raising(RuntimeError("still broken")), RuntimeError("device-side assert"))
+    assert capsys.readouterr().err == "the device was lost after RuntimeError: device-side assert\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are watched on Linux only")

@@ -1,4 +1,5 @@
 import getpass
+import shutil
 import socket
 from pathlib import Path
 
@@ -87,6 +88,17 @@ def test_a_bad_file_is_named(samples_file, tmp_path, damage, message):
 
 def test_a_folder_without_results_is_named(tmp_path):
     with pytest.raises(UsageError, match="holds no stored study"):
+        opstudy.load(tmp_path)
+
+
+def test_an_embedded_file_is_not_taken_for_a_path():
+    image = '<img src="data:image/png;base64,AA+/bb/cc/dd==">'
+    assert scrub(f"{image} /srv/client/x.py") == f"{image} …/x.py"
+
+
+def test_two_copies_of_a_study_are_not_pooled(samples_file, tmp_path):
+    shutil.copytree(tmp_path / "study", tmp_path / "copy")
+    with pytest.raises(UsageError, match="two folders"):
         opstudy.load(tmp_path)
 
 

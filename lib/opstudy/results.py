@@ -178,6 +178,9 @@ def load(folder: str | os.PathLike) -> Results:
     if not folders:
         raise UsageError(f"{folder} holds no stored study" if Path(folder).is_dir() else f"{folder} is not a folder")
     studies = [store.read_study(study) for study in folders]
+    names = [name for tables in studies for name in tables["provenance"].study.unique()]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"two folders of {folder} hold the study {twice[0]}; move one, or load each by itself")
     return Results(store.concatenate(sorted(studies, key=_started)))
 
 

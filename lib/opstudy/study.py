@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from opstudy import devices, machine, store
 from opstudy.measure.compare import check_settings, compare, memory_budget, require_fit
+from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.measure.spec import Case, Function, Op, Variant
 from opstudy.report import findings
 from opstudy.results import Results
@@ -64,8 +65,13 @@ class Study:
 
     def compare(self, experiment: str, variants: Mapping[str, Function | Variant], **options: Any) -> Results:
         """`opstudy.compare` with the study's settings."""
-        self._experiments[experiment] = compare(variants, **self._settings | options, experiment=experiment)
-        return self._experiments[experiment]
+        results = compare(variants, **self._settings | options, experiment=experiment)
+        messages = [*results.summary.message]
+        # A variant that fails is a finding. An experiment whose every input fails is a fault in the notebook.
+        if messages and all(message.startswith((SETUP_FAILED, REFERENCE_FAILED)) for message in messages):
+            raise RuntimeError(f"{experiment}: {messages[0]}")
+        self._experiments[experiment] = results
+        return results
 
     def plot(self, experiment: str, **options: Any) -> "Plot":
         """`Results.plot`, with each variant in the colour that it has throughout the study."""

@@ -10,6 +10,8 @@ from opstudy.measure.spec import Case, Preset
 
 Row = dict[str, Any]
 
+SETUP_FAILED = "setup failed: "
+REFERENCE_FAILED = "the reference, given float64 inputs, failed: "
 _BEAT_BYTES = 128
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from opstudy.measure import probes
 from opstudy.measure.job import Row
 from opstudy.measure.spec import Preset
-from opstudy.measure.trial import Call, failure
+from opstudy.measure.trial import Call, exit_if_device_is_lost, failure
 
 
 @dataclass
@@ -74,6 +74,7 @@ class Timer:
                 done += stretch
                 seconds = time.perf_counter() - start
         except BaseException as error:
+            exit_if_device_is_lost(synchronize, error)
             self.failures[name] = failure(error, "on a later call: ")
             del self.calls[name]
             return None

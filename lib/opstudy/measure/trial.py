@@ -1,10 +1,12 @@
 """Inside a worker: build one task's inputs, and check each variant on them."""
 
 import importlib
+import os
 import pickle
 import random
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +46,15 @@ def failure(error: BaseException, context: str = "") -> Row:
     if isinstance(error, NotImplementedError):
         return {"status": "unsupported", "message": str(error) or "NotImplementedError"}
     return {"status": "error", "message": f"{context}{type(error).__name__}: {error}"}
+
+
+def exit_if_device_is_lost(synchronize: Callable[[], object], error: BaseException) -> None:
+    """After some errors, such as CUDA's device-side assert, all later work fails too. Only a new process helps."""
+    try:
+        synchronize()
+    except Exception:
+        print(f"the device was lost after {type(error).__name__}: {error}"[:500], file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 class Trial:
@@ -91,6 +102,7 @@ class Trial:
         except InputChanged:
             raise
         except BaseException as error:  # sys.exit() included
+            exit_if_device_is_lost(self._device.synchronize, error)
             row |= self._judge_exception(name, error)
         if not self.inputs_intact(name):
             raise InputChanged

@@ -14,10 +14,10 @@ from typing import Any
 
 from opstudy import devices, machine
 from opstudy.measure import arrays, probes
-from opstudy.measure.job import Heartbeat, Job, Row
+from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row
 from opstudy.measure.spec import CONTROL
 from opstudy.measure.timing import Timer
-from opstudy.measure.trial import InputChanged, Trial, failure
+from opstudy.measure.trial import InputChanged, Trial, exit_if_device_is_lost, failure
 
 _CHANGED_INPUT = {"status": "wrong", "message": "changed its input"}
 
@@ -34,7 +34,7 @@ class Worker:
             trial, rows = self._check(index, names)
         except BaseException as error:
             stage = self._beat.read()[0]
-            context = "the reference, given float64 inputs, failed: " if stage == "reference" else "setup failed: "
+            context = REFERENCE_FAILED if stage == "reference" else SETUP_FAILED
             return {"rows": dict.fromkeys(names, failure(error, context)), "samples": []}
         if job.tasks[index].edge_case:
             shown = arrays.describe(arrays.argument_sets(trial.host_arguments)[0])
@@ -121,6 +121,7 @@ class Worker:
                 if row["status"] == "ok" and (verdict := trial.judge(name, held[0]))["status"] != "ok":
                     row |= verdict | {"message": f"on a later call: {verdict['message']}"}
             except BaseException as error:
+                exit_if_device_is_lost(self._device.synchronize, error)
                 row |= failure(error, "on a later call: ")
 
 

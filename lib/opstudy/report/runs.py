@@ -14,6 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import psutil
 
 from opstudy import devices, machine, store
@@ -187,11 +188,17 @@ def _run_study(folder: Path, plan: _Planned) -> bool:
             store.mark_failed(folder, name, reason)
             _say(f"{name}: failed: {reason.splitlines()[0]}")
             return False
+        if len(saved) > 1:  # they become one study, in which experiments of one name would be pooled
+            saved = [{table: _prefix_experiments(rows) for table, rows in part.items()} for part in saved]
         tables = store.concatenate([*saved, store.build_tables(name, "", {}, plan.facts)])
         tables = {table: rows.assign(study=name) for table, rows in tables.items()}
         store.write_study(folder, name, tables, {store.NOTEBOOK: (scratch / store.NOTEBOOK).read_text("utf-8")})
     _say(f"{name}: done in {time.monotonic() - start:.0f} s")
     return True
+
+
+def _prefix_experiments(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(experiment=rows.experiment.where(rows.experiment == "", rows.study + ": " + rows.experiment))
 
 
 def _execute(plan: _Planned, scratch: Path) -> str:
