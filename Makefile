@@ -7,7 +7,7 @@ export STUDY PRESET DEVICE RUN PARAMS PYTHON
 
 python = "$${PYTHON:-.venv/bin/python}"
 
-.PHONY: report render lab test lint bench calibrate install
+.PHONY: report render doctor lab test lint bench calibrate install
 
 report: install
 	@set -f; exec $(python) -m opstudy report --preset="$${PRESET:-quick}" --device="$${DEVICE:-cpu}" \
@@ -15,6 +15,9 @@ report: install
 
 render: install
 	@$(python) -m opstudy render -- "$$RUN"
+
+doctor: install
+	@$(python) -m opstudy doctor
 
 lab: install
 	@JUPYTER_PREFER_ENV_PATH=1 $(python) -m jupyterlab notebooks

@@ -6,7 +6,6 @@ import importlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from opstudy import machine
 from opstudy.errors import UsageError, require_choice
 from opstudy.processes import inherited_environment, module_command
 
@@ -114,7 +114,7 @@ def compile_options(tensor_device: Any) -> dict[str, Any]:
         if os.environ.get("PT_HPU_LAZY_MODE") == _HPU_MODES["lazy"]:
             raise NotImplementedError("torch.compile needs hpu_mode=eager on Gaudi")
         return {"backend": compile_backend("hpu")}
-    if tensor_device.type == HOST and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"])):
+    if tensor_device.type == HOST and not machine.has_cpp_compiler():
         raise NotImplementedError("torch.compile needs a C++ compiler on the CPU")
     return {}
 

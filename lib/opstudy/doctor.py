@@ -2,9 +2,7 @@
 
 import importlib
 import json
-import os
 import re
-import shutil
 import subprocess
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -34,8 +32,7 @@ _SKEWING = {
     r"PT_HPU_LAZY_MODE": "is overridden in workers. Choose the mode with hpu_mode=lazy or hpu_mode=eager.",
     r"PT_HPU_PLACE_ON_CPU|PYTORCH_ENABLE_MPS_FALLBACK": "changes which operations run on the CPU instead of the "
     "device. Unset it unless your programs set it too.",
-    r"(OMP|GOMP|KMP)_(?!DUPLICATE)\w+": "changes where threads run or how they wait. Unset it unless your "
-    "programs set it too.",  # threadpoolctl itself sets KMP_DUPLICATE_LIB_OK
+    r"(OMP|GOMP|KMP)_\w+": "changes where threads run or how they wait. Unset it unless your programs set it too.",
     r"LD_PRELOAD|GLIBC_TUNABLES|MALLOC_\w+|THP_MEM_ALLOC_ENABLE|NUMPY_MADVISE_HUGEPAGE": "can change what memory "
     "costs to allocate. Unset it unless your programs set it too.",
 }
@@ -88,7 +85,7 @@ def machine_problems(busy_cores: float, free_gib: float, pools: list[dict[str, A
         yield f"Only {free_gib:.1f} GiB of memory is free. Close other programs, or use the smoke preset."
     if len(runtimes := [pool["file"] for pool in pools if pool["user_api"] == "openmp"]) > 1:
         yield f"{' and '.join(runtimes)} compete for the cores. Install torch and NumPy from one source, pip or conda."
-    if not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"])):
+    if not machine.has_cpp_compiler():
         yield "There is no C++ compiler, so torch.compile is unsupported on the CPU. Install g++ or clang++."
 
 
@@ -104,8 +101,7 @@ def _device_line(kind: str, seen: Mapping[str, Any]) -> str:
 
 
 def _pool_line(pool: Mapping[str, Any]) -> str:
-    words = " ".join(str(pool[key]) for key in ("internal_api", "version", "architecture") if key in pool)
-    return f"{words} in {pool['file']}, threads: {pool.get('num_threads', 'unknown')}"
+    return f"{machine.pool_name(pool)} in {pool['file']}, threads: {pool.get('num_threads', 'unknown')}"
 
 
 def _ask_child() -> dict[str, Any]:

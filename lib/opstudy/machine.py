@@ -6,8 +6,10 @@ import math
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +89,14 @@ def thread_pools() -> list[dict[str, Any]]:
             {"file": "torch", "user_api": "blas", "internal_api": blas[1], "num_threads": torch.get_num_threads()}
         )
     return pools
+
+
+def pool_name(pool: Mapping[str, Any]) -> str:
+    return " ".join(str(pool[key]) for key in ("internal_api", "version", "architecture") if key in pool)
+
+
+def has_cpp_compiler() -> bool:
+    return any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"]))
 
 
 def git_commit() -> str:

@@ -32,8 +32,10 @@ def test_a_broken_torch_is_reported(source, tmp_path, monkeypatch):
     assert text.count("A device is unusable") == 1
 
 
-def test_harmless_variables_are_no_problem():
-    variables = {"OPENBLAS_CORETYPE": "Haswell", "OMP_NUM_THREADS": "1", "KMP_DUPLICATE_LIB_OK": "True"}
+def test_harmless_variables_are_no_problem(monkeypatch):
+    monkeypatch.setenv("KMP_DUPLICATE_LIB_OK", "True")  # as importing threadpoolctl does
+    assert "KMP_DUPLICATE_LIB_OK" not in doctor.machine.speed_variables()
+    variables = {"OPENBLAS_CORETYPE": "Haswell", "OMP_NUM_THREADS": "1"}
     first, second = doctor.variable_problems(variables)
     assert "choice of CPU instructions" in first
     assert "threads=N" in second
@@ -41,9 +43,9 @@ def test_harmless_variables_are_no_problem():
 
 def test_load_memory_runtimes_and_a_missing_compiler_are_problems(monkeypatch):
     pools = [{"file": name, "user_api": "openmp"} for name in ("libgomp.so", "libiomp5.so")]
-    monkeypatch.setattr(doctor.shutil, "which", lambda name: name)
+    monkeypatch.setattr(doctor.machine.shutil, "which", lambda name: name)
     assert not list(doctor.machine_problems(0.1, 16, pools[:1]))
-    monkeypatch.setattr(doctor.shutil, "which", lambda name: None)
+    monkeypatch.setattr(doctor.machine.shutil, "which", lambda name: None)
     load, memory, runtimes, compiler = doctor.machine_problems(1.5, 1, pools)
     assert "1.5 cores" in load
     assert "1.0 GiB" in memory

@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
+from opstudy.machine import pool_name
 from opstudy.measure.supervisor import PINNED_ALLOCATOR
 from opstudy.report import recommend, tabulate, wording
 from opstudy.results import Results
@@ -120,8 +121,7 @@ def _machine(study: StudyView) -> dict[str, str]:
     facts, machine = experiments[0].facts, experiments[0].facts["machine"]
     processes = [process for experiment in experiments for process in experiment.facts["processes"].values()]
     pools = [
-        " ".join(str(pool[key]) for key in ("internal_api", "version", "architecture") if key in pool)
-        + (" (in torch)" if pool["file"] == "torch" else "")
+        pool_name(pool) + (" (in torch)" if pool["file"] == "torch" else "")
         for process in processes
         for pool in process["thread_pools"]
     ]

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from opstudy.errors import UsageError, require_choice
 from opstudy.report import wording
@@ -97,7 +97,9 @@ def plot(
     rows = experiment.rows[experiment.rows["case"].isin(cases) & experiment.rows.variant.isin(chosen)]
     if y == "speedup" and rows.speedup.isna().all():  # the baseline failed; the others' times still stand
         y = "seconds"
-    rows = rows[rows[y] > (wording.SMALLEST_PEAK if y == "peak_bytes" else 0)] if y in rows else rows.iloc[:0]
+    rows = rows[rows[y].notna()] if y in rows else rows.iloc[:0]
+    if y == "peak_bytes" and len(rows):
+        rows = rows.assign(peak_bytes=rows.peak_bytes.clip(lower=wording.SMALLEST_PEAK))
     quantity, show = _QUANTITIES[y]
     label = f"{quantity} over {experiment.variants[0]}" if y == "speedup" else quantity
     title = title or f"{experiment.name}: {label}"
@@ -121,7 +123,7 @@ def plot(
         handles = _bars(axes, rows, names, looks, labels, y, show)
     axis = axes.yaxis if x else axes.xaxis
     _log_ticks(axis, y)
-    intervals = f"\nnot shown under {show(wording.SMALLEST_PEAK)}" if y == "peak_bytes" else "\nbars: 95% intervals"
+    intervals = f"\nfloor: {show(wording.SMALLEST_PEAK)}" if y == "peak_bytes" else "\nbars: 95% intervals"
     intervals = "\nsmoke run: not evidence" if experiment.facts["workers"] == 1 else intervals
     if marked:
         intervals += f";{_UNSOUND}: fails on some inputs"
@@ -155,6 +157,7 @@ def _lines(axes: Axes, rows: pd.DataFrame, names: dict[str, str], looks: Styles,
     slanted: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(ticks) > 5 else {}
     axes.set_xticks(list(ticks), list(ticks.values()), **slanted)
     axes.xaxis.set_minor_locator(NullLocator())
+    axes.margins(x=0.08)
     return handles
 
 
@@ -219,7 +222,7 @@ def _log_ticks(axis: Axis, y: str) -> None:
         return f"{float(digits.replace(',', '')):g} {unit}"
 
     axis.set_major_formatter(FuncFormatter(label))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
 def _axis_name(name: str) -> str:
