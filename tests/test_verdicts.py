@@ -1,5 +1,7 @@
 """Intervals, verdicts and recommendations, from made-up timings."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -99,6 +101,22 @@ def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
     assert (found.choice.variant, found.stock.variant) == ("ours", "stock")
     assert found.exceptions == ["stock is faster at n 1 (2.00×)."]
     assert [speed.figure for speed in found.speeds] == ["4.47×", "2.24×"]
+
+
+def test_our_kernel_is_recommended_only_if_it_clearly_beats_the_stock_way(made_up):
+    timings = {1: {"base": ONE, "stock": around(0.5), "ours": around(0.49)}}
+    found = answer(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
+    assert (found.choice.variant, found.stock) == ("stock", None)
+
+
+def test_a_winning_baseline_is_measured_against_the_runner_up(made_up):
+    (speed,) = answer(made_up({1: {"base": ONE, "far": around(9), "near": around(2)}})).speeds
+    assert (speed.figure, speed.text.endswith("the speed of near.")) == ("2.00×", True)
+
+
+def test_a_label_keeps_the_number_that_tells_a_case_from_its_twin():
+    cases = [{"shape": shape, "dim": dim, "dtype": "half"} for shape, dim in [("2x3", 1), ("4x4", 1), ("4x4", 0)]]
+    assert list(wording.case_labels(map(json.dumps, cases)).values()) == ["2×3", "4×4, dim 1", "4×4, dim 0"]
 
 
 def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up):

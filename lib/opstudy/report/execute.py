@@ -18,6 +18,7 @@ from nbclient.exceptions import DeadKernelError
 
 from opstudy import store
 from opstudy.privacy import scrub
+from opstudy.report import notebooks
 
 
 class _ThisInterpreter(AsyncKernelManager):
@@ -31,7 +32,7 @@ def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
     """Leave the executed notebook in `folder`, or return why not."""
     try:
         notebook = papermill.execute_notebook(
-            nbformat.read(path, as_version=4),
+            notebooks.read(path),
             None,
             parameters=values | {"run_dir": str(folder / "results")},
             kernel_name="python3",

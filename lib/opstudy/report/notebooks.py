@@ -92,7 +92,7 @@ def find(study: str) -> Notebook:
 
 def read(path: Path) -> Any:
     try:
-        return nbformat.read(path, as_version=4)
+        return nbformat.reads(path.read_text("utf-8-sig"), as_version=4)
     except FileNotFoundError:
         raise UsageError(f"{path} is missing") from None
     except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:

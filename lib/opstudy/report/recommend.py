@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opstudy.measure.summary import Estimate
+from opstudy.measure.summary import CaseTimes, Estimate
 from opstudy.report import wording
 from opstudy.results import Experiment, Results
 
@@ -31,7 +31,7 @@ class Recommendation:
     choice: Choice | None
     certainty: str
     exceptions: list[str]  # where another variant wins
-    speeds: list[Speed] = field(default_factory=list)  # against the baseline, and against `stock`
+    speeds: list[Speed] = field(default_factory=list)  # against the baseline and `stock`, or else the runner-up
     stock: Choice | None = None  # the best way without opstudy, when one of its kernels is chosen
 
 
@@ -78,14 +78,18 @@ class _Operation:
         heading = (self._first.study, title, facts["device"])
         if not self._sound:
             return Recommendation(*heading, None, "No variant passed every check, so none is recommended.", [])
-        best = self._best_of(self._sound)
-        certainty, exceptions = self._standing(best)
-        rivals, stock = [self._baseline], None
+        best, stock = self._best_of(self._sound), None
         if is_ours(self._pastes[best]) and (others := [n for n in self._sound if not is_ours(self._pastes[n])]):
-            name = self._best_of(others)
-            rivals, stock = [self._baseline, name], Choice(name, self._pastes[name])
-        speeds = [self._speed(best, rival) for rival in dict.fromkeys(rivals)]
-        return Recommendation(*heading, Choice(best, self._pastes[best]), certainty, exceptions, speeds, stock)
+            stock = self._best_of(others)
+            # A new dependency must earn its place.
+            if facts["workers"] > 1 and self._mean(best, stock).verdict != "faster":
+                best, stock = stock, None
+        rivals = [name for name in dict.fromkeys([self._baseline, stock]) if name and name != best]
+        if not rivals and (others := [name for name in self._sound if name != best]):
+            rivals = [self._best_of(others)]
+        speeds = [self._speed(best, rival) for rival in rivals]
+        choice, without = (Choice(name, self._pastes[name]) if name else None for name in (best, stock))
+        return Recommendation(*heading, choice, *self._standing(best), speeds, without)
 
     def _best_of(self, names: list[str]) -> str:
         """Of two variants, the better runs in more of the cases that both were given, or else is faster in them."""
@@ -128,21 +132,28 @@ class _Operation:
             f"{wording.quoted(name)} is faster at {wording.listed(cases)}." for name, cases in losses.items()
         ]
 
-    def _speed(self, name: str, over: str) -> Speed:
-        if name == over:
-            return Speed("", "It is the baseline.")
+    def _shared(self, name: str, over: str) -> list[tuple[str, CaseTimes, dict[str, float]]]:
+        """The cases in which both were right, by speed-up. Those in doubt count only if there are no others."""
         shared = [
             (case, times, seconds)
             for (case, times), seconds in zip(self._cases, self._seconds, strict=True)
             if name in seconds and over in seconds
         ]
+        trusted = [entry for entry in shared if not entry[1].doubt]
+        return sorted(trusted or shared, key=lambda entry: entry[1].speedup(name, over).value)
+
+    def _mean(self, name: str, over: str) -> Estimate:
+        """The geometric mean over cases. It is taken within each worker, which stays the unit of evidence."""
+        ratios = [times.log_ratios(name, over) for _, times, _ in self._shared(name, over)]
+        workers = set.intersection(*map(set, ratios)) if ratios else set()
+        return Estimate.from_logs([np.mean([case[worker] for case in ratios]) for worker in sorted(workers)])
+
+    def _speed(self, name: str, over: str) -> Speed:
+        shared, mean = self._shared(name, over), self._mean(name, over)
         if not shared:
             return Speed("", f"No speed-up can be given: {over} was not right in any case that {name} ran.")
-        trusted = [entry for entry in shared if not entry[1].doubt]
-        warning = "" if trusted or self._first.facts["workers"] == 1 else " Do not rely on this: no case has a verdict."
-        shared = sorted(trusted or shared, key=lambda entry: entry[1].speedup(name, over).value)
-        ratios = [times.log_ratios(name, over) for _, times, _ in shared]
-        mean = Estimate.from_logs([np.mean([case[worker] for case in ratios]) for worker in ratios[0]])
+        doubted = shared[0][1].doubt and self._first.facts["workers"] > 1
+        warning = " Do not rely on this: no case has a verdict." if doubted else ""
 
         def example(position: int) -> str:
             case, times, seconds = shared[position]

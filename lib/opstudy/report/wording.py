@@ -61,15 +61,18 @@ def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
     """Label each case by its first key and the keys that differ. `brief` drops a value that most cases share."""
     cases = {name: json.loads(name) for name in names}
 
-    def tells_apart(key: str, value: object) -> bool:
-        share = sum(case.get(key) == value for case in cases.values()) / len(cases)
-        return share < (0.65 if brief else 1)
+    def label(case: dict[str, object]) -> str:
+        first = list(case.items())[:1]
+        twins = [other for other in cases.values() if list(other.items())[:1] == first]
 
-    return {
-        name: ", ".join(setting(*pair) for i, pair in enumerate(case.items()) if not i or tells_apart(*pair))
-        or "one case"
-        for name, case in cases.items()
-    }
+        def tells_apart(key: str, value: object) -> bool:
+            share = sum(other.get(key) == value for other in cases.values()) / len(cases)
+            needed = not isinstance(value, str) and any(twin.get(key) != value for twin in twins)
+            return share < (0.65 if brief and not needed else 1)
+
+        return ", ".join(setting(*pair) for pair in case.items() if pair in first or tells_apart(*pair))
+
+    return {name: label(case) or "one case" for name, case in cases.items()}
 
 
 def setting(key: str, value: object) -> str:
