@@ -109,9 +109,9 @@ def test_our_kernel_is_recommended_only_if_it_clearly_beats_the_stock_way(made_u
     assert (found.choice.variant, found.stock) == ("stock", None)
 
 
-def test_a_winning_baseline_is_measured_against_the_runner_up(made_up):
-    (speed,) = answer(made_up({1: {"base": ONE, "far": around(9), "near": around(2)}})).speeds
-    assert (speed.figure, speed.text.endswith("the speed of near.")) == ("2.00×", True)
+def test_a_winning_baseline_is_measured_against_the_runner_up_and_the_slowest(made_up):
+    speeds = answer(made_up({1: {"base": ONE, "far": around(9), "near": around(2), "mid": around(4)}})).speeds
+    assert [(speed.figure, speed.text.split()[-1]) for speed in speeds] == [("2.00×", "near."), ("9.00×", "far.")]
 
 
 def test_a_label_keeps_the_number_that_tells_a_case_from_its_twin():

@@ -31,7 +31,9 @@ class Recommendation:
     choice: Choice | None
     certainty: str
     exceptions: list[str]  # where another variant wins
-    speeds: list[Speed] = field(default_factory=list)  # against the baseline and `stock`, or else the runner-up
+    speeds: list[Speed] = field(
+        default_factory=list
+    )  # against the baseline and `stock`, or else the runner-up and the slowest
     stock: Choice | None = None  # the best way without opstudy, when one of its kernels is chosen
 
 
@@ -86,7 +88,8 @@ class _Operation:
                 best, stock = stock, None
         rivals = [name for name in dict.fromkeys([self._baseline, stock]) if name and name != best]
         if not rivals and (others := [name for name in self._sound if name != best]):
-            rivals = [self._best_of(others)]
+            slowest = max(others, key=lambda name: self._mean(best, name).value)
+            rivals = list(dict.fromkeys([self._best_of(others), slowest]))
         speeds = [self._speed(best, rival) for rival in rivals]
         choice, without = (Choice(name, self._pastes[name]) if name else None for name in (best, stock))
         return Recommendation(*heading, choice, *self._standing(best), speeds, without)
