@@ -19,8 +19,9 @@ render: install
 doctor: install
 	@$(python) -m opstudy doctor
 
+# Vendors' containers run as root, which Jupyter otherwise refuses.
 lab: install
-	@JUPYTER_PREFER_ENV_PATH=1 $(python) -m jupyterlab notebooks
+	@JUPYTER_PREFER_ENV_PATH=1 $(python) -m jupyterlab --allow-root notebooks
 
 test: install
 	@$(python) -m pytest
