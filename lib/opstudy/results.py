@@ -43,8 +43,9 @@ class Experiment:
     def find(self, **values: Any) -> list[str]:
         """The cases that have these values. A list stands for any of its items."""
         cases = {name: json.loads(name) for name in self.times}
+        keys = dict.fromkeys(key for case in cases.values() for key in case)
         for key, wanted in values.items():
-            require_choice("case key", key, dict.fromkeys(key for case in map(json.loads, self.times) for key in case))
+            require_choice("case key", key, keys)
             allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
             cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
         return list(cases)

@@ -7,7 +7,7 @@ from opstudy import devices, machine, store
 from opstudy.measure.compare import check_settings, compare, memory_budget, require_fit
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.measure.spec import Case, Function, Op, Variant
-from opstudy.report import findings
+from opstudy.report import findings, markup
 from opstudy.results import Results
 
 if TYPE_CHECKING:
@@ -81,13 +81,13 @@ class Study:
         """One variant against another in one case."""
         return findings.contrast(self.results._experiment(experiment), variant, over, case)
 
-    def source(self, *shown: Mapping[str, Variant] | Function) -> findings.Source:
+    def source(self, *shown: Mapping[str, Variant] | Function) -> markup.Shown:
         """Show the code of variants and functions."""
         return findings.source(*shown)
 
-    def say(self, *sentences: object) -> findings.Findings:
+    def say(self, *sentences: object) -> markup.Shown:
         """Show findings. Empty ones are left out."""
-        return findings.Findings(tuple(dict.fromkeys(str(sentence) for sentence in sentences if sentence)))
+        return markup.bullets(list(dict.fromkeys(str(sentence) for sentence in sentences if sentence)))
 
     def conclude(self, sentence: object) -> None:
         """Set the sentence that stands under the study's title in a run's summary."""

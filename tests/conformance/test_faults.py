@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 from functools import partial
-from urllib.parse import unquote
 
 import faulty
 import pytest
@@ -79,7 +78,7 @@ def test_the_stock_cpu_raises_no_alarm_in_the_study_or_in_scripts():
 
 def test_the_script_on_the_page_runs_without_opstudy(planted, tmp_path):
     page = scrub(planted("strides_are_ignored").failures().html)
-    script = base64.b64decode(unquote(re.search(r'href="data:[^,]+,([^"]+)', page)[1])).decode()
+    script = base64.b64decode(re.search(r'href="data:[^,]+,([^"]+)', page)[1]).decode()
     assert html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.DOTALL)[1]) == script
     (tmp_path / "repro.py").write_text(script)
     program = (

@@ -6,15 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
-
-import jinja2
 
 from opstudy.conformance import repro
 from opstudy.conformance.calls import COMPILED, OPERATIONS
 from opstudy.conformance.cases import DTYPES, OUT_OF_RANGE, Case
 from opstudy.errors import require_choice
 from opstudy.report import wording
+from opstudy.report.markup import Shown, templates
 from opstudy.results import Results
 
 STATUSES = ("wrong", "crashed", "unsupported", "fell back", "right")  # the worst first
@@ -24,13 +22,7 @@ _REFUSAL = re.compile(r"not (\w+ )?(implemented|supported)|unsupported|does(n't|
 # An accelerator's kernel cannot raise IndexError.
 _BOUNDS_ERROR = re.compile(r"out of (bounds|range)|device-side assert", re.IGNORECASE)
 _NARROWED = re.compile(r"\w+ does not hold \w+ in 64 bits")
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("opstudy.conformance"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_TEMPLATES = templates("opstudy.conformance")
 
 
 @dataclass(frozen=True)
@@ -38,18 +30,6 @@ class Outcome:
     case: Case
     status: str
     message: str
-
-
-@dataclass(frozen=True, repr=False)
-class Shown:
-    text: str
-    html: str
-
-    def __repr__(self) -> str:
-        return self.text
-
-    def _repr_html_(self) -> str:
-        return self.html
 
 
 class Findings:
@@ -159,5 +139,4 @@ def _counts(outcomes: Iterable[Outcome]) -> dict[str, int]:
 
 
 def _data_url(script: str) -> str:
-    # With its slashes escaped, no stretch of base64 can be taken for a path and scrubbed.
-    return "data:text/x-python;base64," + quote(base64.b64encode(script.encode()), safe="")
+    return "data:text/x-python;base64," + base64.b64encode(script.encode()).decode()

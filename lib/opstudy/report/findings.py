@@ -1,18 +1,15 @@
 """Sentences computed from results, so that they are true on any machine."""
 
-import html
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
 from opstudy.errors import UsageError
 from opstudy.measure.spec import Variant
 from opstudy.measure.summary import Estimate
-from opstudy.report import wording
+from opstudy.report import markup, wording
 from opstudy.results import Experiment
 
 
@@ -30,47 +27,14 @@ class Contrast:
         return self.sentence
 
 
-@dataclass(frozen=True, repr=False)
-class Findings:
-    sentences: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        return "\n".join(self.sentences)
-
-    def _repr_html_(self) -> str:
-        return '<ul class="findings">' + "".join(f"<li>{html.escape(s)}</li>" for s in self.sentences) + "</ul>"
-
-
-@dataclass(frozen=True, repr=False)
-class Table:
-    caption: str
-    rows: list[dict[str, str]]
-
-    def __repr__(self) -> str:
-        return f"{self.caption}\n{pd.DataFrame(self.rows).to_string(index=False)}"
-
-    def _repr_html_(self) -> str:
-        table = pd.DataFrame(self.rows).to_html(index=False, border=0, justify="left")
-        return f"{table}<p><small>{html.escape(self.caption)}</small></p>"
-
-
-@dataclass(frozen=True, repr=False)
-class Source:
-    code: str
-
-    def __repr__(self) -> str:
-        return self.code
-
-    def _repr_html_(self) -> str:
-        return f"<details open><summary>The variants’ source</summary><pre>{html.escape(self.code)}</pre></details>"
-
-
-def source(*shown: Mapping[str, Variant] | Callable[..., Any]) -> Source:
+def source(*shown: Mapping[str, Variant] | Callable[..., Any]) -> markup.Shown:
     functions: list[Any] = []
     for item in shown:
         variants = item.values() if isinstance(item, Mapping) else [Variant(item)]
         functions += [part for variant in variants for part in (variant.prepare, variant.function) if part]
-    return Source("\n".join(textwrap.dedent(inspect.getsource(function)) for function in dict.fromkeys(functions)))
+    return markup.source_code(
+        "\n".join(textwrap.dedent(inspect.getsource(function)) for function in dict.fromkeys(functions))
+    )
 
 
 def contrast(experiment: Experiment, variant: str, over: str, where: Mapping[str, Any]) -> Contrast:

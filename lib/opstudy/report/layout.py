@@ -8,8 +8,7 @@ import numpy as np
 
 from opstudy.measure.spec import Case
 from opstudy.measure.summary import Estimate
-from opstudy.report import wording
-from opstudy.report.findings import Table
+from opstudy.report import markup, wording
 from opstudy.results import Experiment, Results
 
 
@@ -33,7 +32,7 @@ def growth_of_take(gathers: Results, shortest: Case, longest: Case) -> str:
     )
 
 
-def break_even(gathers: Results, cases: Sequence[Case]) -> Table:
+def break_even(gathers: Results, cases: Sequence[Case]) -> markup.Shown:
     """After how many batches converting to C order has paid, for each way to gather."""
     (experiment,) = gathers._experiments
     methods = [name.removesuffix(", C") for name in experiment.variants if name.endswith(", C")]
@@ -43,10 +42,10 @@ def break_even(gathers: Results, cases: Sequence[Case]) -> Table:
         cost = experiment.row(name, "take, C").prepare_seconds
         paybacks = {method: _batches_to_pay(experiment, name, method) for method in methods}
         rows.append({"rows": f"{case['rows']:,}", "converting takes": wording.seconds(cost), **paybacks})
-    return Table("Batches until converting has paid (95% interval)", rows)
+    return markup.table("Batches until converting has paid (95% interval)", rows)
 
 
-def fit_table(fits: Results, iterations: int, shares: Mapping[str, Mapping[str, Sequence[float]]]) -> Table:
+def fit_table(fits: Results, iterations: int, shares: Mapping[str, Mapping[str, Sequence[float]]]) -> markup.Shown:
     rows = []
     for row in fits.summary.itertuples():
         table = json.loads(row.case)["table"]
@@ -60,7 +59,7 @@ def fit_table(fits: Results, iterations: int, shares: Mapping[str, Mapping[str, 
                 "indexing's share": f"{np.median(share):.0%} ({share[0]:.0%}–{share[-1]:.0%})" if share else "",
             }
         )
-    return Table(
+    return markup.table(
         "Rates have 95% intervals. Shares are the median and range of a few profiled fits in one process.", rows
     )
 

@@ -13,7 +13,7 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
 from opstudy.machine import pool_name
 from opstudy.measure.supervisor import PINNED_ALLOCATOR
-from opstudy.report import recommend, tabulate, wording
+from opstudy.report import markup, recommend, tabulate, wording
 from opstudy.results import Results
 
 
@@ -146,12 +146,6 @@ def _machine(study: StudyView) -> dict[str, str]:
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("opstudy.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = markup.templates("opstudy.report")
     environment.globals |= {"tabulate": tabulate, "wording": wording, "machine_of": _machine}
     return environment
