@@ -36,6 +36,7 @@ lint: install
 	@$(python) -m ruff check
 	@$(python) -m ruff format --check
 	@$(python) -m mypy
+	@$(python) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache
 
 bench: install
 	@$(python) benchmarks/kernels.py

@@ -11,6 +11,7 @@ dependencies:
   - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
   - arch-py
   - cloudpickle>=3
+  - filelock
   - ipykernel
   - jinja2
   - jupyterlab>=4
@@ -27,6 +28,7 @@ dependencies:
   - pyarrow>=16
   - python-xxhash
   - scipy
+  - seaborn-base>=0.13
   - statsmodels
   - threadpoolctl
   - tqdm

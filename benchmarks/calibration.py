@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 import opstudy
-from opstudy.processes import guarded
+from opstudy.system.processes import guarded
 
 WORKLOADS = {
     "softmax": (lambda n: torch.randn(n, 128), lambda x: torch.softmax(x, -1)),

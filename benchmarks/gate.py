@@ -16,7 +16,7 @@ from pathlib import Path
 import nbformat
 
 from opstudy import cli
-from opstudy.processes import module_command
+from opstudy.system.processes import module_command
 
 VARIANTS = ["torch", "by hand", "log-softmax", "logsumexp"]  # the first is the baseline
 PARAMETERS = 'run_dir = ""\npreset = "quick"\ndevice = "cpu"\nthreads: int | None = None\nslowed = ""'

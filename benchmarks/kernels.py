@@ -17,7 +17,7 @@ from torch import Tensor
 
 import opstudy
 from opstudy import Variant
-from opstudy.measure.spec import Op, Pool
+from opstudy.spec import Op, Pool
 
 THREADS = 2
 OURS = "opstudy"  # the baseline of every comparison, so that each rival is timed directly against it

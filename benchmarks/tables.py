@@ -18,7 +18,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 import opstudy
-from opstudy.report import wording
+from opstudy.show import wording
 
 COLUMNS = 50
 LARGEST_CSV = 200_000

@@ -5,8 +5,9 @@ import nbformat
 import psutil
 import pytest
 
-from opstudy import machine, store
+from opstudy import store
 from opstudy.results import Results
+from opstudy.system import machine
 
 
 @pytest.fixture

@@ -14,8 +14,10 @@ import psutil
 import pytest
 
 import opstudy
-from opstudy import cli, cluster, machine, store
-from opstudy.processes import guarded
+from opstudy import cli, store
+from opstudy.run import cluster
+from opstudy.system import machine
+from opstudy.system.processes import guarded
 
 # Dask's HTTP servers listen on every interface unless they are told otherwise. This stops a socket that strays.
 LOOPBACK_ONLY = """
@@ -186,8 +188,8 @@ def test_a_host_that_is_killed_costs_only_its_own_run(dask, mine, wait_until, ha
     assert sorted(started()) == ["doomed", "kept"]
     kept = opstudy.load("data/results/r-1")
     assert list(kept.summary.status) == ["ok"]
-    assert kept._facts("mine")["parameters"]["stall"] == "doomed"
-    assert "OMP_NUM_THREADS" not in kept._facts("mine")["machine"]["variables"]
+    assert kept.studies["mine"].facts["parameters"]["stall"] == "doomed"
+    assert "OMP_NUM_THREADS" not in kept.studies["mine"].facts["machine"]["variables"]
     assert "r-2 has no result for mine. The host was lost" in text_of(page)
     written = [path.read_text() for path in Path().glob("[dr]*/**/*") if path.suffix in (".html", ".ipynb", ".failed")]
     assert not [text for text in [*written, *kept.provenance.value] if "127.0.0" in text]

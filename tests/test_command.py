@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import psutil
 import pytest
 
 import opstudy
-from opstudy import cli, machine
-from opstudy.processes import locked
-from opstudy.report import forecast, notebooks, runs
+from opstudy import cli, store
+from opstudy.run import forecast, notebooks, runs
+from opstudy.system import machine
 
 ROOT = Path(__file__).parents[1]
 
@@ -128,11 +129,11 @@ if not os.path.exists("stalling"):
     assert command.returncode == (130 if stop == signal.SIGINT else -stop)
     wait_until(lambda: all(map(has_ended, family)), 30)
     run = Path("data/results/r")
-    assert sorted(path.name for path in run.iterdir()) == ["first", "second.failed"]
+    assert sorted(path.name for path in run.iterdir() if path.name != store.LOCK) == ["first", "second.failed"]
 
     written = (run / "first" / "samples.parquet").stat().st_mtime_ns
     assert cli.main(arguments) == 0
-    assert sorted(path.name for path in run.iterdir()) == ["first", "second"]
+    assert sorted(path.name for path in run.iterdir() if path.name != store.LOCK) == ["first", "second"]
     assert (run / "first" / "samples.parquet").stat().st_mtime_ns == written
 
 
@@ -150,7 +151,7 @@ def test_a_run_refuses_studies_made_in_another_way(notebook, saving, made_up, ca
 
     assert "parameter n was 1, is now 2" in refusal("-p", "n=2")
     assert "parameter preset was quick, is now full" in refusal("--preset", "full")
-    with locked(Path("data/results/r"), wait=False):
+    with filelock.FileLock(Path("data/results/r", store.LOCK)):
         assert "another command" in refusal()
     notebook("mine", saving, "2", parameters="n = 1")
     assert "the notebook's source" in refusal()
@@ -187,12 +188,12 @@ def test_a_new_notebook_runs_as_it_is_and_its_time_is_remembered(capsys):
     results = opstudy.load("data/results/r")
     assert list(results.summary.status) == ["ok", "ok", "wrong"] * 3
 
-    facts = results._facts("mine")
-    again = forecast.sentence({"mine": facts}, runs.RESULTS)
+    facts = results.studies["mine"].facts
+    again = forecast.sentence({"mine": facts}, store.RESULTS)
     assert again == f"This should take about {forecast.duration(facts['elapsed_seconds'])}, going by last time here."
-    assert forecast.sentence({"mine": facts | {"parameters": {}}}, runs.RESULTS).startswith("No time is known")
+    assert forecast.sentence({"mine": facts | {"parameters": {}}}, store.RESULTS).startswith("No time is known")
     built_in = {"command": ["softmax"], "parameters": {"preset": "full"}}
-    assert "min, going by default sizes on two cores" in forecast.sentence({"softmax": built_in}, runs.RESULTS)
+    assert "min, going by default sizes on two cores" in forecast.sentence({"softmax": built_in}, store.RESULTS)
 
 
 def test_make_passes_settings_as_text(tmp_path):

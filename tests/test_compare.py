@@ -15,9 +15,9 @@ import pytest
 import torch
 
 import opstudy
-from opstudy import Variant, compare, grid
+from opstudy import Variant, compare, grid, spec
 from opstudy.errors import UsageError
-from opstudy.measure import spec, trial
+from opstudy.measure import trial
 
 
 def softmax(x):

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from opstudy import cli, machine, store
-from opstudy.report import changes, diff
+from opstudy import cli, store
+from opstudy.analysis import changes
 from opstudy.results import Results
+from opstudy.run import diff
+from opstudy.system import machine
 
 PASSED, REFUSED, REGRESSION, NOISY, BROKEN = 0, 2, 3, 4, 5
 GATE = "--fail-on=wrong,slower:10%"
@@ -133,7 +135,7 @@ def test_drifting_repeats_pass_and_a_planted_slowdown_is_named(run):
 def test_more_comparisons_need_more_evidence(made_up):
     flat = [1.0] * 4
     runs = (made_up({1: {"base": flat, "a": times}}) for times in (flat, [1.1, 1.15, 1.2, 1.25]))
-    _, evidence = changes.gather(changes.Pair(*(each._experiments[0] for each in runs)))
+    _, evidence = changes.gather(changes.Pair(*(each.experiments[0] for each in runs)))
     verdicts = [changes.judge(evidence, math.log(1.1), comparisons, True)[0] for comparisons in (2, 100)]
     assert verdicts == ["slower", "drift"]
 
@@ -183,7 +185,7 @@ def test_runs_with_different_baselines_are_compared_through_one(run):
 
 def test_what_differs_is_listed(run):
     def with_facts(results, **facts):
-        return Results(store.concatenate([results._tables, store.build_tables("study", "", {}, facts)]))
+        return Results(store.concatenate([results.tables, store.build_tables("study", "", {}, facts)]))
 
     before = with_facts(run({"base": 1}), parameters={"cols": 8, "rows": 1}, notebook_digest="aa")
     after = with_facts(run({"base": 1}, torch="2.14"), parameters={"cols": 9, "rows": 1}, notebook_digest="bb")

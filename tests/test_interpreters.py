@@ -51,7 +51,7 @@ def across(bare):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")  # as in a notebook
         results = compare(variants, setup=setup, cases=[{"inputs": "agree"}, {"inputs": "differ"}], preset="smoke")
-    return results._experiment("comparison")
+    return results._experiment("comparison", None)
 
 
 def test_another_interpreter_is_checked_against_what_the_baseline_gave_in_its_own(across):

@@ -14,7 +14,7 @@ import pytest
 
 import opstudy
 from opstudy import cli
-from opstudy.report import notebooks
+from opstudy.run import notebooks
 
 ROOT = Path(__file__).parents[1]
 RELEASED = ROOT / "tests/released"

@@ -10,7 +10,7 @@ import pytest
 import opstudy
 from opstudy import cli, store
 from opstudy.errors import UsageError
-from opstudy.privacy import scrub
+from opstudy.system.privacy import scrub
 
 
 @pytest.fixture

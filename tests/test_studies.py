@@ -15,7 +15,8 @@ from playwright.sync_api import sync_playwright
 import opstudy
 from opstudy import cli
 from opstudy.errors import UsageError
-from opstudy.report import claims, notebooks
+from opstudy.run import notebooks
+from opstudy.show import claims
 
 ROOT = Path(__file__).parents[1]
 

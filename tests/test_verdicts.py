@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from opstudy.measure.summary import Estimate
-from opstudy.report import findings, recommend, wording
+from opstudy.analysis.intervals import Estimate
+from opstudy.show import findings, recommend, wording
 from opstudy.studies.layout import findings as layout
 
 ONE = [1.0] * 5
@@ -75,7 +75,7 @@ def test_a_busy_machine_voids_the_case(made_up, busy_workers, verdict):
 
 
 def answer(results):
-    (recommendation,) = recommend.recommendations(results)
+    (recommendation,) = recommend.recommendations(results.studies["study"])
     return recommendation
 
 
@@ -132,9 +132,10 @@ def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up)
 
 def test_converting_pays_when_the_savings_reach_its_cost(made_up):
     results = made_up({1: {"take, Fortran": [3.0, 3.0], "take, C": [1.0, 1.0]}})
-    results._tables["outcomes"]["prepare_seconds"] = [np.nan, np.nan, 20.0, 22.0]
+    results.tables["outcomes"]["prepare_seconds"] = [np.nan, np.nan, 20.0, 22.0]
+    results = type(results)(results.tables)
     expected = np.exp(stats.ttest_1samp(np.log([10, 11]), 0).confidence_interval())
-    assert layout._batches_to_pay(results._experiments[0], '{"n": 1}', "take") == "10.5 ({:.2f}–{:.1f})".format(
+    assert layout._batches_to_pay(results.experiments[0], '{"n": 1}', "take") == "10.5 ({:.2f}–{:.1f})".format(
         *expected
     )
 
@@ -150,15 +151,41 @@ def test_no_figure_from_a_busy_run_goes_without_a_warning(made_up):
     [
         (around(0.12), "", "reproduced"),
         (around(0.5), "", "not reproduced"),
-        (around(0.2), "", "not measured"),
+        (around(10**-0.5), "", "too uncertain"),
         (around(0.1), "other hardware", "analogue only"),
         ("crashed", "other hardware", "not measured"),
     ],
 )
 def test_a_claim_of_ten_times(made_up, times, differs, outcome):
-    experiment = made_up({1: {"base": ONE, "mine": times}})._experiments[0]
+    experiment = made_up({1: {"base": ONE, "mine": times}}).experiments[0]
     measured = findings.contrast(experiment, "mine", "base", {"n": 1})
     assert findings.claim_row("claim", 10, measured, None, differs)["outcome"] == outcome
+
+
+@pytest.mark.parametrize(
+    ("published", "speedup", "outcome", "note"),
+    [
+        (2, 1.07, "not reproduced", "falls short of 1.41×"),
+        (1.5, 0.8, "not reproduced", "falls short of 1.22×"),
+        (2, 1.5, "reproduced", "smaller here than published"),
+        (2, 2, "reproduced", "includes the published figure"),
+        (2, 3, "reproduced", "larger here"),
+        (1.08, 1.045, "too uncertain", "does not clearly reach"),
+        (0.25, 0.3, "reproduced", "smaller here than published"),
+        (0.25, 0.9, "not reproduced", "falls short of 0.500×"),
+        (0.25, 4, "not reproduced", "falls short"),
+    ],
+)
+def test_a_claim_needs_half_its_logarithm(made_up, published, speedup, outcome, note):
+    experiment = made_up({1: {"base": ONE, "mine": around(1 / speedup)}}).experiments[0]
+    row = findings.claim_row("claim", published, findings.contrast(experiment, "mine", "base", {}), None, "")
+    assert (row["outcome"], note in row["note"]) == (outcome, True)
+
+
+def test_a_busy_run_settles_no_claim(made_up):
+    experiment = made_up({1: {"base": ONE, "mine": around(2)}}, busy_workers=range(5)).experiments[0]
+    row = findings.claim_row("claim", 10, findings.contrast(experiment, "mine", "base", {}), None, "")
+    assert (row["outcome"], "other processes" in row["note"]) == ("too uncertain", True)
 
 
 def test_figures_have_three_significant_digits():

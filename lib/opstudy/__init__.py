@@ -1,35 +1,46 @@
 """Which way to compute a tensor operation is right, which is fastest, and how sure is that?"""
 
+# ruff: noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opstudy import ops
-    from opstudy.measure.compare import compare
-    from opstudy.measure.spec import Variant, grid
+    from opstudy import environments, kernels, ops, tables
+    from opstudy.analysis.intervals import interval
+    from opstudy.comparison import compare
+    from opstudy.errors import UsageError
     from opstudy.results import Results, load
+    from opstudy.spec import EdgeCase, Op, Pool, Variant, grid
     from opstudy.study import Study
-
-__all__ = ["Results", "Study", "Variant", "compare", "grid", "load", "ops"]
+    from opstudy.system.compiling import compiled
 
 # Imported on first use, so that workers and users of opstudy.kernels do not pay for pandas and matplotlib.
 _HOMES = {
+    "EdgeCase": "spec",
+    "Op": "spec",
+    "Pool": "spec",
     "Results": "results",
     "Study": "study",
-    "Variant": "measure.spec",
-    "compare": "measure.compare",
-    "grid": "measure.spec",
+    "UsageError": "errors",
+    "Variant": "spec",
+    "compare": "comparison",
+    "compiled": "system.compiling",
+    "grid": "spec",
+    "interval": "analysis.intervals",
     "load": "results",
 }
+_MODULES = ("environments", "kernels", "ops", "tables")
+
+__all__ = [*_HOMES, "ops"]
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"opstudy.{_HOMES[name]}"), name)
-    if name in ("kernels", "ops", "tables"):
+    if name in _MODULES:
         return import_module(f"opstudy.{name}")
     raise AttributeError(f"module 'opstudy' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*_HOMES, *_MODULES]

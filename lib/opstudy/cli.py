@@ -56,8 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from opstudy import cluster
-    from opstudy.report import notebooks, runs
+    from opstudy.run import cluster, notebooks, runs
 
     settings = notebooks.split_settings(arguments.params) + arguments.settings
     request = (arguments.studies, arguments.preset, arguments.device, arguments.run, settings)
@@ -67,32 +66,34 @@ def _report(arguments: argparse.Namespace) -> int:
 
 
 def _render(arguments: argparse.Namespace) -> int:
-    from opstudy.report import machines, runs
+    from opstudy import store
+    from opstudy.run import machines, runs
 
     given = arguments.runs
-    print(runs.render(given[0]) if len(given) == 1 else machines.render([runs.locate(run) for run in given]))
+    print(runs.render(given[0]) if len(given) == 1 else machines.render([store.locate(run) for run in given]))
     return 0
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    from opstudy.report import diff, diff_output, runs
+    from opstudy import store
+    from opstudy.run import diff, diff_output
 
     gate = None if arguments.fail_on is None else diff.Gate.parse(arguments.fail_on)
-    found = diff.compare(runs.locate(arguments.before), runs.locate(arguments.after), gate)
+    found = diff.compare(store.locate(arguments.before), store.locate(arguments.after), gate)
     page = diff_output.write_page(found)
     print(diff_output.as_json(found, page) if arguments.json else f"{diff_output.as_text(found)}\n\n{page}")
     return DIFF_CODES[found.outcome] if gate else 0
 
 
 def _new(arguments: argparse.Namespace) -> int:
-    from opstudy.report import notebooks
+    from opstudy.run import notebooks
 
     print(notebooks.new(arguments.name))
     return 0
 
 
 def _doctor(_: argparse.Namespace) -> int:
-    from opstudy import doctor
+    from opstudy.run import doctor
 
     print(doctor.report())
     return 0

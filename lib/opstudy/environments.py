@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from opstudy.measure import interpreters
-from opstudy.measure.progress import progress
-from opstudy.measure.spec import Function, Variant
-from opstudy.privacy import scrub
-from opstudy.processes import describe_exit, guarded, locked
+from opstudy.spec import Function, Variant
+from opstudy.system.privacy import scrub
+from opstudy.system.processes import describe_exit, guarded
+from opstudy.system.progress import progress
 
 _SOLVERS = ("micromamba", "mamba", "conda")
 _ALONE = {"PYTHONNOUSERSITE": "1"}  # or a NumPy in ~/.local would stand in for the one under test
@@ -86,7 +88,7 @@ def _cached(name: str, recipe: Sequence[str], build: Callable[[Path], None]) -> 
     folder = root / f"{name}-{hashlib.sha256(repr([sys.version, *recipe]).encode()).hexdigest()[:12]}"
     python, complete = folder / "bin/python", folder / ".complete"
     try:
-        with locked(root / "locks" / folder.name, wait=True):
+        with filelock.FileLock(root / f"{folder.name}.lock"):
             if complete.exists() and python.exists():
                 return Environment(str(python))
             with progress(f"installing {name}, once"):

@@ -3,19 +3,19 @@
 import contextlib
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import dask.config
+import filelock
 from distributed import get_worker
 
-from opstudy.privacy import scrub
-from opstudy.processes import describe_exit, guarded, inherited_environment, locked, module_command, scratch_folder
+from opstudy.system.privacy import scrub
+from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
 
 # Not under TMPDIR, which a batch system sets anew for each job on one machine.
-_TURN = Path("/tmp/opstudy-measuring")
+_TURN = Path("/tmp/opstudy-measuring.lock")
 _POLL_SECONDS = 0.5
 
 
@@ -45,14 +45,10 @@ def report(arguments: list[str], notebooks: dict[str, bytes]) -> dict[str, Any]:
 
 def _wait_for_turn(stack: contextlib.ExitStack, abandoned: Callable[[], bool]) -> None:
     """One measurement at a time on this machine, whichever worker, client or user asks."""
-    with contextlib.suppress(FileExistsError):
-        _TURN.mkdir()
-        _TURN.chmod(0o755)
     while not abandoned():
-        try:
-            return stack.enter_context(locked(_TURN, wait=False))
-        except BlockingIOError:
-            time.sleep(_POLL_SECONDS)
+        with contextlib.suppress(filelock.Timeout):
+            stack.enter_context(filelock.FileLock(_TURN, timeout=_POLL_SECONDS, mode=0o666))
+            return
     raise InterruptedError("the client no longer wants this run")
 
 

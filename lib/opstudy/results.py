@@ -1,9 +1,8 @@
-"""`Results`: the stored tables, and what is derived from them."""
+"""`Results`: the stored tables, and the DataFrames that are derived from them."""
 
-import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,97 +10,113 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from opstudy import store
+from opstudy.analysis import pairs, summary
+from opstudy.analysis.experiment import Experiment, StudyRecord, read_studies
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure import summary
+from opstudy.show import tabulate, wording
+from opstudy.system import files
 
 if TYPE_CHECKING:
-    from opstudy.report.plots import Plot
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-FAULTS = ("wrong", "error", "crashed", "timeout")
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """What one call of `compare` found."""
-
-    study: str
-    name: str
-    facts: dict[str, Any]  # its provenance
-    times: dict[str, summary.CaseTimes]  # by case
-    rows: pd.DataFrame  # its part of the summary
-    outcomes: pd.DataFrame
-    checks: pd.DataFrame
-
-    @property
-    def variants(self) -> list[str]:
-        return [variant["name"] for variant in self.facts["variants"]]
-
-    @property
-    def unsound(self) -> set[str]:
-        """The variants that failed on some input. One that declined an input, or was spared it, did not fail."""
-        return {name for rows in (self.rows, self.checks) for name in rows.variant[rows.status.isin(FAULTS)]}
-
-    def find(self, **values: Any) -> list[str]:
-        """The cases that have these values. A list stands for any of its items."""
-        cases = {name: json.loads(name) for name in self.times}
-        keys = dict.fromkeys(key for case in cases.values() for key in case)
-        for key, wanted in values.items():
-            require_choice("case key", key, keys)
-            allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
-            cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
-        return list(cases)
-
-    def row(self, case: str, variant: str) -> pd.Series:
-        require_choice("variant", variant, self.variants)
-        return self.rows[(self.rows["case"] == case) & (self.rows.variant == variant)].iloc[0]
-
-    def mean_speedup(self, variant: str, over: str, cases: Sequence[str] | None = None) -> summary.Estimate:
-        """Over those of the cases in which both were right."""
-        chosen = self.times if cases is None else cases
-        right = [case for case in chosen if self.row(case, variant).status == self.row(case, over).status == "ok"]
-        return summary.mean_speedup([self.times[case] for case in right], variant, over)
-
-    def process(self, variant: str) -> dict[str, Any]:
-        """What was read inside a variant's worker; empty if that died first."""
-        groups = self.outcomes.group[self.outcomes.variant == variant]
-        return self.facts["processes"].get(str(groups.iloc[0]), {}) if len(groups) else {}
-
-    def readings(self, case: str, variant: str) -> list[dict[str, Any]]:
-        """What a variant's probe returned, in each worker."""
-        return [r["values"] for r in self.facts.get("readings", []) if (r["case"], r["variant"]) == (case, variant)]
-
-    def note(self, case: str, variant: str) -> str:
-        """What a probe asks to have shown beside the figure."""
-        return " or ".join(dict.fromkeys(str(r["note"]) for r in self.readings(case, variant) if r.get("note")))
+Where = Mapping[str, Any] | None
 
 
 class Results:
-    """What `compare` and `load` return."""
+    """What `compare` and `load` return.
 
-    def __init__(self, tables: store.Tables) -> None:
-        self._tables = tables
+    >>> results = opstudy.load("example")
+    >>> results.summary.query("status == 'wrong'")
+    """
+
+    def __init__(self, tables: store.Tables, studies: dict[str, StudyRecord] | None = None) -> None:
+        # `tables`, `studies` and `experiments` are for opstudy's own modules, and are not public.
+        self.tables = tables
+        self.studies = read_studies(tables) if studies is None else studies
+        self.experiments = [experiment for study in self.studies.values() for experiment in study.experiments]
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """A row for each case and variant."""
-        parts = [experiment.rows for experiment in self._experiments if len(experiment.rows)]
-        rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_SUMMARY_COLUMNS)
+        """A row for each case and variant: its status, time, speed-up over the baseline, and verdict.
+
+        >>> results.summary[["case_shape", "variant", "seconds", "verdict"]]
+        """
+        parts = [experiment.rows for experiment in self.experiments if len(experiment.rows)]
+        rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=summary.COLUMNS)
         return summary.with_case_columns(rows)
 
     @cached_property
     def samples(self) -> pd.DataFrame:
-        """A row for each timed block."""
-        return summary.with_case_columns(self._tables["samples"])
+        """A row for each timed block.
+
+        >>> results.samples.groupby("variant").calls.sum()
+        """
+        return summary.with_case_columns(self.tables["samples"])
+
+    @property
+    def readings(self) -> pd.DataFrame:
+        """A row for each case, variant and worker: its median time, its one-off costs, and what its probe returned.
+
+        >>> results.readings.groupby("variant").first_call_seconds.median()
+        """
+        return summary.with_case_columns(pairs.readings(self.experiments))
 
     @property
     def checks(self) -> pd.DataFrame:
-        """A row for each variant and edge case."""
-        return self._tables["checks"].copy()
+        """A row for each variant and edge case.
+
+        >>> results.checks.query("status != 'ok'")
+        """
+        return self.tables["checks"].copy()
 
     @property
     def provenance(self) -> pd.DataFrame:
-        """How and where each experiment ran: a row for each key, with its value in JSON."""
-        return self._tables["provenance"].copy()
+        """How and where each experiment ran: a row for each key, with its value in JSON.
+
+        >>> results.provenance.query("key == 'machine'").value.map(json.loads)
+        """
+        return self.tables["provenance"].copy()
+
+    def select(
+        self,
+        experiment: str | None = None,
+        *,
+        where: Where = None,
+        variants: Sequence[str] | None = None,
+        study: str | None = None,
+    ) -> pd.DataFrame:
+        """The summary's rows for one experiment, with a short `label` for each case.
+
+        >>> results.select("scans", where={"dim": 0}, variants=["torch.cummax", "opstudy"])
+        """
+        chosen = self._experiment(experiment, study)
+        cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
+        rows = chosen.rows[chosen.rows["case"].isin(cases) & chosen.rows.variant.isin(names)]
+        return _labelled(rows.reset_index(drop=True), chosen)
+
+    def against(
+        self,
+        over: str,
+        experiment: str | None = None,
+        *,
+        where: Where = None,
+        variants: Sequence[str] | None = None,
+        mean: bool = False,
+        study: str | None = None,
+    ) -> pd.DataFrame:
+        """Each variant's speed-up over the variant `over`, with its interval and verdict, and both times.
+
+        There is a row for each case and variant. With `mean`, there is one for each variant, over all the cases.
+
+        >>> results.against("aten._safe_softmax", "sizes", variants=["opstudy"])
+        """
+        chosen = self._experiment(experiment, study)
+        require_choice("variant", over, chosen.variants)
+        cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
+        if mean:
+            return pairs.mean_against(chosen, over, names, cases)
+        return _labelled(pairs.against(chosen, over, names, cases), chosen)
 
     def plot(
         self,
@@ -109,95 +124,81 @@ class Results:
         *,
         x: str | None = None,
         y: str = "speedup",
-        where: Mapping[str, Any] | None = None,
+        where: Where = None,
         variants: Sequence[str] | None = None,
         title: str | None = None,
-    ) -> "Plot":
-        """Plot `y` for the cases that match `where`: as lines over the case key `x`, or else as a row for each case."""
-        from opstudy.report import plots
+        study: str | None = None,
+        col: str | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """Plot `y` for the cases that match `where`: as lines over the case key `x`, or else as a row for each case.
 
-        timed = [each for each in self._experiments if each.times] or self._experiments
-        chosen = timed[0] if experiment is None else self._experiment(experiment)
-        styles = plots.styles([each for each in self._experiments if each.study == chosen.study])
-        return plots.plot(chosen, styles, x=x, y=y, where=where or {}, variants=variants, title=title)
+        `col` is a case key, and gives a panel for each of its values. `ax` is an axes of your own to draw on.
+
+        >>> results.plot("sizes", x="shape", y="seconds")
+        """
+        from opstudy.show import plots  # seaborn takes a second to import
+
+        chosen = self._experiment(experiment, study)
+        styles = plots.styles(self.studies[chosen.study].experiments)
+        cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
+        return plots.plot(chosen, styles, cases, names, x=x, y=y, title=title, col=col, ax=ax)
 
     def save(self, folder: str | os.PathLike) -> Path:
-        """Store each study in a folder of its name under `folder`."""
-        for study in self._studies:
-            store.write_study(Path(folder), study, self._tables)
+        """Store each study in a folder of its name under `folder`. A stored study is never overwritten.
+
+        >>> results.save("data/results/monday")
+        """
+        for study in self.studies:
+            store.write_study(Path(folder), study, self.tables)
         return Path(folder)
 
     def to_html(self, path: str | os.PathLike) -> Path:
-        """Write one page that needs no other file."""
-        from opstudy.report import pages
+        """Write one page that needs no other file.
 
-        store.write_text(Path(path), pages.results_page(self))
+        >>> results.to_html("results.html")
+        """
+        from opstudy.show import pages
+
+        files.write_text(Path(path), pages.results_page(list(self.studies.values())))
         return Path(path)
 
     def __repr__(self) -> str:
-        from opstudy.report import tabulate
-
-        return tabulate.as_text(self)
+        return tabulate.as_text(self.experiments)
 
     def _repr_html_(self) -> str:
-        from opstudy.report import pages
+        from opstudy.show import pages
 
-        return pages.notebook_view(self)
+        return pages.notebook_view(self.experiments)
 
-    # The rest is for opstudy's own modules.
-
-    @property
-    def _studies(self) -> list[str]:
-        return list(self._tables["provenance"].study.unique())
-
-    def _of_study(self, study: str) -> "Results":
-        part = Results({name: table[table.study == study] for name, table in self._tables.items()})
-        part._experiments = [experiment for experiment in self._experiments if experiment.study == study]
-        return part
-
-    def _facts(self, study: str, experiment: str = "") -> dict[str, Any]:
-        """An experiment's provenance; with no experiment, the study's own."""
-        table = self._tables["provenance"]
-        rows = table[(table.study == study) & (table.experiment == experiment)]
-        return {key: json.loads(value) for key, value in zip(rows.key, rows.value, strict=True)}
-
-    def _experiment(self, name: str) -> Experiment:
-        require_choice("experiment", name, [experiment.name for experiment in self._experiments])
-        return next(experiment for experiment in self._experiments if experiment.name == name)
-
-    @cached_property
-    def _experiments(self) -> list[Experiment]:
-        names = self._tables["provenance"][["study", "experiment"]].drop_duplicates()
-        return [self._derive(study, name) for study, name in names.itertuples(index=False) if name]
-
-    def _derive(self, study: str, name: str) -> Experiment:
-        facts = self._facts(study, name)
-        variants = [variant["name"] for variant in facts["variants"]]
-        samples, outcomes, checks = (
-            table[(table.study == study) & (table.experiment == name)]
-            for table in (self._tables["samples"], self._tables["outcomes"], self._tables["checks"])
-        )
-        times, rows = {}, []
-        for case in facts["cases"]:
-            own_samples, own_outcomes = samples[samples["case"] == case], outcomes[outcomes["case"] == case]
-            times[case] = summary.CaseTimes(own_samples, own_outcomes, variants[0])
-            for row in summary.summarise_case(times[case], own_samples, own_outcomes, variants):
-                rows.append({"study": study, "experiment": name, "case": case, **row})
-        frame = pd.DataFrame(rows, columns=None if rows else _SUMMARY_COLUMNS)
-        return Experiment(study, name, facts, times, frame, outcomes, checks)
-
-
-_SUMMARY_COLUMNS = [
-    *("study", "experiment", "case", "variant", "status", "message"),
-    *("seconds", "speedup", "speedup_low", "speedup_high", "verdict", "advice", "fallback"),
-]
+    def _experiment(self, name: str | None, study: str | None) -> Experiment:
+        if study is not None:
+            require_choice("study", study, self.studies)
+        experiments = self.experiments if study is None else self.studies[study].experiments
+        if not experiments:
+            raise UsageError("these results hold no experiment")
+        if name is None:
+            return next((each for each in experiments if each.times), experiments[0])
+        require_choice("experiment", name, dict.fromkeys(each.name for each in experiments))
+        first, *others = (each for each in experiments if each.name == name)
+        if others:
+            studies = ", ".join(each.study for each in [first, *others])
+            message = f"the studies {studies} each have an experiment {name!r}; this is {first.study}'s"
+            warnings.warn(f"{message}. Choose with study=", stacklevel=3)
+        return first
 
 
 def load(folder: str | os.PathLike) -> Results:
-    """Read a stored run, or one study of it."""
-    folders = store.study_folders(Path(folder))
+    """Read a stored run, by its name or its folder, or one study of it.
+
+    >>> opstudy.load("example").summary
+    """
+    path = Path(folder)
+    if isinstance(folder, str) and files.is_name(folder) and not store.study_folders(path):
+        path = store.locate(folder)
+    folders = store.study_folders(path)
     if not folders:
-        raise UsageError(f"{folder} holds no stored study" if Path(folder).is_dir() else f"{folder} is not a folder")
+        raise UsageError(f"{folder} holds no stored study" if path.is_dir() else f"{folder} is not a folder")
     studies = [store.read_study(study) for study in folders]
     names = [name for tables in studies for name in tables["provenance"].study.unique()]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -213,3 +214,17 @@ def load_any(folder: Path) -> Results:
 def _started(tables: store.Tables) -> str:
     provenance = tables["provenance"]
     return min(provenance.value[provenance.key == "started"], default="")
+
+
+def _chosen_variants(experiment: Experiment, variants: Sequence[str] | None) -> list[str]:
+    names = [variants] if isinstance(variants, str) else list(variants or experiment.variants)
+    for name in names:
+        require_choice("variant", name, experiment.variants)
+    return names
+
+
+def _labelled(rows: pd.DataFrame, experiment: Experiment) -> pd.DataFrame:
+    # The columns come from every case, so that they are there even when no row is selected.
+    cases = summary.with_case_columns(pd.DataFrame({"case": list(experiment.times)}, dtype=rows["case"].dtype))
+    cases.insert(1, "label", cases["case"].map(wording.case_labels(rows["case"].unique())))
+    return cases.merge(rows, on="case")

@@ -2,11 +2,7 @@
 
 import json
 import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +11,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opstudy.errors import UsageError
-from opstudy.privacy import scrub
+from opstudy.system import files
+from opstudy.system.privacy import scrub
 
 Tables = dict[str, pd.DataFrame]
 
 FORMAT_VERSION = 1
+RESULTS = Path("data/results")
+LOCK = ".lock"
 NOTEBOOK = "notebook.ipynb"
+_EXAMPLE = "example"  # the one run that is tracked
 _VERSION_KEY = b"opstudy_format"
 _FAILED_SUFFIX = ".failed"
 _LONGEST_MESSAGE = 1000
@@ -45,17 +45,18 @@ SCHEMAS = {
 }
 
 
-def is_name(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.+-]{0,99}", name))
+def folder_of(run: str) -> Path:
+    files.require_name("run", run)
+    return RESULTS.parent / run if run == _EXAMPLE else RESULTS / run
 
 
-def require_name(what: str, name: object) -> None:
-    """Runs and studies become folders, so their names must not be paths."""
-    if not is_name(name):
-        raise UsageError(
-            f"{what} name {name!r} must be a name, not a path: up to 100 letters, digits and . _ + -, "
-            "starting with a letter or digit"
-        )
+def locate(run: str) -> Path:
+    """The folder of a stored run, from its name or its path."""
+    for folder in [folder_of(run), Path(run)] if files.is_name(run) else [Path(run)] * bool(run):
+        if study_folders(folder) or failures(folder):
+            return folder
+    names = [path.name for path in [*sorted(RESULTS.glob("[!.]*")), folder_of(_EXAMPLE)] if path.is_dir()]
+    raise UsageError(f"no run is stored as {run!r}; choose from: {', '.join(names) or 'none yet'}")
 
 
 def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], provenance: Mapping[str, Any]) -> Tables:
@@ -78,16 +79,16 @@ def concatenate(parts: list[Tables]) -> Tables:
     return {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in SCHEMAS}
 
 
-def write_study(run: Path, study: str, tables: Tables, files: Mapping[str, str] | None = None) -> None:
+def write_study(run: Path, study: str, tables: Tables, texts: Mapping[str, str] | None = None) -> None:
     """Commit a study by one rename, so that it is there whole or not at all."""
     if (run / study).exists():
         raise UsageError(f"{run / study} is already stored and is never changed; use another folder or study name")
-    with staging(run) as folder:
+    with files.staging(run) as folder:
         for name, schema in SCHEMAS.items():
             rows = tables[name][tables[name].study == study]
             table = pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
             pq.write_table(table, folder / f"{name}.parquet", compression="zstd", write_page_checksum=True)
-        for name, text in (files or {}).items():
+        for name, text in (texts or {}).items():
             (folder / name).write_text(text, encoding="utf-8")
         for path in folder.iterdir():
             with path.open("rb") as file:
@@ -96,30 +97,8 @@ def write_study(run: Path, study: str, tables: Tables, files: Mapping[str, str] 
     (run / f"{study}{_FAILED_SUFFIX}").unlink(missing_ok=True)
 
 
-@contextmanager
-def staging(parent: Path) -> Iterator[Path]:
-    """A hidden folder beside its destination, since a rename cannot cross file systems."""
-    folder = parent / f".partial-{uuid.uuid4().hex[:12]}"
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def clear_staging(parent: Path) -> None:
-    for folder in parent.glob(".partial-*"):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with staging(path.parent) as folder:
-        (folder / path.name).write_text(text, encoding="utf-8")
-        (folder / path.name).replace(path)
-
-
 def mark_failed(run: Path, study: str, reason: str) -> None:
-    write_text(run / f"{study}{_FAILED_SUFFIX}", scrub(reason))
+    files.write_text(run / f"{study}{_FAILED_SUFFIX}", scrub(reason))
 
 
 def failures(run: Path) -> dict[str, str]:

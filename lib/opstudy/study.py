@@ -1,23 +1,32 @@
 """`Study`: a notebook's settings, experiments and findings, kept together until they are saved."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opstudy import devices, machine, store
-from opstudy.measure.compare import check_settings, compare, memory_budget, require_fit
+import pandas as pd
+
+from opstudy import comparison, store
+from opstudy.analysis.experiment import StudyRecord
+from opstudy.errors import require_choice
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED
-from opstudy.measure.spec import Case, Function, Op, Variant
-from opstudy.report import findings, markup
 from opstudy.results import Results
+from opstudy.show import findings, frames, markup, snippets
+from opstudy.spec import Case, Function, Op, Variant
+from opstudy.system import devices, files, machine
 
 if TYPE_CHECKING:
-    from opstudy.report.plots import Plot
+    from matplotlib.figure import Figure
+
+    from opstudy.show.figures import Captioned
 
 T = TypeVar("T")
 
 
 class Study:
-    """See docs/studies.md."""
+    """What a notebook talks to. It holds the settings that all its experiments share, and gathers their results.
+
+    >>> study = Study("gelu", run_dir, preset, device)
+    """
 
     def __init__(
         self,
@@ -32,11 +41,11 @@ class Study:
         memory_gib: float | None = None,
     ) -> None:
         threads = machine.default_threads() if threads is None else threads
-        store.require_name("study", name)
-        check_settings(preset, threads, seed)
+        files.require_name("study", name)
+        comparison.check_settings(preset, threads, seed)
         devices.require(device, hpu_mode)
         self._name, self._run_dir, self._preset = name, run_dir, preset
-        self._budget = memory_budget(preset, memory_gib)
+        self._budget = machine.memory_budget(preset, memory_gib)
         self._settings: dict[str, Any] = {"study": name, "preset": preset, "device": device, "hpu_mode": hpu_mode}
         self._settings |= {"threads": threads, "seed": seed, "memory_gib": memory_gib}
         # Keyed by name, so that running a cell again replaces what it gave before.
@@ -47,27 +56,58 @@ class Study:
 
     @property
     def results(self) -> Results:
+        """Every experiment so far.
+
+        >>> study.results.summary
+        """
         facts: dict[str, Any] = {"claims": list(self._claims.values()), "conclusion": self._conclusion}
         facts["explanatory"] = [name for name, recommends in self._recommends.items() if not recommends]
-        own = store.build_tables(self._name, "", {}, facts)
-        combined = Results(store.concatenate([*(part._tables for part in self._experiments.values()), own]))
-        combined._experiments = [part._experiments[0] for part in self._experiments.values()]
-        return combined
+        parts = self._experiments.values()
+        tables = store.concatenate([*(part.tables for part in parts), store.build_tables(self._name, "", {}, facts)])
+        record = StudyRecord(self._name, store.as_stored(facts), [part.experiments[0] for part in parts])
+        return Results(tables, {self._name: record})
+
+    @property
+    def memory_budget(self) -> float:
+        """The bytes that one worker's data may take.
+
+        >>> rows = int(study.memory_budget // bytes_per_row)
+        """
+        return self._budget
+
+    @property
+    def colors(self) -> dict[str, str]:
+        """The colour that each variant has throughout the study, for plots of your own.
+
+        >>> so.Plot(timed, x="case_n", y="seconds", color="variant").add(so.Line()).scale(color=study.colors)
+        """
+        from opstudy.show import plots  # seaborn takes a second to import
+
+        return plots.colors(self.results.experiments)
 
     def pick(self, *, smoke: T, quick: T, full: T) -> T:
-        """The value for this study's preset."""
+        """The value for this study's preset.
+
+        >>> sizes = study.pick(smoke=[64], quick=[64, 4096], full=[64, 4096, 65536])
+        """
         return {"smoke": smoke, "quick": quick, "full": full}[self._preset]
 
     def plan(self, op: Op, cases: Iterable[Case]) -> list[Case]:
-        """The distinct cases, once it is clear that the operation takes them and that they fit in memory."""
+        """The distinct cases, once it is clear that the operation takes them and that they fit in memory.
+
+        >>> cases = study.plan(ops.cummax, grid(shape=["64x64", "1024x1024"]))
+        """
         distinct = list({tuple(sorted(case.items())): case for case in cases}.values())
-        require_fit(op, distinct, self._budget)
+        comparison.require_fit(op, distinct, self._budget)
         return distinct
 
     def compare(self, experiment: str, variants: Mapping[str, Function | Variant], **options: Any) -> Results:
-        """`opstudy.compare` with the study's settings. `recommend=False` marks an experiment that only explains."""
+        """`opstudy.compare` with the study's settings. `recommend=False` marks an experiment that only explains.
+
+        >>> results = study.compare("GELU", variants, setup=setup, cases=grid(n=sizes))
+        """
         self._recommends[experiment] = options.pop("recommend", True)
-        results = compare(variants, **self._settings | options, experiment=experiment)
+        results = comparison.compare(variants, **self._settings | options, experiment=experiment)
         messages = [*results.summary.message]
         # A variant that fails is a finding. An experiment whose every input fails is a fault in the notebook.
         if messages and all(message.startswith((SETUP_FAILED, REFERENCE_FAILED)) for message in messages):
@@ -75,24 +115,61 @@ class Study:
         self._experiments[experiment] = results
         return results
 
-    def plot(self, experiment: str, **options: Any) -> "Plot":
-        """`Results.plot`, with each variant in the colour that it has throughout the study."""
+    def plot(self, experiment: str, **options: Any) -> "Figure":
+        """`Results.plot`, with each variant in the colour that it has throughout the study.
+
+        >>> study.plot("GELU", x="n")
+        """
         return self.results.plot(experiment, **options)
 
-    def contrast(self, experiment: str, variant: str, over: str, /, **case: Any) -> findings.Contrast:
-        """One variant against another in one case."""
-        return findings.contrast(self.results._experiment(experiment), variant, over, case)
+    def caption(self, figure: Any, text: str) -> "Captioned":
+        """Show a seaborn or matplotlib figure with a caption, which is also its alt text.
 
-    def source(self, *shown: Mapping[str, Variant] | Function) -> markup.Shown:
-        """Show the code of variants and functions."""
-        return findings.source(*shown)
+        >>> study.caption(so.Plot(timed, x="case_n", y="seconds").add(so.Line()), "Time grows with size.")
+        """
+        from opstudy.show import figures
+
+        return figures.captioned(figure, str(text))
+
+    def table(
+        self, frame: pd.DataFrame, caption: str = "", formats: Mapping[str, str | Callable[[float], str]] | None = None
+    ) -> markup.Shown:
+        """Show a DataFrame with units and three significant digits. Columns `x_low` and `x_high` join `x`.
+
+        A column's name gives its unit, if it ends in `seconds`, `bytes`, `bytes_per_second`, `speedup` or `share`.
+        `formats` gives other columns a format string or a function.
+
+        >>> study.table(results.against("torch")[["label", "variant", "speedup", "speedup_low", "speedup_high"]])
+        """
+        return frames.table(frame, caption, formats or {})
+
+    def contrast(self, experiment: str, variant: str, over: str, /, **case: Any) -> findings.Contrast:
+        """A sentence that compares one variant with another in one case.
+
+        >>> study.contrast("GELU", "erf", "built in", n=1000)
+        """
+        require_choice("experiment", experiment, self._experiments)
+        return findings.contrast(self._experiments[experiment].experiments[0], variant, over, case)
+
+    def source(self, *shown: Mapping[str, Variant | Function] | Variant | Function) -> markup.Shown:
+        """Show the code of functions, variants, or dicts of them.
+
+        >>> study.source(ops.cummax.reference)
+        """
+        return markup.source_code(snippets.source(*shown))
 
     def say(self, *sentences: object) -> markup.Shown:
-        """Show findings. Empty ones are left out."""
+        """Show findings. Empty ones are left out.
+
+        >>> study.say(f"{len(wrong)} variants are wrong.")
+        """
         return markup.bullets(list(dict.fromkeys(str(sentence) for sentence in sentences if sentence)))
 
     def conclude(self, sentence: object) -> None:
-        """Set the sentence that stands under the study's title in a run's summary."""
+        """Set the sentence that stands for the study in a run's summary.
+
+        >>> study.conclude(study.contrast("GELU", "erf", "built in", n=1000))
+        """
         self._conclusion = str(sentence)
 
     def claim(
@@ -104,10 +181,18 @@ class Study:
         holds: bool | None = None,
         differs: str = "",
     ) -> None:
-        """Add a row to "published against measured here"."""
+        """Add a row to "published against measured here": a speed-up and a contrast, or two texts and `holds`.
+
+        `differs` is a sentence that says why this run cannot be compared with the published one.
+
+        >>> study.claim("A blog: erf is faster", 2.0, study.contrast("GELU", "erf", "built in", n=1000))
+        """
         self._claims[claim] = findings.claim_row(claim, published, measured, holds, differs)
 
     def save(self) -> None:
-        """Store the results in `run_dir`. Without one, as in JupyterLab, nothing is stored."""
+        """Store the results in `run_dir`. Without one, nothing is stored.
+
+        >>> study.save()
+        """
         if self._run_dir:
             self.results.save(self._run_dir)

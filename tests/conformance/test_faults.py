@@ -15,10 +15,10 @@ import torch
 
 import opstudy
 from opstudy import Variant
-from opstudy.privacy import scrub
-from opstudy.processes import inherited_environment
 from opstudy.studies import conformance
 from opstudy.studies.conformance import calls
+from opstudy.system.privacy import scrub
+from opstudy.system.processes import inherited_environment
 
 SMOKE = conformance.select("smoke", huge=True)
 CASES = [case for case in SMOKE if case.name in {fault.witness for fault in faulty.FAULTS.values()}]

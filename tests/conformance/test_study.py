@@ -7,12 +7,13 @@ import pytest
 from torch import tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opstudy import machine, store
+from opstudy import store
 from opstudy.errors import UsageError
 from opstudy.results import Results
 from opstudy.studies import conformance
 from opstudy.studies.conformance import calls, references
 from opstudy.studies.conformance.cases import OUT_OF_RANGE
+from opstudy.system import machine
 
 
 def findings_of(rows, variant="eager"):

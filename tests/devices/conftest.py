@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch  # noqa: F401 - imported first, so that this process never loads the stand-in
 
-from opstudy import devices
+from opstudy.system import devices
 
 STAND_IN = Path(__file__).parent / "stand_in"
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import opstudy
-from opstudy import devices, ops
+from opstudy import ops
 from opstudy.errors import UsageError
+from opstudy.system import devices
 
 
 @pytest.mark.parametrize(("name", "parsed"), [("cpu", ("cpu", 0)), ("hpu", ("hpu", 0)), ("cuda:12", ("cuda", 12))])

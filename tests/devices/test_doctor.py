@@ -1,6 +1,8 @@
 import pytest
 
-from opstudy import cli, doctor, machine
+from opstudy import cli
+from opstudy.run import doctor
+from opstudy.system import machine
 
 
 def test_the_report_gives_the_facts_and_a_remedy_for_each_problem(gaudi, tmp_path, monkeypatch, capsys):

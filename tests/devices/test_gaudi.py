@@ -12,12 +12,13 @@ import pytest
 import torch
 
 import opstudy
-from opstudy import cli, devices, ops
+from opstudy import cli, ops
 from opstudy.errors import UsageError
 from opstudy.ops._common import compiled
-from opstudy.processes import inherited_environment
-from opstudy.report import runs
+from opstudy.run import runs
 from opstudy.studies import conformance
+from opstudy.system import devices
+from opstudy.system.processes import inherited_environment
 
 # The stand-in's simulated costs. They dwarf any real time, so the bounds below hold on a busy machine.
 WORK, COMPILING = 1e3, 1e6
@@ -179,7 +180,7 @@ def test_a_whole_study_runs_and_only_its_worker_takes_the_card(gaudi, tmp_path, 
 def test_a_card_that_stays_taken_is_explained_and_another_can_be_chosen(gaudi):
     program = """
 import torch
-from opstudy import devices
+from opstudy.system import devices
 devices._ACQUIRE_SECONDS = 0.3
 try:
     devices.open_device("hpu")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import opstudy
-from opstudy import devices
 from opstudy.errors import UsageError
+from opstudy.system import devices
 
 DEVICE = os.environ.get("DEVICE") or "cpu"
 KIND = devices.parse(DEVICE)[0]

@@ -33,7 +33,7 @@ def test_bad_settings_are_refused_before_installing(setting, message, tmp_path, 
 def test_with_the_real_library(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["report", "advi", "--preset", "smoke", "--run", "r"]) == 0
-    (experiment,) = opstudy.load("data/results/r")._experiments
+    (experiment,) = opstudy.load("data/results/r").experiments
     assert list(experiment.rows.message[1:]) == ["agrees with the baseline"] * 3
     (case,) = experiment.times
     for order in ("C", "Fortran"):
@@ -51,7 +51,7 @@ def test_studies_whose_libraries_cannot_be_installed_say_so(tmp_path, monkeypatc
     assert cli.main(["report", "advi", "zendnn", "blas", "--preset", "smoke", "--run", "r"]) == 0
     results = opstudy.load("data/results/r")
     for study in ("advi", "zendnn", "blas"):
-        claims = results._facts(study)["claims"]
+        claims = results.studies[study].facts["claims"]
         assert {claim["outcome"] for claim in claims} == {"not measured"}
         assert "could not be built" in Path(f"reports/r/{study}.html").read_text()
     assert set(results.summary.query("study == 'blas' and variant == 'torch, 1 thread'").status) == {"ok"}

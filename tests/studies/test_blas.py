@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import opstudy
-from opstudy import cli, machine, store
+from opstudy import cli, store
 from opstudy.results import Results
 from opstudy.studies.blas import findings, kernels, variants, work
+from opstudy.system import machine
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -71,7 +72,7 @@ def lopsided(made_up):
         for library, own in seconds.items()
         for setting in seconds["BLIS"]
     }
-    tables = made_up({8: timings})._tables
+    tables = made_up({8: timings}).tables
     chosen = {"OpenBLAS": "SkylakeX", "MKL": "default", "BLIS": "generic"}
     readings = [
         {"case": json.dumps({"n": 8}), "variant": name, "values": {"kernel": kernel, "note": kernel}}
@@ -112,7 +113,7 @@ def test_with_the_real_libraries(tmp_path, monkeypatch):
     assert set(results.summary.status) <= {"ok", "unsupported"}
     assert "This shell sets BLIS_ARCH_TYPE=penryn" in page
     for name in variants.GIGAFLOPS:
-        experiment = results._experiment(name)
+        experiment = results._experiment(name, None)
         assert set(experiment.rows.status) == {"ok"}
         for row in experiment.rows.itertuples():
             (reading,), (library, setting) = experiment.readings(row.case, row.variant), row.variant.split(", ")

@@ -108,7 +108,7 @@ def test_a_back_end_counts_only_if_it_rewrote_something(cpu, tmp_path, monkeypat
 
     monkeypatch.setitem(registry._BACKENDS, "zentorch", None)
     monkeypatch.setitem(registry._COMPILER_FNS, "zentorch", back_end)
-    monkeypatch.setattr("opstudy.machine.has_cpp_compiler", lambda: True)
+    monkeypatch.setattr("opstudy.system.machine.has_cpp_compiler", lambda: True)
     arguments = operations.setup("bmm", "2x3x4x5", "contiguous", "bfloat16")
     if rewrites:
         function = operations.prepare(Way("zentorch", "compile"), tmp_path, *arguments)
@@ -212,7 +212,7 @@ def concluded(whole, missing=None):
     eager = results_of([(cases[0], {"stock": 3.0, "zentorch": 2.0}), (cases[1], {"stock": 1.0, "zentorch": 1.0})])
     study = Study("zendnn")
     findings.conclude(study, eager, whole, missing or {})
-    facts = study.results._facts("zendnn")
+    facts = study.results.studies["zendnn"].facts
     return *facts["claims"], facts["conclusion"]
 
 
@@ -288,7 +288,7 @@ def test_smoke_run_with_the_real_libraries(tmp_path):
         ran = rows[ours & (rows.status != "unsupported")]
         assert set(zip(ran.case_op, ran.case_dtype, ran.status, strict=True)) == {("bmm", "float32", "ok")}
     for row in rows[rows.status == "ok"].itertuples():
-        readings = results._experiment(row.experiment).readings(row.case, row.variant)
+        readings = results._experiment(row.experiment, None).readings(row.case, row.variant)
         assert any(reading["zentorch_ops"] for reading in readings) == row.variant.startswith("zentorch")
         assert any(reading.get("kernel_calls") for reading in readings) == row.variant.startswith("opstudy")
     page = (tmp_path / "reports/r/zendnn.html").read_text()

@@ -3,7 +3,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from opstudy.report import notebooks
+from opstudy.run import notebooks
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from opstudy.measure.spec import Pool
+from opstudy.spec import Pool
 
 _SCALARS = (bool, int, float, complex, str, bytes)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opstudy.measure import arrays
-from opstudy.measure.spec import Function
+from opstudy.spec import Function
 
 RULES = ("scaled", "relative", "exact")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opstudy.measure import arrays
 from opstudy.measure.checks import Expected, on_host
-from opstudy.measure.spec import Function
+from opstudy.spec import Function
 
 
 class WithGradients(NamedTuple):

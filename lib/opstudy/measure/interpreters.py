@@ -5,11 +5,10 @@ import json
 import os
 import shutil
 import sys
-import sysconfig
 from pathlib import Path
 
-from opstudy import machine
 from opstudy.errors import UsageError
+from opstudy.system import machine, modules
 
 # What a worker imports besides NumPy. Lending these also keeps the measuring code the same on both sides.
 _LENT = ("opstudy", "cloudpickle", "psutil", "threadpoolctl", "xxhash")
@@ -38,19 +37,13 @@ def command(python: str, code: str) -> list[str]:
     for name in _LENT:
         origin = Path(importlib.import_module(name).__file__ or "")
         folders[name] = str(origin.parents[origin.stem == "__init__"])
-    guest = Path(__file__).with_name("guest.py")
-    return [python, "-P", str(guest), json.dumps(folders), code]
+    launcher = Path(__file__).with_name("external_worker.py")
+    return [python, "-P", str(launcher), json.dumps(folders), code]
 
 
 def environment() -> dict[str, str]:
     """This process's variables, and the user's own folders from its import path, but none of its libraries."""
-    standard = Path(sysconfig.get_path("stdlib"))
-    folders = [Path(entry).absolute() for entry in sys.path]
-    own = [
-        str(folder)
-        for folder in folders
-        if not folder.is_relative_to(standard) and not {"site-packages", "dist-packages"} & set(folder.parts)
-    ]
+    own = [str(folder) for entry in sys.path if not modules.is_installed(folder := Path(entry).absolute())]
     # A notebook's kernel names a matplotlib back end that only its own environment has.
     variables = {name: value for name, value in os.environ.items() if name not in ("MPLBACKEND", "PYTHONHOME")}
     return variables | {"PYTHONPATH": os.pathsep.join(own)}

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from opstudy.measure.spec import Case, Preset
+from opstudy.spec import Case, Preset
 
 Row = dict[str, Any]
 

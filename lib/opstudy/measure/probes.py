@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from opstudy import machine
-from opstudy.devices import Device
+from opstudy.system import machine
+from opstudy.system.devices import Device
 
 _TICK = 0.01  # the resolution of the system's CPU counters, in seconds
 _TOLERATED_CORES = 0.2

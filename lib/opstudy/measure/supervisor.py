@@ -13,7 +13,7 @@ from typing import IO
 
 from opstudy.measure import interpreters
 from opstudy.measure.job import Heartbeat, Job, PackedVariant, Row
-from opstudy.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
+from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
 
 # glibc moves both thresholds as a process runs, so one variant's temporary could speed up another for good.
 PINNED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -123,8 +123,8 @@ def _reports(job: Job) -> Generator[Row, None, None]:
         beat("start")
         descriptors = [file.fileno() for file in (job_file, report_file, beat_file)]
         first = job.variants[next(iter(job.todo.values()))[0]]
-        as_guest = f"from {_WORKER} import main; main()"
-        command = interpreters.command(first.python, as_guest) if first.python else module_command(_WORKER)
+        entry_point = f"from {_WORKER} import main; main()"
+        command = interpreters.command(first.python, entry_point) if first.python else module_command(_WORKER)
         command += map(str, descriptors)
         child = stack.enter_context(
             guarded(command, env=_environment(job, first), pass_fds=descriptors, stdout=log, stderr=log)

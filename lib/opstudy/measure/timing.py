@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from opstudy.measure import probes
 from opstudy.measure.job import Row
-from opstudy.measure.spec import Preset
 from opstudy.measure.trial import Call, exit_if_device_is_lost, failure
+from opstudy.spec import Preset
 
 
 @dataclass

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from opstudy.devices import Device
 from opstudy.measure import arrays, expect
 from opstudy.measure.checks import on_host
 from opstudy.measure.job import Heartbeat, Job, Row, Task
-from opstudy.measure.spec import EdgeCase, Function
+from opstudy.spec import EdgeCase, Function
+from opstudy.system.devices import Device
 
 
 class InputChanged(Exception):

@@ -12,12 +12,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from opstudy import devices, machine
 from opstudy.measure import arrays, probes
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row
-from opstudy.measure.spec import CONTROL
 from opstudy.measure.timing import Timer
 from opstudy.measure.trial import InputChanged, Trial, exit_if_device_is_lost, failure
+from opstudy.spec import CONTROL
+from opstudy.system import devices, machine
 
 _CHANGED_INPUT = {"status": "wrong", "message": "changed its input"}
 
@@ -55,7 +55,7 @@ class Worker:
 
     def _check(self, index: int, names: list[str]) -> tuple[Trial, dict[str, Row]]:
         job = self._job
-        spoilers: dict[str, Row] = {}
+        changed_input: dict[str, Row] = {}
         baseline_usable = job.baseline not in job.failed.get(index, ())
         # With no reference, a variant in a worker of its own still needs the baseline's answer.
         lacks_answer = not job.reference and job.baseline not in names and baseline_usable
@@ -67,10 +67,10 @@ class Worker:
                 trial.take_over_answer()
             try:
                 for name in borrowed + names:
-                    rows[name] = spoilers.get(name) or trial.check(name)
+                    rows[name] = changed_input.get(name) or trial.check(name)
                 return trial, {name: rows[name] for name in names}
             except InputChanged:
-                spoilers[name] = dict(_CHANGED_INPUT)
+                changed_input[name] = dict(_CHANGED_INPUT)
                 del trial
 
     def _time(self, trial: Trial, rows: dict[str, Row], shuffler: random.Random) -> tuple[list[Row], Row, int]:

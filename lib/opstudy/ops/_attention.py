@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, tensor
 
 import opstudy
-from opstudy.measure.spec import Op, Variant, grid
 from opstudy.ops import _softmax
 from opstudy.ops._common import compiled, footprint, kernel, parse_shape
+from opstudy.spec import Op, Variant, grid
 
 
 def stock_steps(scores: Tensor, mask: Tensor, scale: float) -> Tensor:

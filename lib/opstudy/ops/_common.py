@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from opstudy import devices
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure.spec import Function, Variant
+from opstudy.spec import Function, Variant
+from opstudy.system import compiling, devices
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 
@@ -52,12 +52,4 @@ def kernel(function: Function, name: str, call: str, prepare: Function | None = 
 
 
 def compiled(function: Function, paste: str) -> dict[str, Variant]:
-    def compile_for(*arguments: Any) -> Function:
-        torch.compiler.reset()  # or dynamo, after eight shapes, would silently run the function uncompiled
-        options = devices.compile_options(arguments[0].device)
-        ready = torch.compile(function, dynamic=False, fullgraph=True, **options)
-        output = ready(*arguments)  # compile now, under the longer time limit of a prepare step
-        del output
-        return ready
-
-    return {"torch.compile": Variant(prepare=compile_for, paste=paste)}
+    return {"torch.compile": compiling.compiled(function, paste=paste)}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, tensor
 
 import opstudy
-from opstudy.measure.spec import Op, Variant, grid
 from opstudy.ops._common import awkward, footprint, kernel, parse_shape, pasted_whole
+from opstudy.spec import Op, Variant, grid
 
 
 def torch_cummax(x: Tensor, dim: int, reverse: bool) -> Tensor:

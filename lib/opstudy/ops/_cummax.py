@@ -9,8 +9,8 @@ from torch import Tensor, tensor
 
 import opstudy
 from opstudy.errors import require_choice
-from opstudy.measure.spec import EdgeCase, Op, Variant, grid
 from opstudy.ops._common import FLOATS, awkward, footprint, kernel, parse_shape, pasted_whole
+from opstudy.spec import EdgeCase, Op, Variant, grid
 
 
 def torch_cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, tensor
 
 import opstudy
-from opstudy import devices
-from opstudy.measure.spec import Op, Variant, grid
 from opstudy.ops._common import footprint, kernel, parse_shape
+from opstudy.spec import Op, Variant, grid
+from opstudy.system import devices
 
 
 def torch_cummax(prices: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 
 import opstudy
 from opstudy.errors import require_whole_number
-from opstudy.measure.spec import Function, Op, Pool, Variant, grid
 from opstudy.ops._common import kernel
+from opstudy.spec import Function, Op, Pool, Variant, grid
 
 _POOL_BYTES = 2**27  # the batches of a pool together reach more rows than a cache holds
 

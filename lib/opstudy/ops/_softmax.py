@@ -7,8 +7,8 @@ from torch import Tensor, tensor
 
 import opstudy
 from opstudy.errors import require_choice
-from opstudy.measure.spec import EdgeCase, Op, Variant, grid
 from opstudy.ops._common import compiled, footprint, kernel, parse_shape
+from opstudy.spec import EdgeCase, Op, Variant, grid
 
 
 def decomposition(x: Tensor, dim: int) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from opstudy.measure.checks import Expected
-from opstudy.measure.spec import EdgeCase, Function, Op
+from opstudy.spec import EdgeCase, Function, Op
 
 
 def without_values(rule: str | Function) -> Function:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from opstudy.errors import UsageError
 from opstudy.measure.arrays import order_of
-from opstudy.report.wording import counted
+from opstudy.show.wording import counted
 from opstudy.tables import _handover, _read
 from opstudy.tables._options import Budget, Options
 from opstudy.tables._table import Table, holds_numbers, loosely, some

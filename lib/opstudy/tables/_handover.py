@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from opstudy.errors import UsageError
-from opstudy.processes import scratch_folder
+from opstudy.system.processes import scratch_folder
 
 _FOLDER = "OPSTUDY_TABLE_FOLDER"
 

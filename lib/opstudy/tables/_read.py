@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from opstudy.errors import UsageError
-from opstudy.measure.compare import memory_budget
+from opstudy.system.machine import memory_budget
 from opstudy.tables import _dates, _excel, _text, _typed
 from opstudy.tables._options import Budget, Options
 from opstudy.tables._table import Table, as_frame

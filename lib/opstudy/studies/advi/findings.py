@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from opstudy.analysis.intervals import Estimate
 from opstudy.environments import Environment
-from opstudy.measure.progress import progress
-from opstudy.measure.summary import Estimate
-from opstudy.report import markup, plots, wording
 from opstudy.results import Results
+from opstudy.show import markup, plots, wording
 from opstudy.studies.advi import model
+from opstudy.system.progress import progress
 
 _FIT = "from opstudy.studies.advi import model; model.print_posteriors(*{!r})"
 
@@ -45,7 +45,7 @@ def compare_posteriors(fits: list, truth: list[float]) -> str:
 
 
 def table(results: Results, iterations: int) -> markup.Shown:
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     rows = []
     for row in rate(iterations).added_to(experiment.rows).itertuples():
         readings = experiment.readings(row.case, row.variant)
@@ -66,7 +66,7 @@ def table(results: Results, iterations: int) -> markup.Shown:
 
 
 def cost_of_the_fix(results: Results, iterations: int) -> list[str]:
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     slow, fast = (f"C back end, {order}" for order in model.ORDERS)
     sentences = []
     for case, times in experiment.times.items():
@@ -81,7 +81,7 @@ def cost_of_the_fix(results: Results, iterations: int) -> list[str]:
 
 
 def software(results: Results) -> str:
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     versions = experiment.process(experiment.variants[-1]).get("versions", {})
     if "pymc" not in versions:
         return experiment.rows.message.iloc[-1]

@@ -6,7 +6,7 @@ import re
 from opstudy import environments
 from opstudy.environments import Environment
 from opstudy.errors import UsageError, require_whole_number
-from opstudy.measure.spec import Variant
+from opstudy.spec import Variant
 from opstudy.studies.advi import model
 
 _PASTE = {

@@ -5,9 +5,11 @@ import json
 import re
 from typing import Any
 
-from opstudy.measure.summary import Estimate
-from opstudy.report import findings, markup, plots, wording
-from opstudy.results import Experiment, Results
+from opstudy.analysis import claims
+from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.intervals import Estimate
+from opstudy.results import Results
+from opstudy.show import findings, markup, plots, wording
 from opstudy.studies.blas import kernels
 from opstudy.studies.blas.kernels import AVX2, AVX512, NO_AVX
 from opstudy.studies.blas.variants import ALL_THREADS, GIGAFLOPS, LIBRARIES, ONE_THREAD, OVERRIDES
@@ -21,7 +23,7 @@ def rate(operation: str) -> Any:
 
 def rates(results: Results) -> markup.Shown:
     """A row for each variant, and a column for each case."""
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     labels = wording.case_labels(experiment.times, brief=False)
     rows: dict[str, dict[str, str]] = {}
     for row in rate(experiment.facts["operation"]).added_to(experiment.rows).itertuples():
@@ -35,7 +37,7 @@ def rates(results: Results) -> markup.Shown:
 
 def warnings(results: Results) -> list[str]:
     """What is missing, which library took a generic kernel by itself, and what the shell had set."""
-    experiment = results._experiments[0]
+    experiment = results.experiments[0]
     case, notes = next(iter(experiment.times)), []
     for library in LIBRARIES:
         row = experiment.row(case, f"{library}, {ONE_THREAD}")
@@ -56,7 +58,7 @@ def warnings(results: Results) -> list[str]:
 
 def split(results: Results) -> markup.Shown:
     """Each library's gap to the fastest, as a product of three factors."""
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     (case,) = experiment.times
     times = experiment.times[case]
     right = set(experiment.rows.variant[experiment.rows.status == "ok"])
@@ -85,12 +87,14 @@ def split(results: Results) -> markup.Shown:
     caption = (
         f"Gap = threads × kernel × library, with 95% intervals. {best} is {experiment.note(case, ladder(best)[0])}."
     )
-    return markup.table(f"{caption} Do not rely on this: {times.doubt}." if times.doubt else caption, rows)
+    return markup.table(
+        f"{caption} Do not rely on this: {times.reason_withheld}." if times.reason_withheld else caption, rows
+    )
 
 
 def widths(results: Results) -> list[str]:
     """For each library, what each step up in width gains."""
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     (case,) = experiment.times
     sentences = []
     declined: dict[tuple[str, str, str], list[str]] = {}
@@ -116,8 +120,8 @@ def tenfold(results: Results) -> dict[str, Any]:
     gaps = _gaps(results, [("MKL", "OpenBLAS")])
     if not gaps:
         return claim | {"measured": " ".join(note for note in warnings(results) if note.startswith(LIBRARIES[:2]))}
-    judged = {findings.judge_speedup(PUBLISHED, contrast) for contrast, _ in gaps}
-    host = results._experiments[0].facts["machine"]
+    judged = {claims.judge(PUBLISHED, contrast.speedup, contrast.verdict) for contrast, _ in gaps}
+    host = results.experiments[0].facts["machine"]
     on_zen_3 = re.search(r"AMD.*family 25,", host["cpu"]) and "avx512f" not in host["cpu_flags"]
     return claim | {
         "measured": f"At most {gaps[-1][1]}. Of {len(gaps)} comparisons in {wording.listed(list(GIGAFLOPS))}, "
@@ -130,13 +134,13 @@ def tenfold(results: Results) -> dict[str, Any]:
 def gain_of_avx512(results: Results) -> dict[str, Any]:
     """The arguments of a claim, for the question that the same thread left open."""
     gains, reason = [], ""
-    for experiment in results._experiments:
+    for experiment in results.experiments:
         for case, variant in itertools.product(experiment.times, experiment.variants):
             if variant.endswith(AVX512):
                 gain = findings.contrast(experiment, variant, variant.replace(AVX512, AVX2), json.loads(case))
                 reason = reason or experiment.row(case, variant).message
                 place = f"{experiment.facts['operation']} in {variant.partition(',')[0]}"
-                gains += [f"{place} {wording.ratio(gain.speedup)}"] * (not gain.doubted)
+                gains += [f"{place} {wording.ratio(gain.speedup)}"] * (not gain.reason_withheld)
     measured = "; ".join(gains) or (reason if reason.startswith("not measured") else "no trusted comparison")
     claim = {"claim": "Hacker News: what does AVX-512 gain over AVX2?", "published": "asked, and left open"}
     return claim | {"measured": measured, "holds": bool(gains) or None, "differs": "no figure was published"}
@@ -150,7 +154,7 @@ def widest_gap(results: Results) -> str:
 def _gaps(results: Results, pairs: list[tuple[str, ...]]) -> list[tuple[findings.Contrast, str]]:
     """Each pair in each case, on equal threads, from the least. Cases in doubt count only if there are no others."""
     gaps = []
-    for experiment in (each for each in results._experiments if each.name in GIGAFLOPS):
+    for experiment in (each for each in results.experiments if each.name in GIGAFLOPS):
         labels = wording.case_labels(experiment.times, brief=False)
         for case, setting, pair in itertools.product(experiment.times, (ALL_THREADS, ONE_THREAD), pairs):
             variant, over = (f"{library}, {setting}" for library in pair)
@@ -160,7 +164,7 @@ def _gaps(results: Results, pairs: list[tuple[str, ...]]) -> list[tuple[findings
                 gaps.append(
                     (contrast, f"{wording.ratio(contrast.speedup)}: {sides}, in {experiment.name} at {labels[case]}")
                 )
-    return sorted([gap for gap in gaps if not gap[0].doubted] or gaps, key=lambda gap: gap[0].speedup.value)
+    return sorted([gap for gap in gaps if not gap[0].reason_withheld] or gaps, key=lambda gap: gap[0].speedup.value)
 
 
 def _with_kernels(experiment: Experiment, case: str, variant: str, over: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from opstudy.measure.spec import Function
+from opstudy.spec import Function
 
 NO_AVX, AVX2, AVX512 = "no AVX", "AVX2", "AVX-512"
 MKL_DEFAULT = "default"  # it names no instruction set, as on other makers' CPUs

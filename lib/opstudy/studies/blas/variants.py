@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opstudy import environments, machine
+from opstudy import environments
 from opstudy.environments import Environment
 from opstudy.errors import require_choice, require_whole_number
-from opstudy.measure.spec import Function, Op, Variant
+from opstudy.spec import Function, Op, Variant
 from opstudy.studies.blas import kernels, work
 from opstudy.studies.blas.kernels import AVX2, AVX512, NO_AVX
+from opstudy.system import machine
 
 LIBRARIES = ("OpenBLAS", "MKL", "BLIS", "torch")
 WIDTHS = (AVX2, AVX512, NO_AVX)
@@ -107,7 +108,14 @@ def _footprint(n: int, dtype: str) -> float:
     return 64 * n**2
 
 
-MATMUL = Op("matmul", {}, work.product_on_signs, work.is_the_product, work.two_matrices, [], {}, footprint=_footprint)
+MATMUL = Op(
+    "matmul",
+    reference=work.product_on_signs,
+    check=work.is_the_product,
+    setup=work.two_matrices,
+    cases=[],
+    footprint=_footprint,
+)
 MATVEC = replace(MATMUL, name="matrix-vector", reference=work.times, check="scaled", setup=work.matrix_and_vector)
 CHOLESKY = replace(
     MATMUL, name="Cholesky", reference=work.matrix_on_signs, check=work.is_the_factor, setup=work.positive_definite

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstudy import devices
-from opstudy.measure.spec import Function, Variant
+from opstudy.spec import Function, Variant
 from opstudy.studies.conformance import references as right
+from opstudy.system import devices
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:

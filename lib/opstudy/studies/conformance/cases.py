@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure.spec import EdgeCase
+from opstudy.spec import EdgeCase
 from opstudy.studies.conformance import calls, inputs
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -80,7 +80,9 @@ def select(
 
 def as_options(cases: Sequence[Case]) -> dict[str, Any]:
     """The keywords with which `compare` checks these cases and times nothing."""
-    edge_cases = {case.name: EdgeCase(case.build, case.backward, check=calls.CALLS[case.call].check) for case in cases}
+    edge_cases = {
+        case.name: EdgeCase(case.build, backward=case.backward, check=calls.CALLS[case.call].check) for case in cases
+    }
     return {"cases": [], "edge_cases": edge_cases, "reference": calls.reference, "timeout": 180}
 
 

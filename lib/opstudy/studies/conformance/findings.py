@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from opstudy.errors import require_choice
-from opstudy.report import wording
-from opstudy.report.markup import Shown, templates
 from opstudy.results import Results
+from opstudy.show import wording
+from opstudy.show.markup import Shown, templates
 from opstudy.studies.conformance import repro
 from opstudy.studies.conformance.calls import COMPILED, OPERATIONS
 from opstudy.studies.conformance.cases import DTYPES, OUT_OF_RANGE, Case
@@ -36,7 +36,7 @@ class Findings:
     """What one variant of a comparison gave on `cases`: its only one, unless another is named."""
 
     def __init__(self, results: Results, cases: Sequence[Case], hpu_mode: str = "eager", variant: str = "") -> None:
-        (experiment,) = results._experiments
+        (experiment,) = results.experiments
         self._variant = variant or experiment.variants[0]
         require_choice("variant", self._variant, experiment.variants)
         checks = results.checks

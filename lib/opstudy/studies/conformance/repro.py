@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from opstudy import devices
 from opstudy.measure.arrays import is_tensor
 from opstudy.measure.checks import _PRECISIONS
 from opstudy.studies.conformance import calls, inputs, standalone
 from opstudy.studies.conformance.cases import Case
+from opstudy.system import devices
 
 _SCRIPT = """\
 {header}

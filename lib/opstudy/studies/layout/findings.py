@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from opstudy.measure.spec import Case
-from opstudy.measure.summary import Estimate
-from opstudy.report import markup, wording
-from opstudy.results import Experiment, Results
+from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.intervals import Estimate
+from opstudy.results import Results
+from opstudy.show import markup, wording
+from opstudy.spec import Case
 
 
 def growth_of_take(gathers: Results, shortest: Case, longest: Case) -> str:
-    (experiment,) = gathers._experiments
+    (experiment,) = gathers.experiments
     first, last = (experiment.row(experiment.find(**case)[0], "take, Fortran") for case in (shortest, longest))
     if shortest == longest or {first.status, last.status} != {"ok"}:
         return ""
@@ -30,7 +31,7 @@ def growth_of_take(gathers: Results, shortest: Case, longest: Case) -> str:
 
 def break_even(gathers: Results, cases: Sequence[Case]) -> markup.Shown:
     """After how many batches converting to C order has paid, for each way to gather."""
-    (experiment,) = gathers._experiments
+    (experiment,) = gathers.experiments
     methods = [name.removesuffix(", C") for name in experiment.variants if name.endswith(", C")]
     rows = []
     for case in cases:

@@ -7,8 +7,8 @@ import numpy as np
 import threadpoolctl
 
 from opstudy.errors import require_whole_number
-from opstudy.measure.spec import Function, Pool, Variant
 from opstudy.ops._gather import fancy_index, in_both_orders, take, with_pool
+from opstudy.spec import Function, Pool, Variant
 
 _STEP = 0.5
 _PUBLISHED_VALUES = 100_000 * 50

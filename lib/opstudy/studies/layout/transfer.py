@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opstudy.measure.spec import Op, Pool, Variant, grid
 from opstudy.ops import _gather
+from opstudy.spec import Op, Pool, Variant, grid
 
 
 def gather_and_send(table: np.ndarray, rows: np.ndarray, marker: Tensor) -> Tensor:

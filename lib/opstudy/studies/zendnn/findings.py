@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opstudy.measure.summary import BAND, Estimate
-from opstudy.report import markup, wording
-from opstudy.results import Experiment, Results
+from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.intervals import BAND, Estimate
+from opstudy.results import Results
+from opstudy.show import markup, wording
 from opstudy.study import Study
 
 _STOCK, _UNFUSED, _OURS = "stock, float32", "unfused, float32", "opstudy, float32"
@@ -34,7 +35,7 @@ class Tally:
 
     @property
     def doubt(self) -> str:
-        return next(filter(None, (self.experiment.times[case].doubt for case in self.measured)), "")
+        return next(filter(None, (self.experiment.times[case].reason_withheld for case in self.measured)), "")
 
     @property
     def obstacles(self) -> str:
@@ -80,7 +81,7 @@ class Tally:
     def _clears(self, case: str) -> bool:
         times, speedup = self.experiment.times[case], self.speedup(case)
         bias = max(times.control.value, 1 / times.control.value)  # a control that leans could hide as much
-        return not times.doubt and speedup.low >= (bias if bias > BAND else 1) / BAND
+        return not times.reason_withheld and speedup.low >= (bias if bias > BAND else 1) / BAND
 
     def _at(self, case: str) -> str:
         return f"{wording.ratio(self.speedup(case))} at {label(case)}"
@@ -116,7 +117,7 @@ def machine(version: str, cpu_support: Mapping[str, bool], missing: str) -> list
 
 
 def operation_sentences(results: Results) -> list[str]:
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     sentences = []
     for variant in _zentorch_variants(experiment):
         for dtype in ("bfloat16", "float32"):
@@ -132,7 +133,7 @@ def operation_sentences(results: Results) -> list[str]:
 
 def operation_table(results: Results) -> markup.Shown:
     """A row for each input and mode, with float32 and bfloat16 side by side."""
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for case in experiment.times:
         shown, _, dtype = label(case).rpartition(" ")
@@ -148,7 +149,7 @@ def operation_table(results: Results) -> markup.Shown:
 
 
 def model_table(results: Results) -> markup.Shown:
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     rows = []
     for row in experiment.rows[experiment.rows.status != "unsupported"].itertuples():
         readings = experiment.readings(row.case, row.variant) if row.status == "ok" else []
@@ -179,7 +180,7 @@ def model_sentences(results: Results | None, missing: Mapping[str, str]) -> list
     sentences = [f"{name} is not measured: {reason}" for name, reason in missing.items()]
     if results is None:
         return sentences
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     for variant in _zentorch_variants(experiment):
         subject, finding = _against_stock(experiment, variant, list(experiment.times), variant.rpartition(" ")[2])
         sentences.append(f"zentorch over stock, {subject}: {finding}")
@@ -188,7 +189,7 @@ def model_sentences(results: Results | None, missing: Mapping[str, str]) -> list
 
 
 def softmax_table(results: Results) -> markup.Shown:
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     rows = []
     for case in _longest_cases(experiment):
         row = {"model": label(case), "softmax's share": _percent(_softmax_share(experiment, case))}
@@ -209,7 +210,7 @@ def softmax_sentence(results: Results | None) -> str:
     """Our kernel is held against whichever stock attention is the faster."""
     if results is None:
         return ""
-    (experiment,) = results._experiments
+    (experiment,) = results.experiments
     cases = _longest_cases(experiment)
     rival = _UNFUSED if experiment.mean_speedup(_UNFUSED, _STOCK, cases).value > 1 else _STOCK
     tally = Tally(experiment, _OURS, rival, cases)
@@ -234,7 +235,7 @@ def conclude(study: Study, eager: Results, models: Results | None, missing: Mapp
     """Give the study its claims and its headline."""
     tallies = {}
     if models:
-        (experiment,) = models._experiments
+        (experiment,) = models.experiments
         for variant in _zentorch_variants(experiment):
             if variant.endswith("bfloat16"):
                 tallies[_mode(variant)] = Tally(experiment, variant, _stock_twin(variant), list(experiment.times))
@@ -263,7 +264,7 @@ def conclude(study: Study, eager: Results, models: Results | None, missing: Mapp
 
 
 def _operations_headline(eager: Results) -> str:
-    (experiment,) = eager._experiments
+    (experiment,) = eager.experiments
     for dtype in ("bfloat16", "float32"):
         tallies = {
             k: Tally(experiment, "zentorch", "stock", experiment.find(op=v, dtype=dtype)) for k, v in _KINDS.items()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opstudy.errors import require_choice, require_whole_number
-from opstudy.measure.spec import Case, Function, Op
+from opstudy.spec import Case, Function, Op
 from opstudy.studies.zendnn import attention, modes, proof
 
 
@@ -222,4 +222,4 @@ def _footprint(model: str, batch: int, tokens: int) -> float:
     return batch * tokens * (24 * width + 144 * tokens)
 
 
-OP = Op("whole models", {}, reference, check, setup, cases=[], edge_cases={}, footprint=_footprint)
+OP = Op("whole models", reference=reference, check=check, setup=setup, footprint=_footprint)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opstudy import devices
-from opstudy.measure.spec import Function
+from opstudy.spec import Function
+from opstudy.system import devices
 
 MODES = ("eager", "compile", "export")
 BACK_END_FALLBACK = "its compile back end would rewrite nothing"

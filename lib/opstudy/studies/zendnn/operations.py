@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure.spec import Case, Function, Op, grid
 from opstudy.ops._common import parse_shape
+from opstudy.spec import Case, Function, Op, grid
 from opstudy.studies.zendnn import modes, proof
 
 DTYPES = ("bfloat16", "float32")
@@ -114,4 +114,4 @@ def _footprint(op: str, shape: str, **_: Any) -> float:
     return 32 * (a * (b * c + c * d + b * d) if op == "bmm" else a * b * c * (c + 4 * d))
 
 
-OP = Op("bmm and attention", {}, reference, "scaled", setup, cases=[], edge_cases={}, footprint=_footprint)
+OP = Op("bmm and attention", reference=reference, setup=setup, footprint=_footprint)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from opstudy.measure.spec import Function
+from opstudy.spec import Function
 
 _WHOLE_CALL = "opstudy: whole call"
 

@@ -12,12 +12,12 @@ import torch
 
 from opstudy import environments
 from opstudy.errors import require_choice
-from opstudy.measure.progress import progress
-from opstudy.measure.spec import Case, Function, Op, Variant
-from opstudy.privacy import scrub
-from opstudy.processes import scratch_folder
+from opstudy.spec import Case, Function, Op, Variant
 from opstudy.studies.zendnn import models, operations
 from opstudy.studies.zendnn.modes import MODES, Way
+from opstudy.system.privacy import scrub
+from opstudy.system.processes import scratch_folder
+from opstudy.system.progress import progress
 
 _TRANSFORMERS = "transformers>=5,<6"
 _ASK_ZENTORCH = """import json, zentorch

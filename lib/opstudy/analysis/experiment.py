@@ -1,0 +1,107 @@
+"""Stored tables as studies and experiments, which the rest of the library reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from opstudy.analysis import summary
+from opstudy.analysis.intervals import Estimate
+from opstudy.analysis.timings import CaseTimes, mean_speedup
+from opstudy.errors import require_choice
+
+FAULTS = ("wrong", "error", "crashed", "timeout")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What one call of `compare` found. A case is named by its JSON."""
+
+    study: str
+    name: str
+    facts: dict[str, Any]  # its provenance
+    times: dict[str, CaseTimes]  # by case
+    rows: pd.DataFrame  # its part of the summary
+    outcomes: pd.DataFrame
+    checks: pd.DataFrame
+
+    @property
+    def variants(self) -> list[str]:
+        return [variant["name"] for variant in self.facts["variants"]]
+
+    @property
+    def failed_variants(self) -> set[str]:
+        """The variants that failed on some input. One that declined an input, or was spared it, did not fail."""
+        return {name for rows in (self.rows, self.checks) for name in rows.variant[rows.status.isin(FAULTS)]}
+
+    def find(self, /, **values: Any) -> list[str]:
+        """The cases that have these values. A list stands for any of its items."""
+        cases = {name: json.loads(name) for name in self.times}
+        keys = dict.fromkeys(key for case in cases.values() for key in case)
+        for key, wanted in values.items():
+            require_choice("case key", key, keys)
+            allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
+            cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
+        return list(cases)
+
+    def row(self, case: str, variant: str) -> pd.Series:
+        require_choice("variant", variant, self.variants)
+        return self.rows[(self.rows["case"] == case) & (self.rows.variant == variant)].iloc[0]
+
+    def mean_speedup(self, variant: str, over: str, cases: Sequence[str] | None = None) -> Estimate:
+        """Over those of the cases in which both were right."""
+        chosen = self.times if cases is None else cases
+        right = [case for case in chosen if self.row(case, variant).status == self.row(case, over).status == "ok"]
+        return mean_speedup([self.times[case] for case in right], variant, over)
+
+    def process(self, variant: str) -> dict[str, Any]:
+        """What was read inside a variant's worker; empty if that died first."""
+        groups = self.outcomes.group[self.outcomes.variant == variant]
+        return self.facts["processes"].get(str(groups.iloc[0]), {}) if len(groups) else {}
+
+    def readings(self, case: str, variant: str) -> list[dict[str, Any]]:
+        """What a variant's probe returned, in each worker."""
+        return [r["values"] for r in self.facts.get("readings", []) if (r["case"], r["variant"]) == (case, variant)]
+
+    def note(self, case: str, variant: str) -> str:
+        """What a probe asks to have shown beside the figure."""
+        return " or ".join(dict.fromkeys(str(r["note"]) for r in self.readings(case, variant) if r.get("note")))
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    """What one study found."""
+
+    name: str
+    facts: dict[str, Any]  # its own provenance: parameters, claims and so on
+    experiments: list[Experiment]
+
+
+def read_studies(tables: Mapping[str, pd.DataFrame]) -> dict[str, StudyRecord]:
+    facts: dict[str, dict[str, dict[str, Any]]] = {}
+    for row in tables["provenance"].itertuples():
+        facts.setdefault(row.study, {}).setdefault(row.experiment, {})[row.key] = json.loads(row.value)
+    studies = {}
+    for study, by_experiment in facts.items():
+        own = by_experiment.pop("", {})
+        experiments = [_read_experiment(tables, study, name, found) for name, found in by_experiment.items()]
+        studies[study] = StudyRecord(study, own, experiments)
+    return studies
+
+
+def _read_experiment(tables: Mapping[str, pd.DataFrame], study: str, name: str, facts: dict[str, Any]) -> Experiment:
+    variants = [variant["name"] for variant in facts["variants"]]
+    samples, outcomes, checks = (
+        table[(table.study == study) & (table.experiment == name)]
+        for table in (tables["samples"], tables["outcomes"], tables["checks"])
+    )
+    times, rows = {}, []
+    for case in facts["cases"]:
+        own_samples, own_outcomes = samples[samples["case"] == case], outcomes[outcomes["case"] == case]
+        times[case] = CaseTimes(own_samples, own_outcomes, variants[0])
+        for row in summary.summarise_case(times[case], own_samples, own_outcomes, variants):
+            rows.append({"study": study, "experiment": name, "case": case, **row})
+    frame = pd.DataFrame(rows, columns=None if rows else summary.COLUMNS)
+    return Experiment(study, name, facts, times, frame, outcomes, checks)

@@ -1,0 +1,85 @@
+"""One case's timings: from samples to the ratio of any two variants, and its verdict."""
+
+import math
+import statistics
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from opstudy.analysis.intervals import BAND, Estimate
+from opstudy.spec import CONTROL
+
+
+class CaseTimes:
+    """One case's samples, for comparing any two of its variants."""
+
+    def __init__(self, samples: pd.DataFrame, outcomes: pd.DataFrame, baseline: str) -> None:
+        # variant -> (worker, group) -> round -> log seconds
+        self._logs: dict[str, dict[tuple[int, int], dict[int, float]]] = {}
+        kept = samples.loc[~samples.discarded.astype(bool), ["variant", "worker", "group", "round", "seconds"]]
+        for variant, worker, group, round_number, seconds in kept.itertuples(index=False):
+            self._logs.setdefault(variant, {}).setdefault((worker, group), {})[round_number] = math.log(seconds)
+        self.control = self.speedup(CONTROL, over=baseline)
+        self.reason_withheld = self._reason_withheld(outcomes)
+
+    def worker_logs(self, variant: str) -> dict[int, float]:
+        """Each worker's median log seconds."""
+        processes = self._logs.get(variant, {})
+        return {worker: statistics.median(rounds.values()) for (worker, _), rounds in processes.items()}
+
+    def seconds(self, variant: str) -> Estimate:
+        return Estimate.from_logs(list(self.worker_logs(variant).values()))
+
+    def log_ratios(self, variant: str, over: str) -> dict[int, float]:
+        """One log speed-up for each worker: within rounds where the two shared a process, else between medians."""
+        own_medians, other_medians = self.worker_logs(variant), self.worker_logs(over)
+        ratios = {}
+        for (worker, group), own in self._logs.get(variant, {}).items():
+            other = self._logs.get(over, {}).get((worker, group), {})
+            if common := own.keys() & other.keys():
+                ratios[worker] = statistics.median(other[number] - own[number] for number in common)
+            elif worker in other_medians:
+                ratios[worker] = other_medians[worker] - own_medians[worker]
+        return ratios
+
+    def speedup(self, variant: str, over: str) -> Estimate:
+        return Estimate.from_logs(list(self.log_ratios(variant, over).values()))
+
+    def verdict(self, variant: str, over: str) -> str:
+        speedup = self.speedup(variant, over)
+        return "unclear" if self.reason_withheld or self._control_could_explain(speedup) else speedup.verdict
+
+    def advice(self, speedup: Estimate) -> str:
+        """What to do about an unclear verdict."""
+        if self._control_could_explain(speedup):
+            return self._control_warning()
+        if speedup.high / speedup.low < BAND:
+            return "the difference is close to 5%, so either will do"
+        return "the interval is too wide to tell: use the full preset, or a quieter machine"
+
+    def _control_could_explain(self, speedup: Estimate) -> bool:
+        """A control that leans past the band, but not clearly, takes the verdicts that so much bias would change."""
+        bias = max(self.control.value, 1 / self.control.value)
+        leans = bias > BAND and (self.control.low > 1 or self.control.high < 1)
+        return leans and not (speedup.low > BAND * bias or speedup.high < 1 / (BAND * bias))
+
+    def _control_warning(self) -> str:
+        return f"the baseline timed against itself gave {self.control.value:.2f}×: run again on a quieter machine"
+
+    def _reason_withheld(self, outcomes: pd.DataFrame) -> str:
+        """Why no verdict on this case can be trusted; empty if there is no such reason."""
+        if outcomes.worker.nunique() == 1 and self._logs:
+            return "not evidence: one worker gives no interval; use the quick preset"
+        busy = outcomes[outcomes.busy.eq(True)]
+        # One disturbed worker widens the interval by itself. Several can agree on a false figure.
+        if busy.worker.nunique() > 1:
+            return f"other processes used {busy.other_cpu.mean():.1f} cores: stop them, or ask for fewer threads"
+        return self._control_warning() if self.control.verdict in ("faster", "slower") else ""
+
+
+def mean_speedup(cases: Iterable[CaseTimes], variant: str, over: str) -> Estimate:
+    """The geometric mean over cases. It is taken within each worker, which stays the unit of evidence."""
+    ratios = [times.log_ratios(variant, over) for times in cases]
+    workers = set.intersection(*map(set, ratios)) if ratios else set()
+    return Estimate.from_logs([np.mean([case[worker] for case in ratios]) for worker in sorted(workers)])

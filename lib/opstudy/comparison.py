@@ -1,0 +1,222 @@
+"""`compare`: refuse bad input, plan the work, and gather what the workers report."""
+
+import inspect
+import json
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from opstudy import store
+from opstudy.errors import UsageError, require_choice, require_whole_number
+from opstudy.measure import interpreters, supervisor
+from opstudy.measure.checks import RULES
+from opstudy.measure.job import Job, PackedVariant, Task
+from opstudy.measure.pickling import pack
+from opstudy.results import Results
+from opstudy.show import snippets
+from opstudy.spec import CONTROL, PRESETS, Case, EdgeCase, Function, Op, Variant
+from opstudy.system import devices, files, machine
+from opstudy.system.progress import progress
+
+
+def compare(
+    variants: Mapping[str, Function | Variant],
+    *,
+    setup: Function | None = None,
+    cases: Iterable[Case] | None = None,
+    op: Op | None = None,
+    reference: Function | None = None,
+    check: str | Function | None = None,
+    edge_cases: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    preset: str = "quick",
+    device: str = "cpu",
+    hpu_mode: str = "eager",
+    threads: int | None = None,
+    seed: int = 0,
+    timeout: float = 60,
+    memory_gib: float | None = None,
+    study: str = "comparison",
+    experiment: str | None = None,
+) -> Results:
+    """Check each variant, then time it against the first, in fresh processes. See docs/api.md."""
+    threads = machine.default_threads() if threads is None else threads
+    check_settings(preset, threads, seed)
+    files.require_name("study", study)
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if op is not None and not isinstance(op, Op):
+        raise UsageError(f"op must be one of opstudy.ops, such as opstudy.ops.safe_softmax, not {op!r}")
+    named = _named_variants(variants, op)
+    if op:
+        cases = op.cases if cases is None and setup is None else cases
+        setup, reference, check = setup or op.setup, reference or op.reference, check or op.check
+        if edge_cases is None or (edge_cases and isinstance(edge_cases, Mapping)):  # {} asks for none
+            edge_cases = {**op.edge_cases, **(op.gradient_cases if backward else {}), **(edge_cases or {})}
+    if not callable(check := check or "scaled"):
+        require_choice("check", check, RULES)
+    for name, function in {"setup": setup, "reference": reference}.items():
+        if function is not None and not callable(function):
+            raise UsageError(f"{name} must be a function, not {type(function).__name__}")
+    setup = setup or _no_arguments
+    tasks = _case_tasks([{}] if cases is None else cases, setup) + _edge_tasks(edge_cases or {}, backward and not op)
+    if not tasks:
+        raise UsageError("there is nothing to measure: cases is empty")
+    budget = machine.memory_budget(preset, memory_gib)
+    if op and setup is op.setup:
+        require_fit(op, [task.case for task in tasks if task.case is not None], budget)
+
+    job = Job(
+        variants={name: _pack_variant(name, variant) for name, variant in named.items()},
+        tasks=tasks,
+        setup=pack(setup, "setup"),
+        reference=pack(reference, "the reference") if reference else None,
+        check=pack(check, "the check"),
+        backward=backward,
+        reads_all_input=op.reads_all_input if op else True,
+        preset=PRESETS[preset],
+        device=device,
+        environment=devices.environment(device, hpu_mode),
+        threads=threads,
+        seed=seed,
+        timeout=timeout,
+        memory_budget=budget,
+    )
+    devices.require(device, hpu_mode)
+    experiment = str(experiment or (op.name if op else "comparison"))
+    started, clock = datetime.now(UTC), time.monotonic()
+    record, crowded = _run(job, experiment)
+    provenance = {
+        "operation": op.name if op else experiment,
+        "variants": [
+            {"name": name, "paste": variant.paste or snippets.paste(variant)} for name, variant in named.items()
+        ],
+        "cases": [task.name for task in tasks if not task.edge_case],
+        "has_reference": reference is not None,
+        "check": check if isinstance(check, str) else "custom",
+        "backward": backward,
+        "preset": preset,
+        "workers": job.preset.workers,
+        "device": device,
+        "threads": threads,
+        "seed": seed,
+        "timeout": timeout,
+        "memory_budget": job.memory_budget,
+        "isolated_for_thread_pools": crowded,
+        "started": started.isoformat(timespec="seconds"),
+        "elapsed_seconds": round(time.monotonic() - clock, 1),
+        "git_commit": machine.git_commit(),
+        "machine": machine.identity(),
+        "processes": record.processes,
+        "readings": record.readings,
+    }
+    rows = {"samples": record.samples, "outcomes": record.outcomes, "checks": record.checks}
+    return Results(store.build_tables(study, experiment, rows, provenance))
+
+
+def check_settings(preset: str, threads: int, seed: int) -> None:
+    require_choice("preset", preset, PRESETS)
+    require_whole_number("threads", threads, most=1024)
+    require_whole_number("seed", seed, least=0, most=2**32 - 1)
+
+
+def require_fit(op: Op, cases: Iterable[Case], budget: float) -> None:
+    for case in cases:
+        if op.footprint and (needed := op.footprint(**case)) > budget:
+            shown = ", ".join(f"{key}={value}" for key, value in case.items())
+            raise UsageError(
+                f"{op.name} at {shown} needs about {needed / 2**30:,.1f} GiB, over the memory budget of "
+                f"{budget / 2**30:.3g} GiB; choose a smaller size or raise memory_gib"
+            )
+
+
+def _run(job: Job, label: str) -> tuple[supervisor.Record, bool]:
+    with progress(label, supervisor.least_seconds(job)) as show_progress:
+        try:
+            return supervisor.run(job, show_progress), False
+        except supervisor.CrowdedError:
+            apart = {name: replace(variant, isolated=True) for name, variant in job.variants.items()}
+            return supervisor.run(replace(job, variants=apart), show_progress), True
+
+
+def _no_arguments() -> tuple:
+    return ()
+
+
+def _named_variants(variants: Mapping[str, Function | Variant], op: Op | None) -> dict[str, Variant]:
+    if not isinstance(variants, Mapping) or not (variants or op):
+        raise UsageError('variants must be a dict of names and functions, such as {"mine": my_function}')
+    named = dict(op.variants) if op else {}
+    for name, variant in variants.items():
+        if not isinstance(name, str) or not name.strip() or name == CONTROL:
+            raise UsageError(f"{name!r} cannot name a variant")
+        if not callable(variant) and not isinstance(variant, Variant):
+            raise UsageError(f"variant {name!r} must be a function or a Variant, not {type(variant).__name__}")
+        named[name] = variant if isinstance(variant, Variant) else Variant(variant)
+        _warn_if_redefined(name, named[name])
+    if not named:
+        raise UsageError('there is nothing to compare: give variants, such as {"mine": my_function}')
+    return named
+
+
+def _warn_if_redefined(name: str, variant: Variant) -> None:
+    """In a notebook, a dict of variants keeps the old function after the cell that defines it is edited and run."""
+    for function in (variant.function, variant.prepare):
+        if isinstance(function, FunctionType):
+            latest = inspect.unwrap(function.__globals__.get(function.__qualname__, function))
+            if isinstance(latest, FunctionType) and latest.__code__ != inspect.unwrap(function).__code__:
+                message = f"variant {name!r} is an earlier {function.__name__} than the one now defined"
+                warnings.warn(f"{message}. To measure the new one, build the dict of variants again", stacklevel=5)
+
+
+def _pack_variant(name: str, variant: Variant) -> PackedVariant:
+    what = f"variant {name!r}"
+    return PackedVariant(
+        function=pack(variant.function, what),
+        prepare=pack(variant.prepare, what) if variant.prepare else None,
+        memory=pack(variant.memory, what) if variant.memory else None,
+        probe=pack(variant.probe, what) if variant.probe else None,
+        needs=tuple(variant.needs),
+        devices=tuple(variant.devices),
+        isolated=variant.isolated,
+        env={key: None if value is None else str(value) for key, value in variant.env.items()},
+        python=interpreters.require(variant.python) if variant.python else "",
+    )
+
+
+def _case_tasks(cases: Iterable[Case], setup: Function) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    for given in cases:
+        if not isinstance(given, Mapping):
+            raise UsageError(f"cases must be a list of dicts, as opstudy.grid(...) gives; found {given!r}")
+        case = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
+        for key, value in case.items():
+            if not isinstance(value, bool | int | float | str | None):
+                raise UsageError(f"case value {key}={value!r} must be a number, string, boolean or None")
+        try:
+            inspect.signature(setup).bind(**case)
+        except TypeError as error:
+            raise UsageError(f"setup cannot take the case {case}: {error}") from None
+        except ValueError:  # a built-in without a signature
+            pass
+        name = json.dumps(case, ensure_ascii=False)
+        if name in tasks:
+            raise UsageError(f"the case {case} is given twice")
+        tasks[name] = Task(name, case=case)
+    return list(tasks.values())
+
+
+def _edge_tasks(edge_cases: Mapping[str, Any], backward: bool) -> list[Task]:
+    if not isinstance(edge_cases, Mapping):
+        raise UsageError('edge_cases must be a dict of names and arguments, such as {"empty": (torch.ones(0),)}')
+    tasks = []
+    for name, given in edge_cases.items():
+        edge_case = given if isinstance(given, EdgeCase) else EdgeCase(given, backward=backward)
+        tasks.append(Task(str(name), edge_case=pack(edge_case, f"edge case {name!r}")))
+    return tasks

@@ -1,1 +1,0 @@
-"""Plots, findings, notebooks and HTML. Measures nothing."""

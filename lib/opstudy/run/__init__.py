@@ -1,0 +1,1 @@
+"""The commands: execute notebooks, store and render runs, and compare them."""

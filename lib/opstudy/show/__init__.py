@@ -1,0 +1,1 @@
+"""Plots, tables, sentences and pages. It measures nothing and decides nothing."""

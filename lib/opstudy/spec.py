@@ -1,0 +1,133 @@
+"""What a comparison is made of: variants, cases, operations and presets."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+from opstudy.errors import UsageError, require_choice
+
+Function = Callable[..., Any]
+Case = dict[str, Any]
+
+CONTROL = "(control)"  # the baseline, timed a second time under another name
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A way to compute the operation, with what it needs.
+
+    >>> Variant(take, prepare=lambda table, rows: (np.ascontiguousarray(table), rows))
+    """
+
+    function: Function | None = None
+    _: KW_ONLY
+    prepare: Function | None = None  # untimed: returns new arguments, or the function to time
+    needs: Sequence[str] = ()  # modules; without one the variant is `unsupported`
+    devices: Sequence[str] = ()  # the kinds of device that it runs on; empty for all
+    memory: Callable[..., float] | None = None  # arguments -> bytes; over the budget the variant is `skipped`
+    isolated: bool = False  # run in workers of its own
+    env: Mapping[str, str | None] = field(default_factory=dict)  # variables for its workers; None clears one
+    python: str | os.PathLike | None = None  # another interpreter for its workers
+    probe: Function | None = None  # (function, *arguments) -> a dict to store; untimed, in each worker
+    paste: str = ""  # the line that a report tells readers to paste
+
+    def __post_init__(self) -> None:
+        if self.function is None and self.prepare is None:
+            raise UsageError("a Variant needs a function, or a prepare step that returns one")
+        for name in ("function", "prepare", "memory", "probe"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise UsageError(f"a Variant's {name} must be callable, not {type(value).__name__}")
+        for name in ("needs", "devices"):
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+
+
+@dataclass(frozen=True)
+class EdgeCase:
+    """An input that is checked and not timed, for when a plain tuple of arguments does not say enough.
+
+    >>> EdgeCase((torch.zeros(3),), backward=True, upstream=torch.ones(3))
+    """
+
+    arguments: tuple | Callable[[], tuple]  # or a function that builds them in the worker
+    _: KW_ONLY
+    backward: bool = False  # check the gradient too
+    upstream: Any = None  # the gradient that flows in; seeded noise by default
+    check: str | Function | None = None  # in place of the comparison's
+
+
+class Pool(tuple):
+    """An argument that takes the next of these values on each call, so that no call finds its rows in the cache.
+
+    >>> def setup(rows):
+    ...     return np.ones((rows, 50)), Pool(np.random.randint(rows, size=(64, 1000)))
+    """
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation: its rivals (the first is the baseline), its reference, its inputs and its edge cases.
+
+    >>> gelu = Op("GELU", reference=exact_gelu, setup=lambda n: (torch.randn(n),), cases=grid(n=[1000]))
+    >>> compare({"erf": by_erf, "tanh": by_tanh}, op=gelu)
+    """
+
+    name: str
+    _: KW_ONLY
+    setup: Function
+    variants: Mapping[str, Any] = field(default_factory=dict)  # functions become Variants
+    reference: Function | None = None
+    check: str | Function = "scaled"
+    cases: Sequence[Case] = ({},)
+    edge_cases: Mapping[str, tuple | EdgeCase] = field(default_factory=dict)
+    gradient_cases: Mapping[str, EdgeCase] = field(default_factory=dict)  # edge cases for backward=True
+    compiled: Mapping[str, Variant] = field(default_factory=dict)  # rivals that take seconds to build
+    footprint: Callable[..., float] | None = None  # case -> bytes that a worker needs; refuses a bad case
+    reads_all_input: bool = True  # a gather reads only as much as it writes
+
+    def __post_init__(self) -> None:
+        variants = {name: each if isinstance(each, Variant) else Variant(each) for name, each in self.variants.items()}
+        object.__setattr__(self, "variants", variants)
+
+    def only(self, *names: str) -> "Op":
+        """The operation with only these rivals, or with none.
+
+        >>> compare({"mine": my_cummax}, op=ops.cummax.only("torch.cummax"))
+        """
+        for name in names:
+            require_choice("variant", name, self.variants)
+        return replace(self, variants={name: self.variants[name] for name in names})
+
+
+@dataclass(frozen=True)
+class Preset:
+    workers: int
+    rounds: int
+    least_rounds: int  # for calls that outlast a block
+    block_seconds: float
+    retries: int  # of a case that another process disturbed
+    memory_gib: float  # for one worker's data
+
+    @property
+    def seconds(self) -> float:
+        """What a variant gets, for each case and worker."""
+        return self.rounds * self.block_seconds
+
+
+PRESETS = {
+    "smoke": Preset(workers=1, rounds=3, least_rounds=1, block_seconds=0.004, retries=0, memory_gib=2.5),
+    "quick": Preset(workers=4, rounds=22, least_rounds=3, block_seconds=0.004, retries=2, memory_gib=2.5),
+    "full": Preset(workers=10, rounds=24, least_rounds=4, block_seconds=0.005, retries=2, memory_gib=8),
+}
+
+
+def grid(**axes: Iterable[Any]) -> list[Case]:
+    """Cases for every combination of the values.
+
+    >>> grid(a=[1, 2], b=3)
+    [{'a': 1, 'b': 3}, {'a': 2, 'b': 3}]
+    """
+    lists = [[axis] if isinstance(axis, str) or not isinstance(axis, Iterable) else axis for axis in axes.values()]
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]

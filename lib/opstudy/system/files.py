@@ -1,0 +1,45 @@
+"""Files that appear whole or not at all, and names that are safe as folders."""
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from opstudy.errors import UsageError
+
+
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.+-]{0,99}", name))
+
+
+def require_name(what: str, name: object) -> None:
+    """Runs and studies become folders, so their names must not be paths."""
+    if not is_name(name):
+        raise UsageError(
+            f"{what} name {name!r} must be a name, not a path: up to 100 letters, digits and . _ + -, "
+            "starting with a letter or digit"
+        )
+
+
+@contextmanager
+def staging(parent: Path) -> Iterator[Path]:
+    """A hidden folder beside its destination, since a rename cannot cross file systems."""
+    folder = parent / f".partial-{uuid.uuid4().hex[:12]}"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_staging(parent: Path) -> None:
+    for folder in parent.glob(".partial-*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staging(path.parent) as folder:
+        (folder / path.name).write_text(text, encoding="utf-8")
+        (folder / path.name).replace(path)

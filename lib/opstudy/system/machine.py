@@ -1,0 +1,144 @@
+"""Describe the machine and its software, without saying whose it is."""
+
+import contextlib
+import importlib.metadata
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import threadpoolctl
+
+from opstudy.errors import UsageError
+from opstudy.spec import PRESETS
+
+_LIBRARIES = ("opstudy", "torch", "numpy", "numba", "pandas", "pyarrow", "habana-torch-plugin")
+_SPEED_VARIABLE = re.compile(
+    r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NUMBA|MALLOC|ONEDNN|DNNL|ZENDNNL?|ZENTORCH|PT_HPU|PYTORCH|TORCHINDUCTOR)_\w+"
+    r"|ATEN_CPU_CAPABILITY|PYTENSOR_FLAGS|NPY_DISABLE_CPU_FEATURES|NUMPY_MADVISE_HUGEPAGE|THP_MEM_ALLOC_ENABLE|GLIBC_TUNABLES"
+    r"|LD_PRELOAD|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|PT_ENABLE_INT64_SUPPORT"
+)
+_VECTOR_FLAG = re.compile(r"avx\w*|amx\w*|fma|f16c|sse4_2|asimd\w*|sve\w*|bf16|i8mm")
+
+
+def usable_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def default_threads() -> int:
+    """The physical cores that this process may use. More threads than a container's quota would be throttled."""
+    limits = [len(usable_cpus()), psutil.cpu_count(logical=False) or math.inf]
+    quota = _read("/sys/fs/cgroup/cpu.max").split()
+    if quota and quota[0].isdigit():
+        limits.append(max(1, int(quota[0]) // int(quota[1])))
+    return int(min(limits))
+
+
+def memory_bytes() -> int:
+    limit = _read("/sys/fs/cgroup/memory.max").strip()
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else sys.maxsize)
+
+
+def memory_budget(preset: str, memory_gib: float | None) -> float:
+    """The bytes that one worker's data may take."""
+    if memory_gib is None:
+        return min(PRESETS[preset].memory_gib * 2**30, 0.6 * memory_bytes())
+    most = memory_bytes() / 2**30
+    if isinstance(memory_gib, bool) or not isinstance(memory_gib, int | float) or not 0 < memory_gib <= most:
+        raise UsageError(f"memory_gib must be above 0 and at most this machine's {most:.3g}, not {memory_gib!r}")
+    return memory_gib * 2**30
+
+
+def speed_variables() -> dict[str, str]:
+    # threadpoolctl sets KMP_DUPLICATE_LIB_OK itself, on import.
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _SPEED_VARIABLE.fullmatch(name) and not name.endswith(("_DIR", "_PATH", "_TOKEN", "_KEY", "_LIB_OK"))
+    }
+
+
+def identity() -> dict[str, Any]:
+    """What must stay the same for two studies to belong to one run."""
+    cpuinfo = _read("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
+    family = re.search(r"^cpu family\s*: (\d+)\nmodel\s*: (\d+)", cpuinfo, re.MULTILINE)
+    flags = re.search(r"^(?:flags|Features)\s*: (.+)", cpuinfo, re.MULTILINE)
+    huge_pages = re.search(r"\[(\w+)\]", _read("/sys/kernel/mm/transparent_hugepage/enabled"))
+    cpu = model[1] if model else output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return {
+        "cpu": f"{cpu} (family {family[1]}, model {family[2]})" if family else cpu,
+        "cpu_flags": sorted(filter(_VECTOR_FLAG.fullmatch, flags[1].split())) if flags else [],
+        "cpus": len(usable_cpus()),
+        "memory_gib": round(memory_bytes() / 2**30),
+        "system": f"{platform.system()} {platform.machine()}",
+        "huge_pages": huge_pages[1] if huge_pages else "unknown",
+        "versions": versions,
+        "variables": speed_variables(),
+    }
+
+
+def loaded_versions(modules: Iterable[str]) -> dict[str, str]:
+    """Of the modules that this process really imported, whatever is installed."""
+    found = {
+        name: getattr(sys.modules.get(name), "__version__", None) for name in ("torch", "numpy", "numba", *modules)
+    }
+    return {"python": platform.python_version()} | {name: str(version) for name, version in found.items() if version}
+
+
+def thread_pools() -> list[dict[str, Any]]:
+    """The BLAS and OpenMP libraries loaded in this process."""
+    keys = ("user_api", "internal_api", "version", "num_threads", "threading_layer", "architecture")
+    pools = [
+        {"file": Path(pool["filepath"]).name, **{key: pool[key] for key in keys if pool.get(key)}}
+        for pool in threadpoolctl.threadpool_info()
+    ]
+    # torch links its BLAS statically, out of threadpoolctl's sight.
+    if (torch := sys.modules.get("torch")) and (blas := re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())):
+        pools.append(
+            {"file": "torch", "user_api": "blas", "internal_api": blas[1], "num_threads": torch.get_num_threads()}
+        )
+    return pools
+
+
+def pool_name(pool: Mapping[str, Any]) -> str:
+    return " ".join(str(pool[key]) for key in ("internal_api", "version", "architecture") if key in pool)
+
+
+def has_cpp_compiler() -> bool:
+    return any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"]))
+
+
+def git_commit() -> str:
+    """The commit of the checkout that opstudy runs from; empty when it is installed some other way."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return ""
+    commit = output_of("git", "-C", str(root), "rev-parse", "--short=12", "HEAD")
+    changed = output_of("git", "-C", str(root), "status", "--porcelain", "--", "lib", "notebooks")
+    return f"{commit} with changes" if changed else commit
+
+
+def output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,59 @@
+"""Child processes that cannot outlive their parent."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+# The read ends when the parent does, however it dies. A shell still acts while the child hangs holding the GIL,
+# and killing the group takes the child's own children too.
+_GUARD = 'read line; [ -z "$1" ] || rm -rf -- "$1"; kill -s KILL 0'
+
+
+@contextlib.contextmanager
+def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: Any) -> Iterator[subprocess.Popen]:
+    """Run a command, and end it and its children on leaving. If this process is killed, remove `scratch` too."""
+    guard_command = ["/bin/sh", "-c", _GUARD, "opstudy-guard", str(scratch or "")]
+    child = None
+    with subprocess.Popen(guard_command, stdin=subprocess.PIPE, process_group=0) as guard:
+        try:
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=guard.pid, **options)
+            yield child
+        finally:
+            os.killpg(guard.pid, signal.SIGKILL)
+            if child:
+                child.kill()  # in case it left the group
+                child.wait()
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder that goes even if this process is killed."""
+    with tempfile.TemporaryDirectory(prefix="opstudy-") as name, guarded(["true"], scratch=Path(name)):
+        yield Path(name)
+
+
+def module_command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def inherited_environment() -> dict[str, str]:
+    """This process's variables and import path, so that a child finds the same modules."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(entry) or str(Path.cwd()) for entry in sys.path)}
+
+
+def describe_exit(code: int, log: IO[bytes]) -> str:
+    """How a child ended, with the last of what it printed."""
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 600))
+    tail = log.read().decode(errors="replace").strip()
+    if code >= 0:
+        ending = f"exited with code {code}"
+    else:
+        ending = "was killed by " + {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
+        ending += " (out of memory?)" if -code == signal.SIGKILL else ""
+    return f"{ending}: {tail}" if tail else ending
