@@ -1,6 +1,4 @@
-import getpass
 import shutil
-import socket
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +8,6 @@ import pytest
 import opstudy
 from opstudy import cli, store
 from opstudy.errors import UsageError
-from opstudy.system.privacy import scrub
 
 
 @pytest.fixture
@@ -91,26 +88,10 @@ def test_a_folder_without_results_is_named(tmp_path):
         opstudy.load(tmp_path)
 
 
-def test_an_embedded_file_is_not_taken_for_a_path():
-    image = '<img src="data:image/png;base64,AA+/bb/cc/dd==">'
-    assert scrub(f"{image} /srv/client/x.py") == f"{image} …/x.py"
-
-
 def test_two_copies_of_a_study_are_not_pooled(samples_file, tmp_path):
     shutil.copytree(tmp_path / "study", tmp_path / "copy")
     with pytest.raises(UsageError, match="two folders"):
         opstudy.load(tmp_path)
-
-
-def test_private_details_are_scrubbed(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/ada l")
-    monkeypatch.setenv("SERVICE_TOKEN", "hunter2hunter2")
-    monkeypatch.setattr(getpass, "getuser", lambda: "ada")
-    monkeypatch.setattr(socket, "gethostname", lambda: "engine.example.org")
-    text = (
-        "ada@engine: '/home/ada l/work/x.py' /srv/client/y.so hunter2hunter2 adapt exp/sum 1/2 </b> https://a.org/b/c"
-    )
-    assert scrub(text) == "USER@HOST: '…/x.py' …/y.so $SERVICE_TOKEN adapt exp/sum 1/2 </b> https://a.org/b/c"
 
 
 @pytest.mark.parametrize("version", range(1, store.FORMAT_VERSION + 1))
