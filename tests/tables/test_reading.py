@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from opstudy.errors import UsageError
-from opstudy.tables import Options, read_table
+from opstudy.tables import Options, features, prices, read_table
 
 CLEAN = """date,Größe,count,city
 2024-01-02,1234.5,1000,Zürich
@@ -343,3 +343,13 @@ def test_a_table_over_the_budget_is_refused_before_it_is_loaded(write, tmp_path)
     for content in (gzip.compress(text[:10_000]), {"s": [["a"], *[[1]] * 1000]}):
         with pytest.raises(UsageError, match="over the memory budget"):
             read_table(write(content), memory_gib=1e-5)
+
+
+def test_the_files_for_workers_depend_only_on_the_data_and_the_options(write):
+    def files(name):
+        path = str(write("p,y\n4,0\n2,1\n3,1\n", name))
+        prepared = [features(path, "y", Options(), 2**30), prices(path, "p", "", None, Options(), 2**30)]
+        return {file.name: file.read_bytes() for each in prepared for file in each.folder.iterdir()}
+
+    assert files("one") == files("other")
+    assert sorted(files("one")) == ["labels.npy", "prices.npy", "table.npy"]

@@ -1,4 +1,4 @@
-"""Users' tables, and the real example data. Only `read_table` is public; the rest is for the built-in notebooks."""
+"""A user's file as a DataFrame or as arrays for a study, and the real example data."""
 
 # ruff: noqa: F401
 from opstudy.tables._checks import for_private_data, without_values
@@ -8,4 +8,4 @@ from opstudy.tables._options import Options
 from opstudy.tables._prices import prices
 from opstudy.tables._read import read_table
 
-__all__ = ["read_table"]
+__all__ = ["Options", "features", "oil", "prices", "rand_health", "read_table", "sp500", "standardised"]

@@ -9,11 +9,9 @@ import numpy as np
 import pandas as pd
 
 from opstudy.errors import UsageError
-from opstudy.measure.arrays import order_of
-from opstudy.show.wording import counted
 from opstudy.tables import _handover, _read
 from opstudy.tables._options import Budget, Options
-from opstudy.tables._table import Table, holds_numbers, loosely, some
+from opstudy.tables._table import Table, counted, holds_numbers, loosely, some
 
 _BYTES_PER_VALUE = 32  # a worker holds the table, two in C order, and take's own copy
 
@@ -22,7 +20,7 @@ _BYTES_PER_VALUE = 32  # a worker holds the table, two in C order, and take's ow
 class Features:
     """Only `private` holds anything of the user's. Workers load the arrays from `folder`."""
 
-    folder: str
+    folder: Path
     rows: int
     cols: int
     findings: list[str]
@@ -34,6 +32,16 @@ class Features:
 
 
 def features(path: str, target: str, options: Options, budget: float) -> Features | None:
+    """The numbers of a user's table, standardised, for workers to load. It is None if `path` is empty.
+
+    The result's `folder` holds table.npy, in float64 and Fortran order, and labels.npy if `target` names a column.
+    `findings` are sentences that are safe to share, and `private` are those that name the file and its columns.
+    `budget` is in bytes.
+
+    >>> mine = features("mine.csv", "y", Options(decimal=","), budget=2**30)
+    >>> np.load(mine.folder / "table.npy").shape == (mine.rows, mine.cols)
+    True
+    """
     if not path:
         if target:
             raise UsageError("target names a column of your table, so it needs table=FILE")
@@ -124,5 +132,6 @@ def _real_order(frame: pd.DataFrame, usable: list[int]) -> str:
         return "With one column, C and Fortran order are the same."
     # A selection of columns may be a copy in another order, so a frame of one type is asked as a whole.
     numbers = frame if frame.dtypes.nunique() == 1 else frame.iloc[:, usable]
-    order = order_of(numbers.to_numpy(None if numbers.dtypes.nunique() == 1 else float))
+    flags = numbers.to_numpy(None if numbers.dtypes.nunique() == 1 else float).flags
+    order = "C" if flags.c_contiguous else "Fortran" if flags.f_contiguous else "neither"
     return f"Read into pandas, its array is in {order} order: the variants marked {order} are what you have now."

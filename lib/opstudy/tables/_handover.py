@@ -22,10 +22,13 @@ _FOLDER = "OPSTUDY_TABLE_FOLDER"
 
 
 def once(path: Path, settings: object, prepare: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    """The facts that `prepare` returns, and the `folder` in which it left its arrays."""
+    """The facts that `prepare` returns, and the `folder` in which it left its arrays.
+
+    The facts name the file, so they are kept beside the folder: equal data then gives folders of equal content.
+    """
     state = (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns)
     folder = _shared_folder() / hashlib.sha256(ascii((state, settings)).encode()).hexdigest()[:16]
-    facts = folder / "facts.json"
+    facts = folder.with_suffix(".json")
     if not facts.exists():
         try:
             folder.mkdir(exist_ok=True)
@@ -33,7 +36,7 @@ def once(path: Path, settings: object, prepare: Callable[[Path], dict[str, Any]]
         except OSError as error:
             raise UsageError(f"its copy does not fit in {folder.parents[1]} ({error}); set TMPDIR") from None
         pa.default_memory_pool().release_unused()
-    return json.loads(facts.read_text()) | {"folder": str(folder)}
+    return json.loads(facts.read_text()) | {"folder": folder}
 
 
 def _shared_folder() -> Path:

@@ -10,7 +10,10 @@ from opstudy.errors import UsageError, require_choice, require_whole_number
 
 @dataclass(frozen=True)
 class Options:
-    """See docs/tables.md. An empty value is worked out from the file."""
+    """What settles an ambiguous file, as for `read_table`. An empty value is worked out from the file.
+
+    >>> prices("prices.csv", "close", "", None, Options(decimal=",", date_order="dmy"), budget=2**30)
+    """
 
     sheet: str = ""
     header_line: int | None = None

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from opstudy.errors import UsageError
-from opstudy.show.wording import counted
 from opstudy.tables import _dates, _handover, _read
 from opstudy.tables._options import Budget, Options
-from opstudy.tables._table import Table, holds_numbers, loosely, some
+from opstudy.tables._table import Table, counted, holds_numbers, loosely, some
 
 _BYTES_PER_PRICE = 56  # the reference and the variants' temporaries
 _NAMES_A_DATE = re.compile("(?:(?:trade|trading|unix|open)?(?:date|time|datetime|timestamp|day)|datum|fecha|year)$")
@@ -23,7 +22,7 @@ _NAMES_A_DATE = re.compile("(?:(?:trade|trading|unix|open)?(?:date|time|datetime
 class Prices:
     """Only `private` holds anything of the user's. Workers load the array from `folder`."""
 
-    folder: str
+    folder: Path
     rows: int
     findings: list[str]
     private: list[str]
@@ -32,6 +31,15 @@ class Prices:
 def prices(
     path: str, column: str, date_column: str, newest_first: bool | None, options: Options, budget: float
 ) -> Prices | None:
+    """One column of a user's prices, oldest first, for workers to load. It is None if `path` is empty.
+
+    The result's `folder` holds prices.npy, in float64, with NaN for a gap. `findings` are sentences that are safe to
+    share, and `private` are those that name the file, its columns and its dates. `budget` is in bytes.
+
+    >>> mine = prices("prices.csv", "close", "", None, Options(), budget=2**30)
+    >>> len(np.load(mine.folder / "prices.npy")) == mine.rows
+    True
+    """
     if not path:
         if column or date_column:
             raise UsageError("column and date_column name columns of your series, so they need series=FILE")

@@ -49,7 +49,9 @@ def read_table(
 ) -> pd.DataFrame:
     """Read CSV, TSV, parquet, xlsx or npy. Where the file is ambiguous, a ValueError names the option to give.
 
-    See docs/tables.md.
+    docs/tables.md describes each option.
+
+    >>> read_table("mine.csv", decimal=",", skip_lines=[2]).dtypes
     """
     options = Options(
         sheet, header_line, skip_lines, keep_totals, delimiter, decimal, encoding, date_order, missing, text_columns

@@ -78,6 +78,10 @@ def loosely(name: str) -> str:
     return re.sub(r"[\s_#]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def quoted(value: object) -> str:
     text = "" if pd.isna(value) is True else str(value)
     return repr(text if len(text) <= 60 else text[:60] + "…")
