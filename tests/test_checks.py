@@ -47,6 +47,20 @@ def test_nan_and_infinity_must_be_in_the_same_places(check, position, planted):
     assert bool(problem(output, x, check=check)) == (repr(planted) != repr(x[position].item()))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("function", [lambda x: x * 3, lambda x: x * 0.1 + 1, lambda x: (x / 7).sqrt(), torch.exp])
+def test_exact_takes_the_reference_itself_and_not_one_step_from_it(dtype, function):
+    x = (20 * torch.rand(1000, generator=torch.Generator().manual_seed(0))).to(dtype)
+    assert problem(function(x), x, function, "exact") == ""
+    assert problem(function(x.double()).to(dtype), x, function, "exact") == ""
+    assert problem(torch.nextafter(function(x), tensor(0.0, dtype=dtype)), x, function, "exact")
+
+
+def test_exact_rounds_a_reference_that_takes_only_float64():
+    x = np.float32([0.1, 0.7])
+    assert problem(x * np.float32(3), x, lambda x: x.view(np.float64) * 3, "exact") == ""
+
+
 def test_shape_dtype_and_number_of_outputs_must_match():
     x = torch.ones(2, 1)
     assert problem(torch.ones(2), x) == "shape is (2,), expected (2, 1)"

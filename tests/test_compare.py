@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,9 @@ import torch
 import opstudy
 from opstudy import Variant, compare, grid, spec
 from opstudy.errors import UsageError
-from opstudy.measure import trial
+from opstudy.measure import failures
+
+pytestmark = pytest.mark.slow
 
 
 def softmax(x):
@@ -106,6 +109,38 @@ def test_a_failed_edge_case_does_not_stop_timing(cheats):
     check = cheats.checks.set_index("variant").loc["torch.ops"]
     assert (check.status, check.input) == ("wrong", "[-inf, -inf] (float32)")
     assert len(cheats.samples.query("variant == 'torch.ops' and case_cols == 8")) > 0
+
+
+def test_a_wrong_edge_case_has_what_was_expected_and_what_came(cheats):
+    check = cheats.checks.set_index("variant").loc["zeros"]
+    assert (check.expected, check.actual) == ("[nan, nan] (float32)", "[0.0, 0.0] (float32)")
+
+
+def test_an_error_has_the_users_frames_only(cheats):
+    (text,) = set(cheats.tables["outcomes"].query("variant == 'raises'").traceback)
+    assert re.fullmatch(r"In variant, line \d+ of test_compare.py:\n    raise error", text)
+
+
+def test_a_wrong_number_of_arguments_is_never_the_expected_error():
+    edge_cases = {"lacks dim": (torch.ones(2),), "built later": lambda: (torch.ones(2),), "text": ("text", 0)}
+    edge_cases["built later"] = opstudy.EdgeCase(edge_cases["built later"])
+    variants = {"torch": lambda *given: torch.cumsum(torch.ones(1) + given[0], given[1]), "short": lambda x: x}
+
+    def reference(*given):
+        return (lambda x, dim: torch.cumsum(torch.ones(1) + x, dim))(*given)
+
+    checks = compare(variants, cases=[], reference=reference, edge_cases=edge_cases, preset="smoke").checks
+    assert list(checks.status) == ["error"] * 4 + ["ok", "error"]
+    assert "required positional argument: 'dim'" in checks.message[0]
+
+
+def test_a_private_comparison_quotes_no_value_of_a_timed_case():
+    variants = {"right": lambda x: x, "wrong": lambda x: x + 1, "raises": lambda x: {}[x.item()]}
+    edge_cases = {"public": (np.array([5.0]),)}
+    results = compare(variants, setup=lambda: np.array([4321.0]), edge_cases=edge_cases, private=True, preset="smoke")
+    assert list(results.summary.status) == ["ok", "wrong", "error"]
+    assert not any("432" in text for text in results.summary.message)
+    assert "got 6 at [0], expected 5" in results.checks.message[1]
 
 
 def test_smoke_is_not_evidence(cheats):
@@ -199,7 +234,11 @@ def test_joining_an_op_brings_its_rivals_edge_cases_and_gradients():
         "no gradient": lambda x, dim: torch.softmax(x.detach(), dim),
         "bad gradient": lambda x, dim: torch.softmax(x.detach(), dim) + (x - x.detach()),
     }
-    results = compare(mine, op=op, cases=grid(shape="4x9"), backward=True, preset="smoke")
+    edge_cases = {"mine": (torch.arange(3.0), -1)}
+    results = compare(mine, op=op, cases=grid(shape="4x9"), edge_cases=edge_cases, backward=True, preset="smoke")
+    own = results.checks.query("edge_case == 'mine'")
+    assert list(own.status) == ["ok", "ok", "unsupported", "wrong"]
+    assert own.message.iloc[3].startswith("gradient: ")
     assert list(results.summary.status) == ["ok", "ok", "unsupported", "wrong"]
     assert results.summary.message[3].startswith("gradient: ")
     failed = results.checks.query("variant in @op.variants and status != 'ok'")
@@ -209,11 +248,13 @@ def test_joining_an_op_brings_its_rivals_edge_cases_and_gradients():
 
 def test_rows_survive_a_failed_baseline_and_a_failed_setup():
     variants = {"broken": raising(KeyError("k")), "first": lambda x: x + 1, "second": lambda x: 1 + x}
-    summary = compare(variants, setup=lambda n: 1 // n, cases=grid(n=[0, 1]), preset="smoke").summary
+    results = compare(variants, setup=lambda n: 1 // n, cases=grid(n=[0, 1]), preset="smoke")
+    summary = results.summary
     assert list(summary.status) == ["error"] * 4 + ["ok"] * 2
     assert summary.message[1].startswith("setup failed: ZeroDivisionError")
     assert list(summary.message[4:]) == ["not checked: there is no reference", "agrees with first"]
     assert summary.verdict.isna().all()
+    assert results.experiments[0].unchecked_variants == {"first", "second"}
     assert (summary.seconds[4:] > 0).all()
 
 
@@ -225,9 +266,9 @@ def test_a_study_whose_reference_cannot_run_fails():
 
 def test_a_lost_device_ends_the_worker(monkeypatch, capsys):
     monkeypatch.setattr(os, "_exit", sys.exit)
-    trial.exit_if_device_is_lost(int, ValueError("harmless"))
+    failures.exit_if_device_is_lost(int, ValueError("harmless"))
     with pytest.raises(SystemExit):
-        trial.exit_if_device_is_lost(raising(RuntimeError("still broken")), RuntimeError("device-side assert"))
+        failures.exit_if_device_is_lost(raising(RuntimeError("still broken")), RuntimeError("device-side assert"))
     assert capsys.readouterr().err == "the device was lost after RuntimeError: device-side assert\n"
 
 
@@ -295,7 +336,9 @@ opstudy.compare(dict(hang=hang))
         ({"op": opstudy.ops.safe_softmax, "cases": grid(shape="100000x100000")}, "over the memory budget"),
         ({"variants": {}}, "dict of names"),
         ({"variants": {"three": 3}}, "'three' must be a function"),
-        ({"variants": {"opstudy": abs}, "op": opstudy.ops.cummax}, "another name"),
+        ({"variants": {}, "op": opstudy.ops.cummax.only()}, "nothing to compare"),
+        ({"op": opstudy.ops.cummax, "edge_cases": {"short": (torch.ones(2),)}}, "edge case 'short': missing .*'dim'"),
+        ({"reference": lambda x: x, "edge_cases": {"long": (1, 2)}}, "edge case 'long': too many"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):

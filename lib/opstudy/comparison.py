@@ -42,6 +42,7 @@ def compare(
     seed: int = 0,
     timeout: float = 60,
     memory_gib: float | None = None,
+    private: bool = False,
     study: str = "comparison",
     experiment: str | None = None,
 ) -> Results:
@@ -57,15 +58,13 @@ def compare(
     if op:
         cases = op.cases if cases is None and setup is None else cases
         setup, reference, check = setup or op.setup, reference or op.reference, check or op.check
-        if edge_cases is None or (edge_cases and isinstance(edge_cases, Mapping)):  # {} asks for none
-            edge_cases = {**op.edge_cases, **(op.gradient_cases if backward else {}), **(edge_cases or {})}
     if not callable(check := check or "scaled"):
         require_choice("check", check, RULES)
     for name, function in {"setup": setup, "reference": reference}.items():
         if function is not None and not callable(function):
             raise UsageError(f"{name} must be a function, not {type(function).__name__}")
     setup = setup or _no_arguments
-    tasks = _case_tasks([{}] if cases is None else cases, setup) + _edge_tasks(edge_cases or {}, backward and not op)
+    tasks = _case_tasks([{}] if cases is None else cases, setup) + _edge_tasks(edge_cases, op, backward, reference)
     if not tasks:
         raise UsageError("there is nothing to measure: cases is empty")
     budget = machine.memory_budget(preset, memory_gib)
@@ -87,6 +86,7 @@ def compare(
         seed=seed,
         timeout=timeout,
         memory_budget=budget,
+        private=private,
     )
     devices.require(device, hpu_mode)
     experiment = str(experiment or (op.name if op else "comparison"))
@@ -115,6 +115,7 @@ def compare(
         "machine": machine.identity(),
         "processes": record.processes,
         "readings": record.readings,
+        "modules": record.modules,
     }
     rows = {"samples": record.samples, "outcomes": record.outcomes, "checks": record.checks}
     return Results(store.build_tables(study, experiment, rows, provenance))
@@ -199,12 +200,7 @@ def _case_tasks(cases: Iterable[Case], setup: Function) -> list[Task]:
         for key, value in case.items():
             if not isinstance(value, bool | int | float | str | None):
                 raise UsageError(f"case value {key}={value!r} must be a number, string, boolean or None")
-        try:
-            inspect.signature(setup).bind(**case)
-        except TypeError as error:
-            raise UsageError(f"setup cannot take the case {case}: {error}") from None
-        except ValueError:  # a built-in without a signature
-            pass
+        _require_call(f"setup cannot take the case {case}", setup, (), case)
         name = json.dumps(case, ensure_ascii=False)
         if name in tasks:
             raise UsageError(f"the case {case} is given twice")
@@ -212,11 +208,34 @@ def _case_tasks(cases: Iterable[Case], setup: Function) -> list[Task]:
     return list(tasks.values())
 
 
-def _edge_tasks(edge_cases: Mapping[str, Any], backward: bool) -> list[Task]:
-    if not isinstance(edge_cases, Mapping):
+def _edge_tasks(
+    given: Mapping[str, Any] | None, op: Op | None, backward: bool, reference: Function | None
+) -> list[Task]:
+    if given is not None and not isinstance(given, Mapping):
         raise UsageError('edge_cases must be a dict of names and arguments, such as {"empty": (torch.ones(0),)}')
-    tasks = []
-    for name, given in edge_cases.items():
-        edge_case = given if isinstance(given, EdgeCase) else EdgeCase(given, backward=backward)
-        tasks.append(Task(str(name), edge_case=pack(edge_case, f"edge case {name!r}")))
-    return tasks
+    edge_cases: dict[str, EdgeCase] = {}
+    if op and (given is None or given):  # {} asks for none
+        # An operation says which of its own edge cases have a gradient.
+        edge_cases |= _as_edge_cases(op.edge_cases, False) | _as_edge_cases(op.gradient_cases if backward else {}, True)
+    edge_cases |= _as_edge_cases(given or {}, backward)
+    for name, edge_case in edge_cases.items():
+        if reference and not callable(arguments := edge_case.arguments):
+            arguments = arguments if type(arguments) is tuple else (arguments,)
+            _require_call(f"the reference cannot take the edge case {name!r}", reference, arguments, {})
+    return [Task(name, edge_case=pack(edge_case, f"edge case {name!r}")) for name, edge_case in edge_cases.items()]
+
+
+def _as_edge_cases(given: Mapping[str, Any], backward: bool) -> dict[str, EdgeCase]:
+    edge_cases = {str(name): each if isinstance(each, EdgeCase) else EdgeCase(each) for name, each in given.items()}
+    return {
+        name: replace(each, backward=backward) if each.backward is None else each for name, each in edge_cases.items()
+    }
+
+
+def _require_call(complaint: str, function: Function, arguments: tuple, keywords: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise UsageError(f"{complaint}: {error}") from None
+    except ValueError:  # a built-in without a signature
+        pass

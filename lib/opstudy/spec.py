@@ -53,7 +53,7 @@ class EdgeCase:
 
     arguments: tuple | Callable[[], tuple]  # or a function that builds them in the worker
     _: KW_ONLY
-    backward: bool = False  # check the gradient too
+    backward: bool | None = None  # whether to check the gradient too; by default, as the comparison does
     upstream: Any = None  # the gradient that flows in; seeded noise by default
     check: str | Function | None = None  # in place of the comparison's
 

@@ -35,14 +35,16 @@ def _schema(text: str, whole: str = "", real: str = "", flag: str = "") -> pa.Sc
 SCHEMAS = {
     "samples": _schema("case variant", "worker group round calls", "seconds page_faults", "discarded"),
     "outcomes": _schema(
-        "case variant status message checked_against fallback",
+        "case variant status message checked_against fallback traceback",
         "worker group",
         "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads",
         "busy",
     ),
-    "checks": _schema("edge_case variant status message input checked_against fallback"),
+    "checks": _schema("edge_case variant status message input checked_against fallback traceback expected actual"),
     "provenance": _schema("key value"),
 }
+_ADDED_COLUMNS = {"traceback", "expected", "actual"}  # older runs lack these, and read as if they were blank
+_BLANKS = {pa.string(): "", pa.bool_(): False}
 
 
 def folder_of(run: str) -> Path:
@@ -64,11 +66,11 @@ def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], pr
     facts = [{"key": key, "value": json.dumps(value)} for key, value in as_stored(provenance).items()]
     tables = {}
     for name, schema in SCHEMAS.items():
-        blank: dict[str, Any] = {field.name: {pa.string(): "", pa.bool_(): False}.get(field.type) for field in schema}
+        blank: dict[str, Any] = {field.name: _BLANKS.get(field.type) for field in schema}
         blank |= {"study": study, "experiment": experiment}
         filled = [blank | row for row in (facts if name == "provenance" else rows.get(name, []))]
         for row in filled:
-            for column in {"message", "input"} & row.keys():
+            for column in {"message", "input", "traceback", "expected", "actual"} & row.keys():
                 row[column] = scrub(row[column].encode(errors="replace").decode())[:_LONGEST_MESSAGE]
         tables[name] = pa.Table.from_pylist(filled, schema).to_pandas()
     return tables
@@ -133,8 +135,11 @@ def _read_table(path: Path, schema: pa.Schema) -> pd.DataFrame:
         raise UsageError(f"{path} has no opstudy format version: it is damaged, or another program wrote it")
     if int(version) > FORMAT_VERSION:
         raise UsageError(f"{path} has format {int(version)} and this opstudy reads up to {FORMAT_VERSION}: upgrade it")
-    if missing := [name for name in schema.names if name not in table.column_names]:
+    absent = [field for field in schema if field.name not in table.column_names]
+    if missing := [field.name for field in absent if field.name not in _ADDED_COLUMNS]:
         raise UsageError(f"{path} is damaged: it lacks the columns {', '.join(missing)}")
+    for field in absent:
+        table = table.append_column(field, pa.array([_BLANKS.get(field.type)] * len(table), field.type))
     return table.to_pandas()
 
 

@@ -36,6 +36,12 @@ class Experiment:
         """The variants that failed on some input. One that declined an input, or was spared it, did not fail."""
         return {name for rows in (self.rows, self.checks) for name in rows.variant[rows.status.isin(FAULTS)]}
 
+    @property
+    def unchecked_variants(self) -> set[str]:
+        """The variants that were timed in a case with neither a reference nor a working baseline to check them."""
+        timed = self.rows[self.rows.status == "ok"]
+        return set(timed.variant[~timed.checked_against.isin(["reference", self.variants[0]])])
+
     def find(self, /, **values: Any) -> list[str]:
         """The cases that have these values. A list stands for any of its items."""
         cases = {name: json.loads(name) for name in self.times}

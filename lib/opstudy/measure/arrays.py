@@ -58,8 +58,12 @@ def is_floating(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat", "complex"))
 
 
+@np.errstate(over="ignore")
 def cast(leaf: Any, dtype: str) -> Any:
-    return leaf.to(getattr(sys.modules["torch"], dtype)) if is_tensor(leaf) else leaf.astype(dtype, copy=False)
+    if not is_tensor(leaf) and hasattr(np, dtype):
+        return leaf.astype(dtype, copy=False)
+    torch = sys.modules["torch"]
+    return torch.as_tensor(leaf).to(getattr(torch, dtype))
 
 
 def to_numpy(leaf: Any) -> np.ndarray:

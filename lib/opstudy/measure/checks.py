@@ -35,8 +35,19 @@ class Expected:
     def __init__(self, output: Any, check: str | Function, dtypes: list[str] | None = None) -> None:
         self._check = check
         self._output = output
-        self._values = [arrays.to_numpy(leaf) for leaf in arrays.leaves(output)]
         self._dtypes = dtypes or [arrays.dtype_name(leaf) for leaf in arrays.leaves(output)]
+        # With no tolerance to absorb it, the rounding to the output's type must be done here.
+        self._values = [arrays.to_numpy(leaf) for leaf in arrays.leaves(self.rounded if check == "exact" else output)]
+
+    @property
+    def rounded(self) -> Any:
+        dtypes = iter(self._dtypes)
+
+        def round_leaf(leaf: Any) -> Any:
+            dtype = next(dtypes)
+            return arrays.cast(leaf, dtype) if dtype != arrays.dtype_name(leaf) else leaf
+
+        return arrays.map_leaves(round_leaf, self._output)
 
     def mismatch(self, output: Any) -> str:
         """Why an output is wrong; empty if it is right."""
@@ -53,14 +64,8 @@ class Expected:
         return ""
 
     def _ask(self, check: Function, output: Any) -> str:
-        dtypes = iter(self._dtypes)
-
-        def rounded(leaf: Any) -> Any:
-            dtype = next(dtypes)
-            return arrays.cast(leaf, dtype) if dtype != arrays.dtype_name(leaf) else leaf
-
         try:
-            answer = check(on_host(output), arrays.map_leaves(rounded, self._output))
+            answer = check(on_host(output), self.rounded)
         except AssertionError as error:
             return str(error).strip() or "the check failed"
         return "" if answer is None or bool(answer) else "the check returned False"

@@ -1,8 +1,10 @@
 """Compute what a variant should return, gradients included."""
 
 import copy
+import functools
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +27,23 @@ class Answer:
     output: Expected | None = None
     gradients: Expected | None = None
     raises: type[BaseException] | None = None
+    alternative: Callable[[], "Answer | None"] | None = None  # a second answer that is also right
 
     def mismatch(self, result: Any) -> str:
+        problem = self._own_mismatch(result)
+        if problem and self.alternative and (other := self.alternative()) and not other.mismatch(result):
+            return ""
+        return problem
+
+    def side_by_side(self, result: Any) -> dict[str, str]:
+        """What was expected and what came, as text. The gradients are shown if the output was right."""
+        expected, actual = self.output, result.output if isinstance(result, WithGradients) else result
+        if expected and self.gradients and not expected.mismatch(actual):
+            expected, actual = self.gradients, result.gradients
+        shown = arrays.describe((expected.rounded,)) if expected else getattr(self.raises, "__name__", "")
+        return {"expected": shown, "actual": arrays.describe((actual,))}
+
+    def _own_mismatch(self, result: Any) -> str:
         if self.raises:
             return f"returned a result, expected {self.raises.__name__}"
         assert self.output
@@ -54,13 +71,22 @@ def from_reference(reference: Function, arguments: tuple, check: str | Function)
             return dtype if "float64" in given else "complex64"
         return {"complex64": "float32", "complex128": "float64"}.get(given[0], given[0])
 
-    if not isinstance(result, WithGradients):
-        return Answer("reference", Expected(result, check, [due(leaf) for leaf in arrays.leaves(native)]))
-    return Answer(
-        "reference",
-        Expected(result.output, check, [due(leaf) for leaf in arrays.leaves(native.output)]),
-        Expected(result.gradients, _gradient_check(check), [due(leaf) for leaf in native.gradients]),
-    )
+    @functools.cache
+    def unwidened() -> Answer | None:
+        """x * 0.1 rounds 0.1 first, so no float32 result can equal the float64 one exactly."""
+        try:
+            answer = from_variant("reference", reference(*arguments), check)
+        except Exception:  # a reference need not take anything but float64
+            return None
+        return replace(answer, gradients=gradients)
+
+    alternative = unwidened if check == "exact" and set(given) - {"float64", "complex128"} else None
+    output, native_output, gradients = result, native, None
+    if isinstance(result, WithGradients):
+        output, native_output = result.output, native.output
+        gradients = Expected(result.gradients, _gradient_check(check), [due(leaf) for leaf in native.gradients])
+    expected = Expected(output, check, [due(leaf) for leaf in arrays.leaves(native_output)])
+    return Answer("reference", expected, gradients, alternative=alternative)
 
 
 def from_variant(name: str, result: Any, check: str | Function) -> Answer:

@@ -5,7 +5,7 @@ import functools
 import io
 import pkgutil
 import sys
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -41,6 +41,9 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if kind is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
             return _strided_array, (value.copy(), value.strides)
+        if kind is CodeType:
+            _, fields = self.dispatch_table[CodeType](value)
+            return _code_in_file, (fields, value.co_filename)
         if isinstance(value, FunctionType | type):
             self._send_by_value_if_needed(value.__module__)
         return super().reducer_override(value)
@@ -61,6 +64,11 @@ def _importable(module: str, _search_path: tuple[str, ...]) -> bool:
     """Whether a new process would find a module. pytest, for one, loads some straight from their files."""
     package = module.partition(".")[0]
     return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _code_in_file(fields: tuple, file: str) -> CodeType:
+    """cloudpickle drops the name of a function's file, which a traceback needs."""
+    return CodeType(*fields).replace(co_filename=file)
 
 
 def _strided_array(values: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Run a job's workers one after another, and carry on when one of them dies."""
 
 import json
+import linecache
 import os
 import pickle
 import random
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import IO
 
 from opstudy.measure import interpreters
@@ -19,6 +21,7 @@ from opstudy.system.processes import describe_exit, guarded, inherited_environme
 PINNED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 # Numba is among them because its first parallel call sets torch's count to its own.
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMBA")
+_MOST_FRAMES = 5
 _POLL_SECONDS = 0.1
 _START_SECONDS = 300.0
 _WORKER = "opstudy.measure.worker"
@@ -38,11 +41,20 @@ class Record:
     processes: dict[int, Row] = field(default_factory=dict)
     readings: list[Row] = field(default_factory=list)
     failed: dict[int, set[str]] = field(default_factory=dict)
+    modules: dict[str, str] = field(default_factory=dict)  # the user's own that the workers imported, with digests
+    modules_complete: bool = True  # a worker that died, or an import that failed, may have needed more
 
     def add(self, job: Job, group: int, report: Row) -> None:
         task = job.tasks[report["task"]]
         place = {"case": task.name, "worker": job.worker, "group": group}
+        self.modules |= report.get("modules", {})
         for variant, row in report["rows"].items():
+            if report.get("unfinished") or row.get("import_failed"):
+                self.modules_complete = False
+            if row.get("frames"):
+                row["traceback"] = _traceback(row["frames"])
+            if job.private and not task.edge_case and row["status"] in ("error", "crashed"):
+                row["message"] = f"{row.get('error_type', 'its worker ended')}; the details are private"
             if "reading" in row:
                 self.readings.append({**place, "variant": variant, "values": row.pop("reading")})
             if task.edge_case:
@@ -54,6 +66,14 @@ class Record:
         self.samples += [place | sample for sample in report.get("samples", [])]
         if "process" in report:
             self.processes[group] = report["process"]
+
+
+def _traceback(frames: list[tuple[str, int, str]]) -> str:
+    lines = []
+    for file, number, function in frames[-_MOST_FRAMES:]:
+        place = "a cell" if "ipykernel" in file else Path(file).name
+        lines += [f"In {function}, line {number} of {place}:", f"    {linecache.getline(file, number).strip()}"]
+    return "\n".join(line for line in lines if line.strip())
 
 
 def least_seconds(job: Job) -> float:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from opstudy.measure import probes
+from opstudy.measure.failures import exit_if_device_is_lost, failure
 from opstudy.measure.job import Row
-from opstudy.measure.trial import Call, exit_if_device_is_lost, failure
+from opstudy.measure.trial import Call
 from opstudy.spec import Preset
 
 

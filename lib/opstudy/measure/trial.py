@@ -2,12 +2,10 @@
 
 import contextlib
 import importlib
-import os
 import pickle
 import random
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ import xxhash
 
 from opstudy.measure import arrays, expect
 from opstudy.measure.checks import on_host
+from opstudy.measure.failures import OverBudgetError, exit_if_device_is_lost, failure, is_wrong_argument_count
 from opstudy.measure.job import Heartbeat, Job, Row, Task
 from opstudy.spec import EdgeCase, Function
 from opstudy.system.devices import Device
@@ -24,10 +23,6 @@ from opstudy.system.devices import Device
 
 class InputChanged(Exception):
     """A variant wrote to inputs that the others share, so they must be built again."""
-
-
-class _OverBudgetError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -44,30 +39,13 @@ class _Prepared:
     seconds: float | None = None
 
 
-def failure(error: BaseException, context: str = "") -> Row:
-    if isinstance(error, _OverBudgetError):
-        return {"status": "skipped", "message": str(error)}
-    if isinstance(error, NotImplementedError):
-        return {"status": "unsupported", "message": str(error) or "NotImplementedError"}
-    return {"status": "error", "message": f"{context}{type(error).__name__}: {error}"}
-
-
-def exit_if_device_is_lost(synchronize: Callable[[], object], error: BaseException) -> None:
-    """After some errors, such as CUDA's device-side assert, all later work fails too. Only a new process helps."""
-    try:
-        synchronize()
-    except Exception:
-        print(f"the device was lost after {type(error).__name__}: {error}"[:500], file=sys.stderr, flush=True)
-        os._exit(1)
-
-
 class Trial:
     """Variants share one set of inputs: no copy can lose their strides, and none gets a luckier address."""
 
     def __init__(self, job: Job, task: Task, device: Device, beat: Heartbeat) -> None:
         self._job, self._device, self._beat = job, device, beat
         self._edge: EdgeCase | None = pickle.loads(task.edge_case) if task.edge_case else None
-        self._backward = self._edge.backward if self._edge else job.backward
+        self._backward = bool(self._edge.backward) if self._edge else job.backward
         self._check = (self._edge and self._edge.check) or pickle.loads(job.check)
         self.calls: dict[str, Call] = {}
         self.output_bytes = 0
@@ -146,7 +124,10 @@ class Trial:
         problem = self._misplaced(result) or self.answer.mismatch(result)
         if problem:
             against = "" if source == "reference" else f"disagrees with {source}: "
-            return {"status": "wrong", "message": against + problem, "checked_against": source}
+            if self._job.private and not self._edge:
+                problem = "its result differs; the values are private"
+            row = {"status": "wrong", "message": against + problem, "checked_against": source}
+            return row | self.answer.side_by_side(result) if self._edge else row
         self.output_bytes = arrays.byte_count(result)
         if source == "reference":
             message = "matches the reference"
@@ -174,7 +155,7 @@ class Trial:
             estimate = pickle.loads(variant.memory)(*arrays.argument_sets(self.arguments)[0])
             if estimate > self._job.memory_budget:
                 budget = self._job.memory_budget / 2**30
-                raise _OverBudgetError(f"needs about {estimate / 2**30:,.1f} GiB; the budget is {budget:.3g} GiB")
+                raise OverBudgetError(f"needs about {estimate / 2**30:,.1f} GiB; the budget is {budget:.3g} GiB")
         if variant.prepare and variant.prepare not in self._prepared:
             prepare = pickle.loads(variant.prepare)
             self._seed()
@@ -201,7 +182,7 @@ class Trial:
             arguments = arrays.argument_sets(self.host_arguments)[0]
             answer = expect.from_reference(self._wrap(pickle.loads(packed)), arguments, self._check)
         except (IndexError, ValueError, TypeError) as error:
-            if not self._edge:
+            if not self._edge or is_wrong_argument_count(error):
                 raise
             answer = expect.Answer("reference", raises=type(error))
         if arrays.fingerprint(self.host_arguments) != before:
@@ -210,7 +191,7 @@ class Trial:
 
     def _judge_exception(self, name: str, error: BaseException) -> Row:
         expected = self.answer and self.answer.raises
-        if expected and name in self.calls and isinstance(error, expected):
+        if expected and name in self.calls and isinstance(error, expected) and not is_wrong_argument_count(error):
             return {"status": "ok", "message": f"raises {expected.__name__}", "checked_against": "reference"}
         return failure(error, f"expected {expected.__name__}, got " if expected else "")
 

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from opstudy.measure import arrays, probes
+from opstudy.measure.failures import exit_if_device_is_lost, failure
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row
 from opstudy.measure.timing import Timer
-from opstudy.measure.trial import InputChanged, Trial, exit_if_device_is_lost, failure
+from opstudy.measure.trial import InputChanged, Trial
 from opstudy.spec import CONTROL
-from opstudy.system import devices, machine
+from opstudy.system import devices, machine, modules
 
 _CHANGED_INPUT = {"status": "wrong", "message": "changed its input"}
 
@@ -164,11 +165,13 @@ def main() -> None:
         device = _start(job)
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")
-    worker = Worker(job, device, beat)
+    worker, modules_seen = Worker(job, device, beat), 0
     with os.fdopen(report_descriptor, "w") as reports:
         for index in job.todo:
             report = {"task": index, **worker.run(index)}
             beat("report")
+            if job.worker == 0 and len(sys.modules) != modules_seen:
+                report["modules"], modules_seen = modules.loaded(), len(sys.modules)
             if job.worker == 0 and index == list(job.todo)[-1]:
                 report["process"] = {
                     "thread_pools": machine.thread_pools(),
