@@ -1,12 +1,13 @@
 """A figure as a notebook stores it, and a stored image as a page shows it. Importing this loads no plotting library."""
 
 import base64
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
+
+from opstudy.system.privacy import scrub
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,6 +21,8 @@ Bundle = tuple[dict[str, Any], dict[str, Any]]
 
 @dataclass(frozen=True, repr=False)
 class Captioned:
+    """A figure that shows itself in a notebook, above its caption."""
+
     figure: "Figure"
     caption: str
 
@@ -30,21 +33,28 @@ class Captioned:
         return bundle(self.figure, self.caption)
 
 
-def captioned(drawing: Any, caption: str) -> Captioned:
-    """`drawing` is a seaborn Plot or grid, or a matplotlib figure or axes."""
-    from matplotlib.figure import Figure
+def captioned(drawn: Any, caption: str) -> Captioned:
+    """Give a seaborn Plot or grid, or a matplotlib figure or axes, the house style and a caption."""
+    from opstudy.show import drawing
 
-    if hasattr(drawing, "on"):
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        drawing.on(figure).plot()
-        return Captioned(figure, caption)
-    return Captioned(drawing.figure, caption)
+    return Captioned(drawing.house_figure(drawn), caption)
 
 
 def bundle(figure: "Figure", caption: str = "") -> Bundle:
-    """The data and the metadata of a notebook output that shows the figure."""
-    alt = getattr(figure, "alt", "") or caption
-    return {SVG: svg(figure), "text/plain": alt}, {SVG: {"alt": alt, "caption": caption}}
+    """The data and the metadata of a notebook output that shows the figure. The metadata holds a phone's version."""
+    from opstudy.show import drawing
+
+    about = {"alt": scrub(getattr(figure, "alt", "") or caption), "caption": scrub(caption)}
+    return output_data(drawing.svg(figure), about), {SVG: about | {"narrow": drawing.svg(figure, narrow=True)}}
+
+
+def output_data(svg: str, about: Mapping[str, str]) -> dict[str, str]:
+    """JupyterLab shows no metadata, so a caption needs HTML."""
+    data = {SVG: svg, "text/plain": about["alt"]}
+    if about.get("caption"):
+        layout = Markup('<figure style="margin: 0; max-width: 720px">{}<figcaption>{}</figcaption></figure>')
+        data["text/html"] = str(layout.format(picture(data, {SVG: {"alt": about["alt"]}}), about["caption"]))
+    return data
 
 
 def picture(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Markup:
@@ -64,13 +74,3 @@ def _data_uri(kind: str, content: str | list[str]) -> str:
     text = "".join(content)  # a notebook's file holds it as a list of lines
     encoded = base64.b64encode(text.encode()).decode() if kind == SVG else "".join(text.split())
     return f"data:{kind};base64,{encoded}"
-
-
-def svg(figure: "Figure") -> str:
-    import matplotlib as mpl
-
-    text = io.StringIO()
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opstudy"}):
-        metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        figure.savefig(text, format="svg", metadata=metadata, bbox_inches="tight")
-    return text.getvalue()

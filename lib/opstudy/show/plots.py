@@ -1,6 +1,5 @@
-"""Plots of one experiment. They are drawn without pyplot, so they leave the user's own figures and style alone."""
+"""The plot of one experiment. Seaborn draws the library's intervals, and never estimates its own."""
 
-import io
 import json
 import math
 import textwrap
@@ -8,31 +7,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib as mpl
+import numpy as np
 import pandas as pd
+import seaborn.objects as so
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
 
+from opstudy.analysis import pairs
 from opstudy.analysis.experiment import Experiment
 from opstudy.errors import UsageError, require_choice
-from opstudy.show import wording
+from opstudy.show import drawing, figures, layout, plot_text, theme, wording
 from opstudy.show.recommend import is_ours
+from opstudy.show.theme import PALETTE
 
 Styles = dict[str, dict[str, Any]]
 
-# Okabe and Ito's colour-blind-safe palette, with two of Paul Tol's in place of its faint yellow.
-OURS = "#D55E00"
-PALETTE = ["#000000", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#332288", "#999933", "#882255"]
-_MARKERS = "os^Dv<>pX"
-_WIDTH = 7.0
-_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}  # keeps grid lines out of text
-_UNSOUND = " ✗"
-_QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "speedup": ("speed-up", lambda value: f"{wording.number(value)}×"),
-    "seconds": ("time of one call", wording.seconds),
-    "peak_bytes": ("peak memory of one call", wording.size),
+_COPY = "(plain copy)"
+_COPY_STYLE = {"color": "#888888", "marker": MarkerStyle("d"), "linestyle": ":"}
+_MOST_ROWS, _MOST_PANELS = 90, 9
+
+
+@dataclass(frozen=True)
+class _Quantity:
+    name: str
+    show: Callable[[float], str]
+    higher_is_better: bool
+
+
+_QUANTITIES = {
+    "speedup": _Quantity("speed-up", lambda value: f"{wording.number(value)}×", True),
+    "seconds": _Quantity("time of one call", wording.seconds, False),
+    "peak_bytes": _Quantity("peak memory of one call", wording.peak, False),
+    "bytes_per_second": _Quantity("throughput", wording.rate, True),
 }
 
 
@@ -43,55 +51,44 @@ class Rate:
     unit: str
     work: Callable[..., float]  # case -> the work of one call
 
-    def added_to(self, rows: pd.DataFrame) -> pd.DataFrame:
-        work = pd.Series([self.work(**json.loads(case)) for case in rows["case"]], rows.index, float)
-        return rows.assign(
-            rate=work / rows.seconds, rate_low=work / rows.seconds_high, rate_high=work / rows.seconds_low
-        )
-
 
 class Plot(Figure):
-    """A figure that shows itself in a notebook, with alt text."""
+    """A figure that shows itself in a notebook, with alt text. Pyplot does not know of it."""
 
     alt = ""
 
     def svg(self) -> str:
-        text = io.StringIO()
-        with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opstudy"}):
-            self.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-        return text.getvalue()
+        return drawing.svg(self)
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict, dict]:
-        return {"image/svg+xml": self.svg(), "text/plain": self.alt}, {"image/svg+xml": {"alt": self.alt}}
+    def _repr_mimebundle_(self, **_: Any) -> figures.Bundle:
+        return figures.bundle(self)
 
 
 def canvas(title: str, alt: str, height: float = 4.2) -> tuple[Plot, Axes]:
-    figure = Plot(figsize=(_WIDTH, height), layout="constrained")
+    figure = Plot(figsize=(layout.WIDE, height), layout="constrained")
     figure.alt = alt
-    figure.suptitle(_literal(textwrap.fill(title, 68)), x=0.01, ha="left", fontsize=12, fontweight="bold")
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_axisbelow(True)
-    return figure, axes
+    figure.suptitle(title)
+    return figure, figure.subplots()
 
 
 def styles(experiments: Sequence[Experiment]) -> Styles:
-    """One look for each variant throughout a study. "take, C" and "take, Fortran" share a colour."""
-    colours: dict[str, tuple[str, str]] = {}
+    """One look for each variant throughout a study. "take, C" and "take, Fortran" share a colour and a shape."""
+    families: dict[str, tuple[str, str]] = {}
     looks: Styles = {}
     for variant in (variant for experiment in experiments for variant in experiment.facts["variants"]):
         name = variant["name"]
         family = name.partition(", ")[0]
-        if family not in colours:
-            taken = [colour for colour, _ in colours.values()]
-            place = len(taken) - (OURS in taken)
-            ours = is_ours(variant["paste"]) and OURS not in taken
-            colours[family] = OURS if ours else PALETTE[place % len(PALETTE)], _MARKERS[len(taken) % len(_MARKERS)]
+        if family not in families:
+            taken = [colour for colour, _ in families.values()]
+            next_colour = PALETTE[(len(taken) - (theme.OURS in taken)) % len(PALETTE)]
+            ours = is_ours(variant["paste"]) and theme.OURS not in taken
+            families[family] = theme.OURS if ours else next_colour, "os^Dv<>pXh"[len(taken) % 10]
         if name not in looks:
-            colour, marker = colours[family]
-            sibling = sum(other.partition(", ")[0] == family for other in looks)
-            looks[name] = {"color": colour, "marker": marker, "linestyle": ["-", "--", ":", "-."][sibling % 4]}
-            looks[name] |= {"fillstyle": ["full", "none", "left", "top"][sibling % 4], "markersize": 6}
+            colour, shape = families[family]
+            sibling = sum(other.partition(", ")[0] == family for other in looks) % 4
+            fill: Any = ["full", "none", "left", "top"][sibling]
+            dashes = ["-", "--", ":", "-."][sibling]
+            looks[name] = {"color": colour, "marker": MarkerStyle(shape, fill), "linestyle": dashes}
     return looks
 
 
@@ -103,159 +100,206 @@ def plot(
     experiment: Experiment,
     looks: Styles,
     cases: Sequence[str],
-    chosen: Sequence[str],
+    variants: Sequence[str],
     *,
     x: str | None = None,
     y: str | Rate = "speedup",
     title: str | None = None,
     col: str | None = None,
     ax: Axes | None = None,
-) -> Plot:
-    rows = experiment.rows[experiment.rows["case"].isin(cases) & experiment.rows.variant.isin(chosen)]
+) -> Figure:
+    """See `Results.plot`."""
+    if col and ax:
+        raise UsageError("col= needs a figure of its own, so it cannot be used with ax=")
+    variants = list(dict.fromkeys(variants))
+    baseline = experiment.variants[0]
     if isinstance(y, Rate):
-        rows, quantity, y = y.added_to(rows), y.unit, "rate"
-        show: Callable[[float], str] = wording.number
+        quantity = _Quantity(y.unit, wording.number, True)
     else:
         require_choice("y", y, _QUANTITIES)
-        if y == "speedup" and rows.speedup.isna().all():  # the baseline failed; the others' times still stand
-            y = "seconds"
-        quantity, show = _QUANTITIES[y]
-    better = "higher" if y in ("speedup", "rate") else "lower"
-    rows = rows[rows[y].notna()] if y in rows else rows.iloc[:0]
-    if y == "peak_bytes" and len(rows):
-        rows = rows.assign(peak_bytes=rows.peak_bytes.clip(lower=wording.SMALLEST_PEAK))
-    label = f"{quantity} over {experiment.variants[0]}" if y == "speedup" else quantity
+        if y == "speedup" and experiment.rows.speedup[experiment.rows["case"].isin(cases)].isna().all():
+            y = "seconds"  # the baseline failed; the others' times still stand
+        quantity = _QUANTITIES[y]
+    label = f"{quantity.name} over {plot_text.short(baseline, 40)}" if y == "speedup" else quantity.name
     title = title or f"{experiment.name}: {label}"
+
+    panels = _panels(experiment, cases, col, None if x else len(variants) + (y == "bytes_per_second"))
+    shown = [case for own in panels.values() for case in own]
+    rows = _rows(experiment, shown, variants, y, quantity)
+    notes = [plot_text.evidence_note(experiment, shown, has_intervals=rows.low.notna().any())]
+    if y == "peak_bytes":
+        notes.append(f"A peak below {wording.size(wording.SMALLEST_PEAK)} cannot be measured, and is drawn there.")
+    if y == "bytes_per_second":
+        notes.append("The plain copy moves as many bytes, and computes nothing.")
+    if len(shown) < len(cases):
+        notes.append(f"Only {len(shown)} of {len(cases):,} cases are drawn. The table of results has them all.")
+    explained = list(dict.fromkeys([baseline, *variants])) if y == "speedup" else variants
+    notes = [" ".join(notes).strip(), *plot_text.failure_notes(experiment, cases, explained)]
+    note = "\n".join(filter(None, notes))
+
+    with theme.applied():
+        figure: Any = ax.figure if ax else Plot()
+        grid = [ax] if ax else _grid(figure, len(panels), side_by_side=bool(x))
+        names = plot_text.variant_labels(experiment, rows, mark_untimed=bool(x))
+        looks = {name: looks.get(name, _COPY_STYLE) for name in names}
+        for axes, (heading, own) in zip(grid, panels.items(), strict=True):
+            axes.set_title(heading)
+            own_rows = rows[rows["case"].isin(own)]
+            if x and len(rows):
+                _draw_lines(axes, own_rows, looks, x)
+            else:
+                _draw_rows(axes, own_rows, looks, names)
+            better = "(higher is better)" if quantity.higher_is_better else "(lower is better)"
+            _finish_value_axis(axes, "y" if x else "x", rows, y, f"{label}\n{better}" if x else f"{label} {better}")
+        if x and len(rows):
+            handles = [Line2D([], [], **look) for look in looks.values()]
+            grid[0].legend(handles, names.values(), frameon=False)
+    if ax:
+        ax.set_title(title)
+        below_label: Any = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points", "va": "top"}
+        wrapped = "\n".join(textwrap.fill(line, 60) for line in note.split("\n"))
+        ax.annotate(wrapped, (0, 0), (0, -6), color=theme.FAINT_INK, **below_label)
+        drawing.take_literally(ax)
+        return figure
+    best = plot_text.leaders(rows[rows.variant != _COPY], higher_is_better=quantity.higher_is_better)
+    figure.alt = " ".join([f"{title}. Plot of {label}.", best, *notes])
+    for axes in grid[1:]:
+        axes.yaxis.label.set_visible(False)
+        axes.tick_params(labelleft=not x)
+    figure.suptitle(title)
+    figure.text(0, 0, note, label=layout.NOTE, color=theme.FAINT_INK, linespacing=1.4)
+    return drawing.house_figure(figure, literal=True)
+
+
+def _panels(
+    experiment: Experiment, cases: Sequence[str], col: str | None, rows_per_case: int | None
+) -> dict[str, list[str]]:
+    """The cases of each panel, by its title, and no more of them than a reader can take in."""
+    if rows_per_case:
+        cases = cases[: max(1, int(_MOST_ROWS / (rows_per_case + 1.5)))]
+    if not col or not cases:
+        return {"": list(cases)}
+    require_choice("case key", col, dict.fromkeys(key for case in experiment.times for key in json.loads(case)))
+    panels: dict[str, list[str]] = {}
+    for case in cases:
+        panels.setdefault(wording.setting(col, json.loads(case).get(col)), []).append(case)
+    return dict(list(panels.items())[:_MOST_PANELS])
+
+
+def _grid(figure: Figure, count: int, *, side_by_side: bool) -> list[Axes]:
+    if side_by_side:
+        return list(figure.subplots(1, count, sharey=True, squeeze=False).flat)
+    return list(figure.subplots(count, 1, squeeze=False).flat)
+
+
+def _rows(
+    experiment: Experiment, cases: list[str], variants: list[str], y: str | Rate, quantity: _Quantity
+) -> pd.DataFrame:
+    """A row for each case and variant, with the `value` to draw, its `low` and `high`, and its `text`."""
+    if y == "speedup":
+        rows = pairs.against(experiment, experiment.variants[0], variants, cases)
+    else:
+        wanted = pd.MultiIndex.from_product([cases, variants], names=["case", "variant"])
+        rows = experiment.rows.set_index(["case", "variant"]).reindex(wanted).reset_index()
+    if isinstance(y, Rate) or y == "bytes_per_second":
+        work = [y.work(**json.loads(case)) for case in rows["case"]] if isinstance(y, Rate) else rows.bytes
+        rows = rows.assign(value=work / rows.seconds, low=work / rows.seconds_high, high=work / rows.seconds_low)
+    else:
+        rows = rows.assign(value=rows[y], low=rows.get(f"{y}_low", np.nan), high=rows.get(f"{y}_high", np.nan))
+    if y == "bytes_per_second":
+        copies = (rows.bytes / rows.copy_seconds).groupby(rows["case"], sort=False).median().dropna()
+        rows = pd.concat([rows, copies.reset_index(name="value").assign(variant=_COPY, status="ok")], ignore_index=True)
+    rows = rows.astype(dict.fromkeys(["value", "low", "high"], float))
+    rows["value"] = rows.value.where(rows.status == "ok")
+
+    def text(row: Any) -> str:
+        if row.status != "ok":
+            return plot_text.marked_status(row.status)
+        return quantity.show(row.value) + (f", {wording.seconds(row.seconds)}" if y == "speedup" else "")
+
+    rows["text"] = [text(row) for row in rows.itertuples()]
+    rows["label"] = rows["case"].map(wording.case_labels(cases))
+    floored = rows.value.clip(lower=wording.SMALLEST_PEAK) if y == "peak_bytes" else rows.value
+    return rows.assign(value=floored.where(floored > 0))
+
+
+def _draw_lines(axes: Axes, rows: pd.DataFrame, looks: Styles, x: str) -> None:
+    """A line for each variant, with a gap wherever it was not timed."""
+    values = [json.loads(case).get(x) for case in rows["case"]]
+    are_shapes = all(isinstance(value, str) and wording.SHAPE.fullmatch(value) for value in values)
+    if not are_shapes and not all(isinstance(value, int | float) for value in values):
+        raise UsageError(f"x must be a case key whose values are numbers or shapes, and {x!r} is not")
+    rows = rows.assign(x=[math.prod(map(int, value.split("x"))) for value in values] if are_shapes else values)
+    if rows.duplicated(["variant", "x"]).any():
+        raise UsageError(f"several cases share a value of {x}: pick among them with where=, or part them with col=")
+    is_log = rows.x.min() > 0
+    marks = so.Plot(rows.sort_values("x"), x="x", y="value", color="variant")
+    _draw(axes, marks, so.Path(linewidth=1.4, pointsize=6 if rows.x.nunique() < 30 else 2), looks, "x")
+    axes.set(xscale="log" if is_log else "linear", xlabel=x + ", placed by its number of elements" * are_shapes)
+
+    # Each case has a tick, unless that would touch the one before.
+    labels = dict(zip(rows.x, (v.replace("x", "×") if are_shapes else f"{v:,}" for v in values), strict=True))
+    places = {at: math.log(at) if is_log else at for at in sorted(labels)}
+    span, ticks = max(places.values()) - min(places.values()), [min(places)]
+    for at, place in places.items():
+        if place - places[ticks[-1]] > span / 10:
+            ticks.append(at)
+    axes.set_xticks(ticks, [labels[at] for at in ticks])
+    axes.set_xticks([], minor=True)
+    ends = np.array([min(places.values()), max(places.values())]) + np.array([-0.06, 0.06]) * (span or 1)
+    axes.set_xlim(*(np.exp(ends) if is_log else ends))
+
+
+def _draw_rows(axes: Axes, rows: pd.DataFrame, looks: Styles, names: dict[str, str]) -> None:
+    """A row for each variant under a heading for each case. Names stand on the left, and figures on the right."""
     if rows.empty:
-        figure, axes = canvas(title, f"{title}. Nothing was timed.", height=1.2)
         axes.set_axis_off()
         axes.text(0, 0.5, "Nothing was timed here.")
-        return figure
-
-    labels = wording.case_labels(cases)
-    leaders = rows.loc[rows.groupby("case", sort=False)[y].agg("idxmax" if better == "higher" else "idxmin")]
-    alt = f"{title}. Plot of {label}; the best in each case: "
-    alt += "; ".join(f"{row.variant} at {labels[row.case]}, {show(getattr(row, y))}" for row in leaders.itertuples())
-    marked = experiment.failed_variants & set(rows.variant)
-    names = {name: _axis_name(name) + _UNSOUND * (name in marked) for name in chosen if name in set(rows.variant)}
-    # What a probe noted of a variant's process belongs to each of its figures.
-    notes = {row.variant: experiment.note(row.case, row.variant) for row in rows.itertuples()}
-    names = {name: f"{shown}\n{_literal(notes[name])}" if notes[name] else shown for name, shown in names.items()}
-    spacing = 0.3 if any(notes.values()) else 0.165
-    if x:
-        figure, axes = canvas(title, alt, height=4.2 + 0.6 * spacing * len(names))
-        handles = _lines(axes, rows, names, looks, x, y)
-    else:
-        figure, axes = canvas(title, alt, height=1.2 + spacing * (len(rows) + 1.5 * len(labels)))
-        handles = _bars(axes, rows, names, looks, labels, y, show)
-    axis = axes.yaxis if x else axes.xaxis
-    _log_ticks(axis, y)
-    intervals = f"\nfloor: {show(wording.SMALLEST_PEAK)}" if y == "peak_bytes" else "\nbars: 95% intervals"
-    intervals = "\nsmoke run: not evidence" if experiment.facts["workers"] == 1 else intervals
-    if marked:
-        intervals += f";{_UNSOUND}: fails on some inputs"
-    axis.set_label_text(_literal(f"{label} ({better} is better){intervals}"), fontsize=9)
-    axis.grid(color="#e4e4e4")
-    if y == "speedup":
-        (axes.axhline if x else axes.axvline)(1, color="#888888", linewidth=0.8, zorder=1)
-    if handles:
-        columns = 2 if any(notes.values()) else 3
-        figure.legend(handles, names.values(), loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
-    return figure
-
-
-def _lines(axes: Axes, rows: pd.DataFrame, names: dict[str, str], looks: Styles, x: str, y: str) -> list[Any]:
-    values = [json.loads(case).get(x) for case in rows["case"]]
-    shapes = all(isinstance(value, str) and wording.SHAPE.fullmatch(value) for value in values)
-    if not shapes and not all(isinstance(value, int | float) for value in values):
-        raise UsageError(f"x must be a case key whose values are numbers or shapes, and {x!r} is not")
-    rows = rows.assign(x=[math.prod(map(int, value.split("x"))) for value in values] if shapes else values)
-    if rows.duplicated(["variant", "x"]).any():
-        raise UsageError(f"several cases share a value of {x}: pick among them with where=")
-    handles = []
-    for name in names:
-        own = rows[rows.variant == name].sort_values("x")
-        handles.append(axes.errorbar(own.x, own[y], _error_bars(own, y), linewidth=1.4, **looks[name])[0])
-    axes.set(xscale="log" if rows.x.min() > 0 else "linear", yscale="log")
-    axes.set_xlabel(_literal(x) + ", placed by its number of elements" * shapes)
-    ticks = {
-        at: str(value).replace("x", "×") if shapes else f"{value:,}" for at, value in zip(rows.x, values, strict=True)
-    }
-    slanted: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(ticks) > 5 else {}
-    axes.set_xticks(list(ticks), list(ticks.values()), **slanted)
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.margins(x=0.08)
-    return handles
-
-
-def _bars(
-    axes: Axes,
-    rows: pd.DataFrame,
-    names: dict[str, str],
-    looks: Styles,
-    labels: dict[str, str],
-    y: str,
-    show: Callable[[float], str],
-) -> list[Any]:
-    """A line for each variant under a heading for each case. Names stand on the axis, so it needs no legend."""
-    ticks, height = {}, 0.0
-    for case, group in rows.groupby("case", sort=False):
-        axes.annotate(
-            _literal(textwrap.shorten(labels[case], 80)),
-            (0.01, height),
-            xycoords=("figure fraction", "data"),
-            va="center",
-            fontsize=9,
-            fontweight="bold",
-            bbox=_BACKING,
-        ).set_in_layout(False)
-        for name in names:
-            if (own := group[group.variant == name]).empty:
-                continue
-            height += 1
-            ticks[height] = names[name]
-            value = own[y].iloc[0]
-            axes.errorbar(own[y], [height], xerr=_error_bars(own, y), **looks[name])
-            text = show(value) + (f", {wording.seconds(own.seconds.iloc[0])}" if y == "speedup" else "")
-            edge = max(value, own.get(f"{y}_high", own[y]).fillna(value).iloc[0])
-            axes.annotate(
-                text, (edge, height), (7, 0), textcoords="offset points", va="center", fontsize=8, bbox=_BACKING
-            )
-        height += 1.5
-    axes.set(xscale="log", ylim=(height - 0.7, -0.8))
-    axes.set_yticks(list(ticks), list(ticks.values()), fontsize=8.5)
+        return
+    rows, place = rows.assign(place=0.0), 0.0
+    left_edge: Any = (axes.yaxis.get_tightbbox, "data")
+    for _, group in rows.groupby("case", sort=False):
+        heading = textwrap.wrap(plot_text.short(group.label.iloc[0], 150), 48)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # keeps grid lines out of the text
+        middle = (0, place + (len(heading) - 1) / 2)
+        text = axes.annotate("\n".join(heading), middle, xycoords=left_edge, va="center", weight="bold", bbox=backing)
+        text.set_in_layout(False)
+        rows.loc[group.index, "place"] = place + len(heading) + np.arange(len(group))
+        place += len(heading) + len(group) + 0.5
+    for row in rows.itertuples():
+        axes.text(1.02, row.place, row.text, transform=axes.get_yaxis_transform(), va="center")
+    marks = so.Plot(rows, x="value", y="place", color="variant")
+    _draw(axes, marks, so.Path(linewidth=0, pointsize=6), looks, "y")
+    rows = rows.sort_values("place")
+    axes.set_yticks(rows.place, rows.variant.map(names))
+    axes.set(ylim=(place - 0.8, -0.6), ylabel="")
     axes.tick_params(axis="y", length=0)
+    axes.grid(axis="y", linestyle=":", color=theme.GRID)
     axes.spines["left"].set_visible(False)
-    low, high = axes.get_xlim()
-    axes.set_xlim(low / 1.05, high * max(high / low, 1.5) ** 0.25)  # room for the figures
-    return []
 
 
-def _error_bars(rows: pd.DataFrame, y: str) -> Any:
-    if f"{y}_low" not in rows:
-        return None
-    return [(rows[y] - rows[f"{y}_low"]).fillna(0), (rows[f"{y}_high"] - rows[y]).fillna(0)]
+def _draw(axes: Axes, marks: so.Plot, points: so.Path, looks: Styles, orient: str) -> None:
+    scales = {part: {name: look[part] for name, look in looks.items()} for part in _COPY_STYLE}
+    title = axes.get_title()
+    # Seaborn leaves out a row that lacks any of a layer's values, so only the bars are told of the interval.
+    interval = {"ymin": "low", "ymax": "high"} if orient == "x" else {"xmin": "low", "xmax": "high"}
+    marks = marks.add(so.Range(), orient=orient, legend=False, **interval)
+    marks = marks.add(points, marker="variant", linestyle="variant", orient=orient, legend=False)
+    marks.scale(**scales).label(title=title).on(axes).plot()
 
 
-def _log_ticks(axis: Axis, y: str) -> None:
-    low, high = axis.get_view_interval()
-    steps = (1,) if high / low > 200 else (1, 2, 5) if high / low > 5 else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)
-    axis.set_major_locator(LogLocator(base=4, numticks=12) if y == "peak_bytes" else LogLocator(subs=steps))
-
-    def label(value: float, _: int) -> str:
-        if y in ("speedup", "rate"):
-            return (f"{value:,.4g}" if value < 1000 else f"{value:,.0f}") + "×" * (y == "speedup")
-        digits, unit = _QUANTITIES[y][1](value).split()
-        return f"{float(digits.replace(',', '')):g} {unit}"
-
-    axis.set_major_formatter(FuncFormatter(label))
-    axis.set_minor_locator(NullLocator())
-
-
-def _axis_name(name: str) -> str:
-    return _literal(name if len(name) <= 32 else f"{name[:31]}…")
-
-
-def _literal(text: str) -> str:
-    """Matplotlib reads what stands between dollar signs as mathematics."""
-    return text.replace("$", r"\$")
+def _finish_value_axis(axes: Axes, name: str, rows: pd.DataFrame, y: str | Rate, label: str) -> None:
+    """Every panel has the same limits, so that they can be compared."""
+    axis = axes.xaxis if name == "x" else axes.yaxis
+    values = [*rows[["value", "low", "high"]].stack().dropna(), *[1.0] * (y == "speedup")]
+    if not values:
+        axis.set_ticks([])
+        axis.set_label_text("no value was measured")
+        return
+    margin = max(max(values) / min(values), 2) ** 0.06
+    axes.set(**{f"{name}scale": "log", f"{name}lim": (min(values) / margin, max(values) * margin)})
+    theme.label_log_axis(axis, y if isinstance(y, str) else "")
+    axis.grid(True, color=theme.GRID)
+    axis.set_label_text(label)
+    if y == "speedup":
+        (axes.axvline if name == "x" else axes.axhline)(1, color=theme.RULE, linewidth=1, zorder=1)

@@ -1,0 +1,222 @@
+"""Fit any matplotlib figure to a desktop's or a phone's width, with its text at a size that can be read."""
+
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.category import StrCategoryLocator
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.offsetbox import HPacker, VPacker
+from matplotlib.text import Text
+from matplotlib.ticker import FixedFormatter, FixedLocator, LogFormatter
+
+from opstudy.show import theme
+from opstudy.system.privacy import scrub
+
+# Lengths are in inches. Text of 10 pt is 11 px high when the narrow figure is shown 333 px wide.
+WIDE, NARROW = 7.5, 4.2
+NOTE = "note"  # the label of a figure's text that stands below its legend
+_MARGIN = 0.08
+_LINE = 0.165
+_MOST_ROW_LABELS = 100
+_SOFT_BREAK = " \n"  # the space marks a break that a later fit may undo
+
+
+def restyle(figure: Figure) -> None:
+    """Give a figure the house look, whatever style it was drawn in."""
+    figure.set_facecolor("white")
+    for axes in figure.axes:
+        axes.set_facecolor("white")
+        axes.tick_params(which="both", color=theme.RULE, labelcolor=theme.INK, grid_color=theme.GRID)
+        axes.spines[:].set_color(theme.RULE)
+        for axis in (axes.xaxis, axes.yaxis):
+            if isinstance(axis.get_major_formatter(), LogFormatter):
+                theme.label_log_axis(axis, axis.get_label_text())
+        # Colours that a colour bar explains, and the text on them, must not change in the dark theme.
+        mapped = [each for each in [*axes.collections, *axes.images] if each.get_array() is not None]
+        for place, artist in enumerate([*mapped, *axes.texts] if mapped else []):
+            artist.set_gid(f"{theme.KEEPS_COLOUR}-{figure.axes.index(axes)}-{place}")
+        axes.tick_params(which="both", labelsize=theme.FONT_SIZE)
+    _gather_legends(figure)
+    for text in figure.findobj(Text):
+        text.set(text=scrub(text.get_text()), fontsize=theme.FONT_SIZE, fontfamily=theme.FONT)
+    panels = _panels(figure)
+    title = figure.get_suptitle()
+    if not title and len(panels) == 1:
+        title = panels[0].get_title()
+        panels[0].set_title("")
+    if title:
+        figure.suptitle(title, x=0.012, ha="left", fontsize=theme.FONT_SIZE + 2, fontweight="bold")
+    for panel in panels:
+        panel.title.set_fontweight("bold")
+
+
+def fit(figure: Figure, width: float) -> None:
+    """Set the figure's width, and give it the height that its contents then need."""
+    figure.set_layout_engine(None)  # one engine may not replace another once there is a colour bar
+    panels = _panels(figure)
+    _rearrange(figure, panels, most_columns=1 if width == NARROW else 3)
+    heights = [_panel_height(figure, panel, width) for panel in panels]
+    rows: dict[int, float] = {}
+    for panel, height in zip(panels, heights, strict=True):
+        row = _cell(panel).get_topmost_subplotspec().rowspan.start
+        rows[row] = max(height, rows.get(row, 0))
+    if _is_plain_grid(panels) and len(rows) == _cell(panels[0]).get_gridspec().nrows:
+        _cell(panels[0]).get_gridspec().set_height_ratios([rows[row] for row in sorted(rows)])
+    for text in figure.texts:
+        _wrap(text, width - 2 * _MARGIN)
+    for legend in figure.legends:
+        _pack(legend, width - 2 * _MARGIN)
+
+    # Tick labels and titles take room that is known only once they are laid out, so start with plenty.
+    wanted = sum(rows.values())
+    _resize(figure, width, wanted + 2 * len(rows) + 1).execute(figure)
+    for panel in panels:
+        _fit_labels(panel, width)
+    engine = _resize(figure, width, wanted + 2 * len(rows) + 1)
+    engine.execute(figure)
+    given = {_cell(panel).get_topmost_subplotspec().rowspan.start: panel.get_position(True).height for panel in panels}
+    spare = sum(given.values()) * figure.get_figheight() - wanted
+    _resize(figure, width, wanted + 2 * len(rows) + 1 - spare)
+
+
+def _resize(figure: Figure, width: float, height: float) -> Any:
+    """Give the title and the panels this height, and stack the legends and notes below them."""
+    notes = [text for text in figure.texts if text.get_label() == NOTE]
+    bottom = _MARGIN
+    for artist in reversed([*figure.legends, *notes]):
+        artist.set_in_layout(False)
+        if isinstance(artist, Legend):
+            artist.set_bbox_to_anchor((_MARGIN, bottom), figure.dpi_scale_trans)
+        else:
+            artist.set(position=(_MARGIN, bottom), transform=figure.dpi_scale_trans, va="bottom")
+        bottom += _inches(artist)[1] + _MARGIN
+    total = height + bottom
+    figure.set_size_inches(width, total)
+    area = (0, bottom / total, 1, 1 - bottom / total)
+    figure.set_layout_engine("constrained", rect=area, w_pad=_MARGIN, h_pad=_MARGIN, hspace=0)
+    return figure.get_layout_engine()
+
+
+def _panels(figure: Figure) -> list[Axes]:
+    return [axes for axes in figure.axes if _cell(axes) and axes.get_visible() and axes.get_label() != "<colorbar>"]
+
+
+def _cell(panel: Axes) -> Any:
+    return panel.get_subplotspec()
+
+
+def _is_plain_grid(panels: list[Axes]) -> bool:
+    """Whether the panels are facets, and not the parts of one picture such as a joint plot."""
+    cells = [_cell(panel) for panel in panels]
+    are_single = all(cell.num1 == cell.num2 and cell.get_topmost_subplotspec() is cell for cell in cells)
+    return are_single and len({cell.get_gridspec() for cell in cells}) == 1
+
+
+def _rearrange(figure: Figure, panels: list[Axes], most_columns: int) -> None:
+    if not _is_plain_grid(panels) or _cell(panels[0]).get_gridspec().ncols <= most_columns:
+        return
+    places = sorted({_cell(panel).num1 for panel in panels})
+    columns = min(most_columns, 2 if len(places) == 4 else 3)
+    grid = figure.add_gridspec(math.ceil(len(places) / columns), columns)
+    for panel in panels:
+        place = places.index(_cell(panel).num1)
+        panel.set_subplotspec(grid[place])
+        panel.title.set_visible(True)
+        if panel.yaxis.get_label_position() == "left":  # not the twin of another panel
+            for axis, side in [(panel.xaxis, "labelbottom"), (panel.yaxis, "labelleft")][: 1 if place % columns else 2]:
+                axis.set_tick_params("major", False, **{side: True})
+                axis.label.set_visible(True)
+
+
+def _panel_height(figure: Figure, panel: Axes, width: float) -> float:
+    """A panel with named rows is as high as their names, which are wrapped here, need."""
+    if not panel.axison:
+        return 0.3
+    locator, ticks = panel.yaxis.get_major_locator(), list(panel.get_yticks())
+    has_rows = isinstance(locator, StrCategoryLocator) or (isinstance(locator, FixedLocator) and panel.yaxis_inverted())
+    if not has_rows or not ticks:
+        return (3.0 if width == WIDE else 2.6) if len(_panels(figure)) == 1 else 2.1
+    step = math.ceil(len(ticks) / _MOST_ROW_LABELS)
+    if step > 1:
+        figure.text(0, 0, f"Only one row in {step} is labelled.", label=NOTE, color=theme.FAINT_INK)
+    names = [scrub(name).replace(_SOFT_BREAK, " ") for name in panel.yaxis.get_major_formatter().format_ticks(ticks)]
+    names = [_wrapped(name, 40 if width == WIDE else 20) for name in names[::step]]
+    panel.yaxis.set(major_locator=FixedLocator(ticks[::step]), major_formatter=FixedFormatter(names))
+    panel.tick_params(axis="y", labelrotation=0)
+    # Two neighbours need half of each one's lines between them.
+    lines, span = np.array([name.count("\n") + 1 for name in names]), np.ptp(panel.get_ylim())
+    spacing = ((lines[1:] + lines[:-1]) / 2 * _LINE + 0.05) / np.abs(np.diff(ticks[::step]))
+    return max(0.7, span * max(spacing, default=0.22))
+
+
+def _fit_labels(panel: Axes, width: float) -> None:
+    panel_width = panel.get_position(True).width * width
+    middle = panel.get_position(True).intervalx.mean() * width
+    room = min(2 * (min(middle, width - middle) - _MARGIN), panel_width + 0.3 * width / _cell(panel).get_geometry()[1])
+    _wrap(panel.xaxis.label, room)
+    _wrap(panel.title, room if _cell(panel).get_geometry()[1] == 1 else panel_width)
+    _wrap(panel.yaxis.label, 2.5)
+    labels = [label for label in panel.get_xticklabels() if label.get_text()]
+    boxes = [label.get_window_extent().padded(2) for label in labels]
+    if any(map(lambda left, right: left.overlaps(right), boxes, boxes[1:])):
+        is_crowded = panel_width / len(labels) < 1.5 * _LINE
+        for label in labels:
+            label.set(rotation=90 if is_crowded else 40, ha="right", va="center", rotation_mode="anchor")
+
+
+def _gather_legends(figure: Figure) -> None:
+    """Legends go below the panels, where they hide nothing. Panels that need different legends keep their own."""
+    legends = [legend for axes in figure.axes if (legend := axes.get_legend())]
+    labels = {tuple(text.get_text() for text in legend.get_texts()) for legend in legends}
+    if len(labels) == 1:
+        handles: Any = legends[0].legend_handles
+        figure.legend(handles, labels.pop(), title=legends[0].get_title().get_text())
+        for legend in legends:
+            legend.remove()
+    figure.legends = [legend for legend in figure.legends if legend.get_texts()]  # seaborn can leave an empty one
+    for legend in figure.legends:
+        legend.set(loc="lower left", frame_on=False, alignment="left")
+        legend.borderaxespad = 0
+        if legend.get_title().get_text() == "variant":  # their names say so
+            legend.set_title("")
+
+
+def _pack(legend: Legend, width: float) -> None:
+    """Deal the entries into as many columns as fit. Seaborn's legends cannot be rebuilt, so the boxes are moved."""
+    for text in legend.findobj(Text):
+        _wrap(text, width - 0.6)
+    for table in legend.get_children()[0].get_children():
+        if isinstance(table, HPacker):
+            entries = [entry for column in table.get_children() for entry in column.get_children()]
+            for count in range(len(entries), 0, -1):
+                rows = math.ceil(len(entries) / count)
+                columns = [entries[start : start + rows] for start in range(0, len(entries), rows)]
+                if sum(max(_inches(entry)[0] for entry in column) + 0.3 for column in columns) - 0.2 <= width:
+                    break
+            packed = [VPacker(sep=4, children=column) for column in columns]
+            for column in packed:
+                column.set_figure(legend.figure)
+            table.get_children()[:] = packed
+
+
+def _wrap(text: Text, width: float) -> None:
+    whole = text.get_text().replace(_SOFT_BREAK, " ")
+    text.set_text(whole)
+    columns = max(map(len, whole.split("\n")))
+    while columns > 8 and (length := _inches(text)[text.get_rotation() == 90]) > width:
+        columns = min(columns - 1, int(columns * width / length))
+        text.set_text(_wrapped(whole, max(columns, 8)))
+
+
+def _wrapped(text: str, columns: int) -> str:
+    if text.count("$") > 1:  # a break would spoil mathematics
+        return text
+    return "\n".join(_SOFT_BREAK.join(textwrap.wrap(line, columns)) for line in text.split("\n"))
+
+
+def _inches(artist: Any) -> list[float]:
+    return list(artist.get_window_extent().size / artist.figure.dpi)
