@@ -3,25 +3,36 @@
 import re
 from math import inf, nan
 
+import pandas as pd
 import pytest
 from torch import tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opstudy import store
-from opstudy.errors import UsageError
-from opstudy.results import Results
-from opstudy.studies import conformance
-from opstudy.studies.conformance import calls, references
-from opstudy.studies.conformance.cases import OUT_OF_RANGE
+import conformance_support as conformance
+from conformance_support import Case, calls, page, references, repro, standalone
+from conformance_support.cases import FLOATS, OUT_OF_RANGE
+from opstudy import Results, UsageError, store
+from opstudy.measure import checks
 from opstudy.system import machine
 
+SETTING = repro.Setting("cpu", "eager", 0, 1, "a test")
+BY_NAME = {case.name: case for case in conformance.select("smoke")}
+MY_ROW = Case("index_select", "int32", "mine", "tied(2, dtype=dtype), 0, torch.tensor([9])")
+# torch ends every CUDA error with this advice.
+CUDA_ADVICE = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+LOST = "during the call, the worker exited with code 1: the device was lost after AcceleratorError: CUDA error: "
 
-def findings_of(rows, variant="eager"):
-    """Findings from given checks: {case: the columns of its row}."""
-    checks = [{"edge_case": case.name, "variant": variant, **row} for case, row in rows.items()]
-    facts = {"variants": [{"name": variant}], "cases": [], "device": "cpu", "seed": 0, "threads": 1, "processes": {}}
-    tables = store.build_tables("study", variant, {"checks": checks}, facts | {"machine": machine.identity()})
-    return conformance.Findings(Results(tables), list(rows))
+
+def results_of(rows, variant="eager", device="cpu"):
+    """Results from given checks: {case: the columns of its row}."""
+    checked = [{"edge_case": case.name, "variant": variant, **row} for case, row in rows.items()]
+    facts = {"variants": [{"name": variant}], "cases": [], "device": device, "seed": 0, "threads": 1}
+    facts |= {"processes": {0: {"device_name": "a card"}}, "machine": machine.identity()}
+    return Results(store.build_tables("study", variant, {"checks": checked}, facts))
+
+
+def outcomes_of(rows, variant="eager", device="cpu"):
+    return conformance.classify(results_of(rows, variant, device), list(rows))
 
 
 def test_quick_has_each_operation_on_both_sides_of_each_edge_strided_and_with_gradients():
@@ -51,6 +62,11 @@ def test_compiling_covers_each_cell_of_the_matrix():
         ({"operations": ["cumax"]}, "did you mean cummax"),
         ({"dtypes": ["half"]}, "choose from: float32"),
         ({"operations": ["bmm"], "dtypes": ["int32"]}, "no case of bmm in int32"),
+        ({"extra": [Case("sortt", "int32", "mine", "")]}, "did you mean sort"),
+        ({"extra": [Case("sort", "int32", "mine", "nois(3), 0")]}, "cannot be used: NameError"),
+        ({"extra": [Case("sort", "int32", "mine", "tied(3, dtype=dtype)")]}, "missing a required argument: 'dim'"),
+        ({"extra": [Case("sort", "int32", "mine", "torch.ones(3), 0")]}, "give it dtype=dtype"),
+        ({"extra": [BY_NAME["cummax, float32, NaN"]]}, "two cases are named"),
     ],
 )
 def test_a_bad_selection_is_refused(options, refusal):
@@ -96,28 +112,84 @@ def test_no_reference_calls_an_operation_under_test():
     ],
 )
 def test_a_check_lands_in_its_cell(row, status):
-    findings = findings_of({conformance.select("smoke", ["sort"], ["float16"])[0]: row})
-    assert re.findall(r'<td data-label="(\w+)">\s*<div><\w+ class="status[^>]+>([\w ]+)<', findings.matrix().html) == [
-        ("float16", status)
-    ]
-    assert ("<pre>" in findings.failures().html) == (status in ("wrong", "crashed"))
+    outcomes = outcomes_of({BY_NAME["sort, float16, NaN"]: row})
+    cells = re.findall(r'<td data-label="(\w+)">\s*<div><a[^>]+>([\w ]+)<', page.matrix(outcomes).data)
+    assert cells == [("float16", f"1 {status}")]
+    assert ("<pre>" in page.failures(outcomes, SETTING).data) == (status in ("wrong", "crashed"))
 
 
-def test_a_device_may_refuse_a_row_out_of_range_with_its_own_error():
-    refused = findings_of({OUT_OF_RANGE: {"status": "error", "message": "CUDA error: device-side assert triggered"}})
-    assert refused.outcomes[0].status == "right"
+@pytest.mark.parametrize(
+    ("case", "status", "message", "expected"),
+    [
+        (OUT_OF_RANGE, "error", "CUDA error: device-side assert triggered", "right"),
+        (OUT_OF_RANGE, "crashed", f"{LOST}device-side assert triggered\n{CUDA_ADVICE}", "right"),
+        (OUT_OF_RANGE, "crashed", f"{LOST}an illegal memory access was encountered\n{CUDA_ADVICE}", "crashed"),
+        (OUT_OF_RANGE, "crashed", "during the call, the worker was killed by SIGSEGV", "crashed"),
+        (MY_ROW, "crashed", f"{LOST}device-side assert triggered", "right"),
+        (BY_NAME["index_select, float32, no rows"], "crashed", f"{LOST}device-side assert triggered", "crashed"),
+    ],
+)
+def test_a_device_may_refuse_a_row_out_of_range_with_its_own_error(case, status, message, expected):
+    assert list(outcomes_of({case: {"status": status, "message": message}}, device="cuda").status) == [expected]
 
 
-def test_a_compiled_failures_script_compiles_the_call():
+def test_a_script_accepts_the_same_refusal():
+    def asserts(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    arguments = OUT_OF_RANGE.build()[1:]
+    assert standalone.problem_with(asserts, references.expected_index_select, None, arguments, False, "cpu") == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "message", "is_known"),
+    [
+        ("cumsum, float16, long sum", "cuda:1", "got 2048 at [2060], expected 2061 (9 of 4,096 values differ)", True),
+        ("cumsum, bfloat16, length 17, contiguous", "cuda", "got -1.5 at [0, 16], expected -1.25 (1 of 51", True),
+        ("cumsum, float16, long sum", "cuda", "got nan at [2060], expected 2061 (9 of 4,096 values differ)", False),
+        ("cumsum, float16, long sum", "cuda", "dtype is float32, expected float16", False),
+        ("cumsum, float16, long sum", "hpu", "got 2048 at [2060], expected 2061", False),
+        ("cumsum, float32, long sum", "cuda", "got 2048 at [2060], expected 2061", False),
+        ("cumsum, float16, NaN and infinities", "cuda", "got 0 at [0, 0], expected 1", False),
+    ],
+)
+def test_a_fault_that_is_known_upstream_stays_wrong_and_names_its_source(name, device, message, is_known):
+    outcomes = outcomes_of({BY_NAME[name]: {"status": "wrong", "message": message}}, device=device)
+    assert list(outcomes.status) == ["wrong"]
+    assert ("github.com/pytorch/pytorch/issues/180150" in page.failures(outcomes, SETTING).data) == is_known
+    assert ("known upstream" in page.matrix(outcomes).data) == is_known
+    assert ("known upstream" in conformance.conclusion(outcomes)) == is_known
+
+
+def test_the_conclusion_is_one_sentence_that_counts_every_check():
+    eager = {case: {"status": "ok"} for case in BY_NAME.values() if case.label == "17 falling"}
+    eager[BY_NAME["cummax, float32, NaN"]] = {"status": "ok", "fallback": "aten::cummax"}
+    compiled = {BY_NAME["rand, bfloat16, distribution"]: {"status": "wrong"}}
+    assert conformance.conclusion(pd.concat([outcomes_of(eager), outcomes_of(compiled, "compiled")])) == (
+        "Of 14 checks on cpu, 1 is wrong (random numbers when compiled), 1 fell back (cummax) and 12 are right."
+    )
+
+
+def test_a_compiled_failures_script_compiles_the_call_on_the_device_that_failed():
     case = conformance.select("full", compiled=True)[0]
-    script = findings_of({case: {"status": "wrong"}}, "compiled").script(case.name)
+    results = results_of({case: {"status": "wrong"}}, "compiled", "cuda:1")
+    script = repro.script_for(conformance.classify(results, [case]), repro.Setting.of(results))
     compile(script, "repro.py", "exec")
     assert "torch.compile(call, dynamic=False, fullgraph=True, backend='inductor')" in script
+    assert "torch.cuda.set_device(1)" in script
+    assert "# Seen with: a card, " in script
 
 
 def test_the_page_stays_small_and_linked_when_hundreds_of_checks_fail():
-    findings = findings_of({case: {"status": "wrong", "message": "x" * 200} for case in conformance.select("smoke")})
-    page = findings.failures().html
-    assert len(findings.outcomes) > 400
-    assert len(page) < 600_000
-    assert set(re.findall(r'href="#(\w+)"', findings.matrix().html)) == set(re.findall(r'id="(\w+)"', page))
+    outcomes = outcomes_of({case: {"status": "wrong", "message": "x" * 200} for case in BY_NAME.values()})
+    failures = page.failures(outcomes, SETTING).data
+    assert len(outcomes) > 400
+    assert len(failures) < 600_000
+    assert set(re.findall(r'href="#(\w+)"', page.matrix(outcomes).data)) == set(re.findall(r'id="(\w+)"', failures))
+
+
+def test_scripts_have_the_tolerances_of_the_study():
+    assert set(repro.TOLERANCES) == set(FLOATS)
+    for dtype, tolerances in repro.TOLERANCES.items():
+        precision = checks._PRECISIONS[dtype]
+        assert tolerances == (precision.relative, precision.scaled, precision.floor)

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import conformance_support as conformance
 import opstudy
 from opstudy import cli, ops
 from opstudy.errors import UsageError
 from opstudy.ops._common import compiled
 from opstudy.run import runs
-from opstudy.studies import conformance
 from opstudy.system import devices
 from opstudy.system.processes import inherited_environment
 

@@ -58,16 +58,6 @@ def how_to_get(kind: str) -> str:
     return _HOW_TO_GET[kind]
 
 
-def script_preamble(name: str, hpu_mode: str) -> str:
-    """The lines with which a script that has no opstudy imports torch and chooses this device."""
-    kind, index = parse(name)
-    lines = [f"os.environ[{key!r}] = {value!r}" for key, value in environment(name, hpu_mode).items()]
-    lines = ["import os", *lines, "import torch"] if lines else ["import torch"]
-    lines += ["import habana_frameworks.torch.core"] * (kind == "hpu")
-    lines += [f"torch.{kind}.set_device({index})"] * _chooses_card(name)
-    return "\n".join(lines) + "\n"
-
-
 @functools.cache
 def require(name: str, hpu_mode: str = "eager") -> None:
     """Refuse a device that is absent."""

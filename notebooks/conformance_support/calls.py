@@ -1,14 +1,15 @@
 """The calls under test, each with its reference and its check. A case's first argument names its call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opstudy.spec import Function, Variant
-from opstudy.studies.conformance import references as right
-from opstudy.system import devices
+from conformance_support import references as right
+
+Function = Callable[..., Any]
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:
@@ -140,18 +141,3 @@ OPERATIONS = list(dict.fromkeys(call.operation for call in CALLS.values()))
 
 def reference(name: str, *arguments: Any) -> Any:
     return CALLS[name].reference(*arguments)
-
-
-def eager(name: str, *arguments: Any) -> Any:
-    return CALLS[name].drive(CALLS[name].function, *arguments)
-
-
-def compile_call(name: str, first: Tensor, *_: Any) -> Function:
-    options = devices.compile_options(first.device)
-    torch.compiler.reset()  # or dynamo would refuse the ninth shape
-    function = torch.compile(CALLS[name].function, dynamic=False, fullgraph=True, **options)
-    return lambda name, *arguments: CALLS[name].drive(function, *arguments)
-
-
-EAGER = {"eager": Variant(eager)}
-COMPILED = {"compiled": Variant(prepare=compile_call)}

@@ -50,6 +50,11 @@ def difference(actual: Tensor, expected: Tensor, dtype: torch.dtype, tolerance: 
     )
 
 
+def refuses_index(message: str) -> bool:
+    """A kernel cannot raise IndexError. Every CUDA error mentions device-side assertions, so the word is not enough."""
+    return any(words in message.lower() for words in ("out of bounds", "out of range", "device-side assert triggered"))
+
+
 def problem_with(function: Callable, reference: Callable, check: Any, given: tuple, backward: bool, device: str) -> str:
     """`check` is a function, or the tolerances of outputs and of gradients."""
     for x in filter(torch.is_tensor, given):
@@ -62,8 +67,10 @@ def problem_with(function: Callable, reference: Callable, check: Any, given: tup
     except IndexError:
         try:
             return f"returned {function(*placed).tolist()}, expected IndexError"
-        except IndexError:
-            return ""
+        except Exception as error:
+            if isinstance(error, IndexError) or refuses_index(str(error)):
+                return ""
+            raise
     outputs, gradients = run(function, placed, backward)
     if any(x.device.type != device for x in outputs):
         return f"an output is not on {device}"

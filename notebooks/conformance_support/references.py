@@ -144,7 +144,7 @@ def check_draws(draws: tuple[Tensor, ...], expected: Law) -> None:
     require(not outside, f"got {outside[:3]}, expected values from {low} to {high}")
     require(not first.equal(second), f"two draws in a row are the same: both start {first.flatten()[:3].tolist()}")
     require(first.equal(first_again) and second.equal(second_again), "the same seed gave other numbers")
-    # By the Dvoretzky-Kiefer-Wolfowitz bound, a sound generator strays further once in 10^9 tries.
+    # By the Dvoretzky-Kiefer-Wolfowitz bound, a correct generator strays further once in 10^9 tries.
     margin = math.sqrt(math.log(2e9) / (2 * len(values)))
     for point, share in zip(points, shares, strict=True):
         # A value that was rounded onto the point may have come from either side of it.

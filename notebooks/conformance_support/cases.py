@@ -3,16 +3,17 @@
 A case holds its arguments as source text, so that the worker and the repro script build them from the same words.
 """
 
+import difflib
+import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from opstudy.errors import UsageError, require_choice
-from opstudy.spec import EdgeCase
-from opstudy.studies.conformance import calls, inputs
+from conformance_support import calls, inputs
+from opstudy import EdgeCase, UsageError
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int32", "int64")
@@ -32,6 +33,12 @@ _LAYOUTS = {
 
 @dataclass(frozen=True)
 class Case:
+    """One call on one input.
+
+    >>> Case("cummax", "float32", "ties", "torch.ones(3, dtype=dtype), -1").build()
+    ('cummax', tensor([1., 1., 1.]), -1)
+    """
+
     call: str
     dtype: str
     label: str
@@ -46,7 +53,16 @@ class Case:
     def name(self) -> str:
         return f"{self.call}, {self.dtype}, {self.label}" + ", gradient" * self.backward
 
+    def is_out_of_range(self) -> bool:
+        """Whether the right answer is a refusal."""
+        try:
+            calls.reference(*self.build())
+        except IndexError:
+            return True
+        return False
+
     def build(self) -> tuple:
+        """The call's name, and then its arguments, on the CPU."""
         names = vars(inputs) | {"inf": math.inf, "nan": math.nan, "dtype": getattr(torch, self.dtype)}
         return self.call, *eval(f"({self.arguments},)", names)
 
@@ -61,29 +77,58 @@ def select(
     *,
     compiled: bool = False,
     huge: bool = False,
+    extra: Sequence[Case] = (),
 ) -> list[Case]:
-    """A preset's cases, the small ones first. Compiling takes seconds a case, so `compiled` gives few."""
-    require_choice("preset", preset, ["smoke", "quick", "full"])
+    """Your `extra` cases, and then a preset's, the small ones first. Compiling is slow, so `compiled` gives few.
+
+    >>> select("quick", ["cummax", "sort"], ["bfloat16"])
+    """
     spelt = {name.replace(" ", "_"): name for name in calls.OPERATIONS}  # a space would end a PARAMS value
     operations = [spelt.get(name, name) for name in operations or calls.OPERATIONS]
     for operation in operations:
-        require_choice("operation", operation, calls.OPERATIONS)
+        _require_choice("operation", operation, calls.OPERATIONS)
     for dtype in dtypes or ():
-        require_choice("dtype", dtype, DTYPES)
+        _require_choice("dtype", dtype, DTYPES)
     # On some devices an index out of range spoils every later call, so it comes last.
     cases = _for_compiling() if compiled else [*_special(), *_sweep(preset), *(_huge() if huge else ()), OUT_OF_RANGE]
     chosen = [case for case in cases if case.operation in operations and case.dtype in (dtypes or DTYPES)]
     if not chosen:
         raise UsageError(f"there is no case of {', '.join(operations)} in {', '.join(dtypes or DTYPES)}")
-    return chosen
+    for case in extra:
+        _require_usable(case)
+        if sum(other.name == case.name for other in [*extra, *chosen]) > 1:
+            raise UsageError(f"two cases are named {case.name!r}; give yours another label")
+    return [*extra, *chosen]
 
 
 def as_options(cases: Sequence[Case]) -> dict[str, Any]:
-    """The keywords with which `compare` checks these cases and times nothing."""
+    """The keywords with which `compare` checks these cases and times nothing.
+
+    >>> opstudy.compare({"eager": eager}, **as_options(select("smoke")))
+    """
     edge_cases = {
         case.name: EdgeCase(case.build, backward=case.backward, check=calls.CALLS[case.call].check) for case in cases
     }
     return {"cases": [], "edge_cases": edge_cases, "reference": calls.reference, "timeout": 180}
+
+
+def _require_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(str(value), choices, n=1))
+        raise UsageError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
+
+
+def _require_usable(case: Case) -> None:
+    """A slip in a case of your own must not count against the back end."""
+    _require_choice("call", case.call, calls.CALLS)
+    _require_choice("dtype", case.dtype, DTYPES)
+    try:
+        _, *arguments = case.build()
+        inspect.signature(calls.CALLS[case.call].function).bind(*arguments)
+    except Exception as error:
+        raise UsageError(f"the arguments of {case.name!r} cannot be used: {type(error).__name__}: {error}") from None
+    if getattr(arguments[0], "dtype", None) != getattr(torch, case.dtype):
+        raise UsageError(f"the first argument of {case.name!r} must be a {case.dtype} tensor; give it dtype=dtype")
 
 
 def _sweep(preset: str) -> Iterator[Case]:

@@ -2,17 +2,19 @@
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from opstudy.measure.arrays import is_tensor
-from opstudy.measure.checks import _PRECISIONS
-from opstudy.studies.conformance import calls, inputs, standalone
-from opstudy.studies.conformance.cases import Case
-from opstudy.system import devices
+import pandas as pd
+import torch
+
+from conformance_support import calls, inputs, standalone
+from conformance_support.cases import Case
+from opstudy import Results, UsageError
 
 _SCRIPT = """\
 {header}
@@ -52,6 +54,13 @@ for name, (call, reference, dtype, arguments, backward) in CASES.items():
     failed += bool(problem)
 sys.exit(1 if failed else 0)
 """
+# A script must judge as the study does. For each dtype: the `relative` and `scaled` tolerances, and the floor.
+TOLERANCES = {
+    "float64": (2.0**-42, 2.0**-40, 2.0**-1022),
+    "float32": (2.0**-16, 2.0**-15, 2.0**-126),
+    "float16": (2.0**-9, 2.0**-8, 2.0**-24),
+    "bfloat16": (2.0**-6, 2.0**-5, 2.0**-126),
+}
 _source_of = functools.cache(inspect.getsource)
 _COMPILE = """\
     torch.compiler.reset()
@@ -69,12 +78,33 @@ class Setting:
     threads: int
     description: str  # the hardware and the versions
 
+    @classmethod
+    def of(cls, results: Results, hpu_mode: str = "eager") -> "Setting":
+        """Read it from the results of one experiment."""
+        facts = results.provenance.set_index("key").value.map(json.loads)
+        machine = facts["machine"]
+        cards = [process["device_name"] for process in facts["processes"].values() if "device_name" in process]
+        versions = [f"{name} {version}" for name, version in machine["versions"].items()]
+        description = ", ".join([*cards[:1], machine["cpu"], machine["system"], *versions])
+        return cls(facts["device"], hpu_mode, facts["seed"], facts["threads"], description)
+
+
+def script_for(outcomes: pd.DataFrame, setting: Setting) -> str:
+    """The script for some rows of what `classify` gave.
+
+    >>> print(script_for(outcomes.query("edge_case == 'cummax, float32, NaN'"), Setting.of(results)))
+    """
+    if outcomes.operation.nunique() != 1 or outcomes.variant.nunique() != 1:
+        raise UsageError("a script needs at least one row, and all its rows must be of one operation and one variant")
+    first = outcomes.iloc[0]
+    return script(list(outcomes["case"]), first.message, setting, compiled=first.variant == "compiled")
+
 
 def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compiled: bool) -> str:
     """For failing cases of one operation, which share a check and a way to be driven."""
-    call, kind = calls.CALLS[cases[0].call], devices.parse(setting.device)[0]
+    call, kind = calls.CALLS[cases[0].call], setting.device.partition(":")[0]
     mode = "compiled" if compiled else "eager"
-    given = [f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}" for x in cases[0].build() if is_tensor(x)]
+    given = [f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}" for x in cases[0].build() if torch.is_tensor(x)]
     header = (
         f"{cases[0].name} ({mode}, on {setting.device})\nArguments: {cases[0].arguments}\nInput: {'; '.join(given)}\n"
         f"Result: {first_message}\nSeen with: {setting.description}"
@@ -90,16 +120,27 @@ def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compi
     checks = [f"torch.{dtype}: {_check(call.check, dtype)}" for dtype in dict.fromkeys(case.dtype for case in cases)]
     return _SCRIPT.format(
         header="\n".join("# " + "".join(filter(str.isprintable, line)) for line in header.splitlines()),
-        preamble=devices.script_preamble(setting.device, setting.hpu_mode)
-        + f"torch.set_num_threads({setting.threads})",
+        preamble=_preamble(setting),
         kind=kind,
         cases="\n".join(lines),
         functions="\n\n".join(_sources(used)),
         checks="{\n" + "".join(f"    {check},\n" for check in checks) + "}",
         seed=setting.seed,
-        compile=_COMPILE.format(backend=devices.compile_backend(kind)) if compiled else "",
+        compile=_COMPILE.format(backend="hpu_backend" if kind == "hpu" else "inductor") if compiled else "",
         drive=call.drive.__name__,
     )
+
+
+def _preamble(setting: Setting) -> str:
+    """The lines that import torch and choose the device."""
+    kind, _, index = setting.device.partition(":")
+    lines = ["import torch"]
+    if kind == "hpu":
+        mode = f"os.environ['PT_HPU_LAZY_MODE'] = '{int(setting.hpu_mode == 'lazy')}'"
+        lines = ["import os", mode, "import torch", "import habana_frameworks.torch.core"]
+    if index and kind != "mps":  # a Mac has one GPU
+        lines.append(f"torch.{kind}.set_device({index})")
+    return "\n".join([*lines, f"torch.set_num_threads({setting.threads})"])
 
 
 def _check(check: Any, dtype: str) -> str:
@@ -107,12 +148,11 @@ def _check(check: Any, dtype: str) -> str:
     if callable(check):
         return check.__name__
     exact = (0, 0, 0)
-    if not (precision := _PRECISIONS.get(dtype)):
+    if dtype not in TOLERANCES:
         return repr((exact, exact))
-    scaled = (precision.scaled, precision.scaled, precision.floor)
-    return repr(
-        ({"exact": exact, "scaled": scaled, "relative": (precision.relative, 0, precision.floor)}[check], scaled)
-    )
+    relative, scaled, floor = TOLERANCES[dtype]
+    rules = {"exact": exact, "scaled": (scaled, scaled, floor), "relative": (relative, 0, floor)}
+    return repr((rules[check], rules["scaled"]))
 
 
 def _sources(functions: Sequence[Any]) -> list[str]:

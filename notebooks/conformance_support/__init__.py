@@ -1,0 +1,11 @@
+"""The cases of the conformance study, and what becomes of their checks. See docs/conformance.md.
+
+Only `page` needs Jupyter, so it is not imported here.
+"""
+
+from conformance_support import repro
+from conformance_support.calls import CALLS
+from conformance_support.cases import Case, as_options, select
+from conformance_support.outcomes import classify, conclusion
+
+__all__ = ["CALLS", "Case", "as_options", "classify", "conclusion", "repro", "select"]
