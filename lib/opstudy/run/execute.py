@@ -18,7 +18,7 @@ from nbclient.exceptions import DeadKernelError
 
 from opstudy import store
 from opstudy.run import notebooks
-from opstudy.run.sharing import make_shareable
+from opstudy.run.sharing import KERNEL_ARGUMENT, make_shareable
 
 
 class _ThisInterpreter(AsyncKernelManager):
@@ -39,6 +39,7 @@ def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
             language="python",
             progress_bar=False,
             kernel_manager_class=_ThisInterpreter,
+            extra_arguments=[KERNEL_ARGUMENT],
         )
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {error.evalue}\n\nin the cell:\n{error.source}"
@@ -48,7 +49,7 @@ def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
         # papermill takes sys.exit(0) for success, and skips the remaining cells.
         if errors := [output for output in cell.get("outputs", []) if output.output_type == "error"]:
             return f"The notebook ended early, with {errors[0].ename}, in the cell:\n{cell.source}"
-    make_shareable(notebook, notebooks.find(str(path)).shareable(values))
+    make_shareable(notebook)
     nbformat.write(notebook, folder / store.NOTEBOOK)
     return ""
 

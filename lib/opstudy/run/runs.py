@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -209,18 +208,13 @@ def _execute(plan: _Planned, scratch: Path) -> str:
         guarded(
             command, scratch=scratch, cwd=plan.notebook.folder, env=environment, stdout=reason, stderr=log
         ) as child,
-        progress.bar(name) as bar,
+        progress.following(name, status) as show_progress,
     ):
-        shown = ""
         try:
             while child.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(0.5)
-                text = status.read_text() if status.exists() else ""
-                if text and (text != shown or sys.stderr.isatty()):
-                    fraction, _, label = (shown := text).partition(" ")
-                    bar.n = float(fraction)
-                    bar.set_description_str(f"{name}: {label}")
+                show_progress()
         except KeyboardInterrupt:
             # The kernel is in a session of its own, and would take a second to notice that its parent is gone.
             with contextlib.suppress(psutil.Error):

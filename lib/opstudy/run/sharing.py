@@ -1,27 +1,103 @@
-"""An executed notebook, made fit to store and share."""
+"""An executed notebook, made fit to store and share. Its code and prose stay as they were written."""
 
+import ast
+import functools
+import re
+from collections.abc import Collection
 from typing import Any
 
-from opstudy.system.privacy import scrub
+from opstudy.system.privacy import scrub, scrub_markup
+
+# Makes a kernel call `load_ipython_extension` as it starts.
+KERNEL_ARGUMENT = f"--ext={__name__}"
+
+_DECLARING_TAGS = {"parameters", "more-parameters"}
+_INJECTED_TAG = "injected-parameters"
+_MARK = re.compile(rb"(\s*\))*[ \t]*# private")  # after a value, which may stand in brackets
+_HIDDEN = '"(private)"'
 
 
-def make_shareable(notebook: Any, values: dict[str, Any]) -> None:
-    """Take out paths, warnings, progress bars and widgets."""
+def load_ipython_extension(_: object) -> None:
+    """Scrub text as it enters any matplotlib figure. In a stored PNG it would be pixels, and out of reach."""
+    from matplotlib.text import Text
+
+    set_text = Text.set_text
+
+    @functools.wraps(set_text)
+    def set_scrubbed_text(self: Text, s: Any) -> None:
+        set_text(self, scrub(str(s)) if s is not None else s)
+
+    Text.set_text = set_scrubbed_text  # type: ignore[method-assign]
+
+
+def make_shareable(notebook: Any) -> None:
+    """Take out private parameters, folders, logins, secrets, warnings and widgets."""
     notebook.metadata = {key: notebook.metadata[key] for key in ("kernelspec",) if key in notebook.metadata}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.get("tags", [])}
-        if "injected-parameters" in cell.metadata["tags"]:
-            cell.source = scrub("\n".join(["# Parameters", *(f"{name} = {value!r}" for name, value in values.items())]))
-        if cell.cell_type != "code":
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    declaring = [cell for cell in code if _DECLARING_TAGS & set(cell.metadata["tags"])]
+    private = {name for cell in declaring for name in _private_names(cell.source)}
+    for cell in declaring:
+        cell.source = _with_hidden_values(cell.source, private)
+    for cell in code:
+        if _INJECTED_TAG in cell.metadata["tags"]:
+            source = re.sub(r"^run_dir = .*\n?", "", cell.source, flags=re.MULTILINE)  # a temporary folder
+            cell.source = scrub(_with_hidden_values(source, private)).strip()
+        cell.outputs = _shareable_outputs(cell.outputs)
+
+
+def _assignments(source: str) -> list[tuple[str, ast.expr, int, int]]:
+    """Each name that is set, its value, and where that starts and ends in the UTF-8 bytes, which `ast` counts."""
+    lines = source.encode().splitlines(keepends=True)
+
+    def offset(line: Any, column: Any) -> int:
+        return sum(map(len, lines[: line - 1])) + column
+
+    found = []
+    for statement in ast.parse(source).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                start, end = offset(value.lineno, value.col_offset), offset(value.end_lineno, value.end_col_offset)
+                found.append((name, value, start, end))
+    return found
+
+
+def _private_names(source: str) -> list[str]:
+    return [name for name, _, _, end in _assignments(source) if _MARK.match(source.encode(), end)]
+
+
+def _with_hidden_values(source: str, private: Collection[str]) -> str:
+    """An empty value stays, since it says only that nothing was given."""
+    encoded = source.encode()
+    for name, value, start, end in reversed(_assignments(source)):
+        if name in private and ast.unparse(value) not in ("''", "[]", "None"):
+            encoded = encoded[:start] + _HIDDEN.encode() + encoded[end:]
+    return encoded.decode()
+
+
+def _shareable_outputs(outputs: list[Any]) -> list[Any]:
+    kept: list[Any] = []
+    for output in outputs:
+        if output.get("name") == "stderr" or any("widget" in kind for kind in output.get("data", {})):
             continue
-        cell.outputs = [
-            output
-            for output in cell.outputs
-            if output.get("name") != "stderr" and not any("widget" in kind for kind in output.get("data", {}))
-        ]
-        for output in cell.outputs:
-            if "text" in output:
-                output.text = scrub(output.text)
-            for kind in output.get("data", {}):
-                if kind.startswith("text/"):
-                    output.data[kind] = scrub(output.data[kind])
+        if kept and output.output_type == kept[-1].output_type == "stream":
+            kept[-1].text += output.text  # a path may have been printed in two pieces
+        else:
+            kept.append(output)
+    for output in kept:
+        output.update({key: _scrubbed(value) for key, value in output.items()})
+    return kept
+
+
+def _scrubbed(value: Any, key: str = "") -> Any:
+    """Any part of an output. `key` is its name there, which for data is its media type."""
+    if isinstance(value, dict):
+        return {name: _scrubbed(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    if key in ("text/html", "image/svg+xml", "narrow"):
+        return scrub_markup(value)
+    return value if key.startswith(("image/", "application/pdf")) else scrub(value)

@@ -14,17 +14,20 @@ from urllib.parse import quote
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|PROXY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
-# A password may hold any character, so this runs to the last @ before the host. Digits and a slash are a port.
-_URL_LOGIN = re.compile(r"(?<=://)(?:[^\s/:]*:(?!\d+/)[^\s@]*@)?(?:[^\s/\"<>]*@)?(?<=@)")
-_URL_SECRET = re.compile(
-    r"([?&](?:amp;)?[\w-]*(?:token|secret|passw|pwd|key|credential|sig)[\w-]*=)[^\s&'\"<>)]+", re.I
-)
-_PATH_START = r"(?:(?<![\w.:/<~…)\]-])|(?<=file://))"
+
+# A password may hold a slash or an @, so this runs to the last @. Digits and a slash after the colon are a port.
+_URL_LOGIN = re.compile(r'://(?:[^\s/:"<>]*:(?!\d+/)[^\s"]*|[^\s/"<>]*)@')
+_URL_SECRET = re.compile(r"""([?&;][\w-]*(?:token|secret|passw|pwd|key|credential|sig)[\w-]*=)[^\s&'"<>)]+""", re.I)
+
+# A slash that follows a name or a bracket divides, and one that follows "<" closes a tag.
+_PATH_START = r"(?:(?<![\w.:/<~…)\]-])|(?<=file://)|(?<=:)(?!//)|(?<=\s-[A-Z]))"
 _FOLDER = r"[\w.@+-]+"
-# Spaces are part of a folder's name only where a quote shows how far the path goes.
-_QUOTED_FOLDERS = re.compile(r"""(?<=['"])~?/[\w.][^'"\n<>:]*/(?=[\w.][^'"\n<>/]*['"])""")
-_FOLDERS = re.compile(rf"{_PATH_START}~?(?:/{_FOLDER})+/(?=[\w.])")
-_EMBEDDED_FILE = re.compile(r"(;base64,(?:[A-Za-z0-9+/=]|(?<=,)\n|\n(?=[A-Za-z0-9+/=]{40})|&#10;)+)")
+_ANY_HOME = re.compile(rf"{_PATH_START}/(?:home|Users)/{_FOLDER}(?:(?: [\w.'-]+){{1,3}}(?=/))?")
+# Spaces are part of any other folder's name only where quotes show how far the path goes.
+_QUOTED_FOLDERS = re.compile(r"""(?<=['"])[~…]?/[\w.][^'"\n<>:]*/(?=[\w.][^'"\n<>/]*['"])""")
+_FOLDERS = re.compile(rf"{_PATH_START}[~…]?(?:/{_FOLDER})+/(?=[\w.])")
+
+_EMBEDDED_FILE = re.compile(r"(;base64,\n?(?:[A-Za-z0-9+/=]+|\n(?=[A-Za-z0-9+/=]{40})|&#10;)++)")
 _TAG = re.compile(r"(<style\b.*?</style>|<[A-Za-z/!?][^<>]*>)", re.DOTALL)
 _ATTRIBUTE_VALUE = re.compile(r"""(?<==)(["'])(.*?)\1""", re.DOTALL)
 
@@ -36,7 +39,8 @@ def scrub(text: str) -> str:
     'cannot read …/prices.csv or https://…@example.org/prices'
     """
     pieces = _EMBEDDED_FILE.split(text)  # base64 has slashes, but no paths
-    return "".join(piece if position % 2 else _scrub_values(piece) for position, piece in enumerate(pieces))
+    pieces[::2] = [_without_login(_without_folders(_without_secrets(piece))) for piece in pieces[::2]]
+    return "".join(pieces)
 
 
 def scrub_markup(markup: str) -> str:
@@ -52,8 +56,8 @@ def scrub_markup(markup: str) -> str:
 
 
 def _scrub_tag(tag: str) -> str:
-    if tag.startswith("<!--"):  # matplotlib repeats a figure's text in comments
-        return _scrub_escaped(tag[:-3].removeprefix("<!--")).join(["<!--", tag[-3:]])
+    if comment := re.fullmatch("<!--(.*)-->", tag, re.DOTALL):  # matplotlib repeats a figure's text in comments
+        return f"<!--{_scrub_escaped(comment[1])}-->"
     return _ATTRIBUTE_VALUE.sub(lambda found: found[1] + _scrub_escaped(found[2]) + found[1], tag)
 
 
@@ -65,46 +69,46 @@ def _scrub_escaped(escaped: str) -> str:
     return escaped if scrubbed == text else html.escape(scrubbed)
 
 
-def _scrub_values(text: str) -> str:
-    if len(text) >= _SHORTEST_SECRET:
-        for name, value in _secrets():
-            text = text.replace(value, f"${name}")
-    if "/" in text:
-        text = _URL_SECRET.sub(r"\1…", _URL_LOGIN.sub("…@", text))
-        text = _FOLDERS.sub("…/", _QUOTED_FOLDERS.sub("…/", _without_known_folders(text)))
-    return _without_login(text)
+def _without_secrets(text: str) -> str:
+    if len(text) < _SHORTEST_SECRET:
+        return text
+    secrets = {os.environ[name]: name for name in os.environ if _SECRET_NAME.search(name)}
+    for value in sorted(secrets, key=len, reverse=True):  # one secret may hold another
+        if len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${secrets[value]}")
+    return _URL_SECRET.sub(r"\1…", _URL_LOGIN.sub("://…@", text)) if "/" in text else text
 
 
-def _secrets() -> list[tuple[str, str]]:
-    named = [(name, os.environ[name]) for name in os.environ if _SECRET_NAME.search(name)]
-    long_enough = [(name, value) for name, value in named if len(value) >= _SHORTEST_SECRET]
-    return sorted(long_enough, key=lambda secret: -len(secret[1]))  # one secret may hold another
-
-
-def _without_known_folders(text: str) -> str:
-    """The home and working folders are known in full, so they are found whatever characters they hold."""
-    folders = {str(Path.home()): "~"}
+def _without_folders(text: str) -> str:
+    if "/" not in text:
+        return text
+    # The home and working folders are known in full, so they are found whatever characters they hold.
+    known = {str(Path.home()): "~", str(Path.home().resolve()): "~"}
     with contextlib.suppress(OSError):  # the working folder may have been deleted
-        folders.setdefault(str(Path.cwd()), "~/…")
-    for folder in sorted(folders.keys() - {"/"}, key=len, reverse=True):
+        known.setdefault(str(Path.cwd()), "…")
+    for folder in sorted(known.keys() - {"/"}, key=len, reverse=True):
         for spelling in dict.fromkeys([folder, quote(folder), folder.replace(" ", r"\ "), repr(folder)[1:-1]]):
-            text = re.sub(rf"(?<![\w.…-]){re.escape(spelling)}(?![\w-])", folders[folder], text)
-    return re.sub(rf"~/…(?:(?:/{_FOLDER})*(/)(?=[\w.]))?", r"…\1", text)
+            if spelling in text:
+                start = _PATH_START if folder.count("/") == 1 else ""  # "/data" could be a divisor or a tag
+                text = re.sub(rf"{start}{re.escape(spelling)}(?![\w-])", known[folder], text)
+    return _FOLDERS.sub("…/", _QUOTED_FOLDERS.sub("…/", _ANY_HOME.sub("~", text)))
 
 
 def _without_login(text: str) -> str:
     host = socket.gethostname()
-    names = f"(?:{re.escape(host)}|{re.escape(host.partition('.')[0])})"
-    if "@" in text:
-        with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-            user = re.escape(getpass.getuser())
-            # `max@w` is a product of matrices, so the other side must look like a host.
-            text = re.sub(
-                rf"(?<![\w.-]){user}@(?={names}(?![\w-])|[\w-]+(?:\.[\w-]+)*\.[a-z]{{2,}}(?![\w(]))", "USER@", text
-            )
+    host_names = dict.fromkeys([host, host.partition(".")[0]])
+    own_host = f"(?:{'|'.join(map(re.escape, host_names))})(?![\\w-])"
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        user = re.escape(getpass.getuser())
+        if "@" in text:  # `max@w` is a product of matrices, so the other side must look like a host
+            domain = r"(?!self\.)[\w-]+(?:\.[\w-]+)*\.[a-z]{2,}(?![\w(])"
+            text = re.sub(rf"(?<![\w.-]){user}@(?={own_host}|{domain})", "USER@", text)
+        if "…/" in text:  # as in /scratch/ada and /tmp/torchinductor_ada
+            text = re.sub(rf"(…/(?:[\w-]*[-_])?){user}(?![\w-]|\.\w)", r"\1USER", text)
     if host == "localhost" or host.partition(".")[0] not in text:
         return text
-    # A name with a dot, a digit or a hyphen is no word. Any other is taken for the host only where a host stands.
-    anywhere = [re.escape(name) for name in (host, host.partition(".")[0]) if len(name) > 7 and not name.isalpha()]
-    places = [rf"(?:(?<=USER@)|(?<=…@)|(?<=://)){names}", *(rf"(?<![\w-]){name}" for name in anywhere)]
-    return re.sub(rf"(?:{'|'.join(places)})(?![\w-])", "HOST", text)
+    # A long name with a dot, a digit or a hyphen is no word. Any other is taken for the host only where one stands.
+    distinctive = [
+        rf"(?<![\w-]){re.escape(name)}(?![\w-])" for name in host_names if len(name) > 7 and not name.isalpha()
+    ]
+    return re.sub("|".join([rf"(?:(?<=USER@)|(?<=…@)|(?<=://)){own_host}", *distinctive]), "HOST", text)

@@ -1,17 +1,40 @@
-"""Show how far a comparison has come, and how long it should take."""
+"""Show how far a comparison has come, and how long it should take.
+
+A terminal and a notebook get a bar, which goes away at the end. A log gets one plain line for each long step.
+"""
 
 import contextlib
+import html
+import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-# Set by `opstudy report`, which draws the bar in its terminal so that none lands in the notebook.
+# Set by `opstudy report`, which shows the progress itself so that none lands in the notebook.
 PROGRESS_FILE = "OPSTUDY_PROGRESS_FILE"
 _LONG_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class _Status:
+    label: str
+    least_seconds: float = 0
+    fraction: float = 0
+    elapsed_seconds: float = 0
+
+    def __str__(self) -> str:
+        if self.fraction >= 0.25:  # before that, first calls and compilation would mislead
+            return f"{self.label}, about {duration(self.elapsed_seconds * (1 / self.fraction - 1))} left"
+        return f"{self.label}, at least {duration(self.least_seconds)}" if self.least_seconds else self.label
+
+
+_Show = Callable[[_Status], None]
 
 
 def say(text: str) -> None:
@@ -24,28 +47,80 @@ def duration(seconds: float) -> str:
     return f"{max(5, 5 * round(seconds / 5))} s" if seconds < 90 else f"{seconds / 60:.0f} min"
 
 
-def bar(label: str, *, show: bool = True) -> tqdm:
-    layout = "{desc} {percentage:3.0f}%|{bar:24}| {elapsed}"
-    return tqdm(total=1.0, desc=label, bar_format=layout, leave=False, disable=not show, miniters=0)
-
-
 @contextlib.contextmanager
 def progress(label: str, least_seconds: float = 0) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the fraction done."""
-    path, start = os.environ.get(PROGRESS_FILE), time.monotonic()
-    if least_seconds >= _LONG_SECONDS and not path:
-        say(f"{label} should take at least {duration(least_seconds)}.")
-    with bar(label, show=not path and (sys.stderr.isatty() or "ipykernel" in sys.modules)) as shown:
+    start = time.monotonic()
+    with _display() as show:
+        show(_Status(label, least_seconds))
+        yield lambda fraction: show(_Status(label, least_seconds, min(fraction, 1.0), time.monotonic() - start))
 
-        def update(fraction: float) -> None:
-            text = f"{label}, at least {duration(least_seconds)}" if least_seconds else label
-            if fraction >= 0.25:  # before that, first calls and compilation would mislead
-                text = f"{label}, about {duration((time.monotonic() - start) * (1 / fraction - 1))} left"
-            shown.set_description_str(text, refresh=False)
-            shown.update(min(fraction, 1.0) - shown.n)
-            if path:
-                with contextlib.suppress(OSError):
-                    Path(path).write_text(f"{fraction:.3f} {text}")
 
-        update(0.0)
-        yield update
+@contextlib.contextmanager
+def following(name: str, path: Path) -> Iterator[Callable[[], None]]:
+    """Yield a function that shows the latest progress of a process whose `PROGRESS_FILE` is `path`."""
+    with _display() as show:
+
+        def refresh() -> None:
+            with contextlib.suppress(OSError, ValueError):  # it is not there yet, or is being written
+                label, *figures = json.loads(path.read_text())
+                show(_Status(f"{name}: {label}", *figures))
+
+        show(_Status(name))
+        yield refresh
+
+
+def _display() -> AbstractContextManager[_Show]:
+    if path := os.environ.get(PROGRESS_FILE):
+        return _in_file(Path(path))
+    if "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+        return _in_notebook()
+    return _in_terminal() if sys.stderr.isatty() else _in_log()
+
+
+@contextlib.contextmanager
+def _in_file(path: Path) -> Iterator[_Show]:
+    def show(status: _Status) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not stop the measuring
+            path.write_text(json.dumps(astuple(status)))
+
+    yield show
+
+
+@contextlib.contextmanager
+def _in_notebook() -> Iterator[_Show]:
+    """tqdm would write to standard error, which JupyterLab shows as a red band even once it is blank."""
+    from IPython.display import DisplayHandle
+
+    def show(status: _Status) -> None:
+        bar = f'<progress value="{status.fraction:.3f}"></progress> {html.escape(str(status))}'
+        output.update({"text/html": bar, "text/plain": str(status)}, raw=True)
+
+    output = DisplayHandle()
+    output.display({}, raw=True)
+    try:
+        yield show
+    finally:
+        output.update({}, raw=True)
+
+
+@contextlib.contextmanager
+def _in_terminal() -> Iterator[_Show]:
+    def show(status: _Status) -> None:
+        bar.n = status.fraction
+        bar.set_description_str(str(status))
+
+    with tqdm(total=1.0, bar_format="{desc} {percentage:3.0f}%|{bar:24}| {elapsed}", leave=False) as bar:
+        yield show
+
+
+@contextlib.contextmanager
+def _in_log() -> Iterator[_Show]:
+    announced = set()
+
+    def show(status: _Status) -> None:
+        if status.least_seconds >= _LONG_SECONDS and status.label not in announced:
+            announced.add(status.label)
+            say(f"{status.label} should take at least {duration(status.least_seconds)}.")
+
+    yield show
