@@ -1,4 +1,4 @@
-"""The index's one table of the five published claims."""
+"""The table of published claims, in which each outcome explains itself."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,15 +18,42 @@ _PUBLISHED = {
     },
 }
 
+STUDIES = [study for studies in _PUBLISHED.values() for study in studies]
 
-def grouped(facts: Mapping[str, Mapping[str, Any]], failures: Mapping[str, str]) -> dict[str, list[dict[str, str]]]:
-    """Rows under headings, from each study's provenance. A run of the user's own studies shows only their claims."""
-    found = {study: own["claims"] for study, own in facts.items() if own.get("claims")}
-    groups: dict[str, list[dict[str, str]]] = {}
-    if any(study in found for studies in _PUBLISHED.values() for study in studies):
+# For a stored row that has no note of its own.
+_MEANINGS = {
+    "reproduced": "This run found the same effect.",
+    "not reproduced": "This run contradicts it.",
+    "too uncertain": "This run is not precise enough to tell.",
+    "not measured": "This run could not test it.",
+    "not comparable": "It was published for other conditions.",
+}
+
+Row = dict[str, str]
+
+
+def own(facts: Mapping[str, Mapping[str, Any]]) -> dict[str, list[Row]]:
+    """Each study's rows, from its provenance."""
+    return {study: list(map(_explained, each["claims"])) for study, each in facts.items() if each.get("claims")}
+
+
+def grouped(facts: Mapping[str, Mapping[str, Any]], failures: Mapping[str, str]) -> dict[str, list[Row]]:
+    """Rows under headings, with every published claim. A run of the user's own studies shows only their claims."""
+    found = own(facts)
+    groups: dict[str, list[Row]] = {}
+    if any(study in found for study in STUDIES):
         for heading, studies in _PUBLISHED.items():
             for study, (claim, published) in studies.items():
-                reason = f"The {study} study failed." if study in failures else f"Run it with: opstudy report {study}"
-                absent = {"claim": claim, "published": published, "measured": reason, "outcome": "not measured"}
-                groups.setdefault(heading, []).extend(found.pop(study, [absent | {"note": ""}]))
+                note = f"The {study} study failed." if study in failures else f"To test it, run: opstudy report {study}"
+                absent = {"claim": claim, "published": published, "measured": "", "outcome": "not measured"}
+                groups.setdefault(heading, []).extend(found.pop(study, [absent | {"note": note}]))
     return groups | found
+
+
+def _explained(row: Row) -> Row:
+    outcome, note = row["outcome"], row.get("note", "")
+    if outcome == "analogue only":
+        outcome = "not comparable"
+        if note and not note.endswith("."):  # older runs stored a fragment
+            note = f"The conditions differ: {note}."
+    return row | {"outcome": outcome, "note": note or _MEANINGS.get(outcome, "")}

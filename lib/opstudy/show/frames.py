@@ -1,32 +1,48 @@
 """A DataFrame as a reader should see it: three significant digits, units, and each interval beside its figure."""
 
-import html
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pandas as pd
 
+from opstudy.errors import UsageError
 from opstudy.show import markup, wording
 
 Format = Callable[[float], str]
 
+_MOST_ROWS = 200
 _HEADINGS = {"label": "case", "seconds": "time", "speedup": "speed-up", "peak_bytes": "peak memory"}
 
 
 def table(frame: pd.DataFrame, caption: str, formats: Mapping[str, str | Format]) -> markup.Shown:
-    ends = {f"{column}_{end}" for column in frame.columns for end in ("low", "high")}
-    cells = pd.DataFrame(index=frame.index)
-    for column in frame.columns.difference(ends, sort=False):
-        cells[_heading(column)] = _cells(frame, column, _format(column, formats))
-    has_labels = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
-    styler = cells.style.format(escape="html").set_caption(html.escape(caption)).set_uuid("")
-    for axis in ("index", "columns"):
-        styler.format_index(escape="html", axis=axis)
-    styler.data.index = cells.index.set_names([name and html.escape(_heading(name)) for name in cells.index.names])
-    if not has_labels:
-        styler.hide(axis="index")
-    text = cells.to_string(index=has_labels) if len(cells) else "There are no rows."
-    return markup.Shown(f"{caption}\n{text}".strip(), styler.to_html(exclude_styles=True))
+    shown = _flat(frame.head(_MOST_ROWS))
+    joined = [column for column in shown if f"{column}_low" in shown and f"{column}_high" in shown]
+    ends = {f"{column}_{end}" for column in joined for end in ("low", "high")}
+    cells: dict[str, list[str]] = {}
+    for column in (column for column in shown if column not in ends):
+        heading = _heading(column)
+        while heading in cells:  # as `case_n` and `probe_n` would be
+            heading = str(column) if heading != str(column) else f"{heading} "
+        cells[heading] = _cells(shown, column, _format(column, formats))
+    if len(frame) > _MOST_ROWS:
+        caption = f"{caption} The first {_MOST_ROWS} of {len(frame):,} rows are shown.".strip()
+    texts = pd.DataFrame(cells)
+    plain = texts.to_string(index=False) if len(texts) else "There are no rows."
+    return markup.Shown(f"{caption}\n{plain}".strip(), markup.html_table(texts, caption))
+
+
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """With one level of headings, and with the index as the first columns unless it only counts rows."""
+    if isinstance(frame.columns, pd.MultiIndex):
+        frame = frame.set_axis([", ".join(filter(None, map(str, parts))) for parts in frame.columns], axis="columns")
+    if frame.columns.has_duplicates:
+        raise UsageError(f"the table has two columns named {frame.columns[frame.columns.duplicated()][0]!r}")
+    if not any(frame.index.names) and pd.api.types.is_integer_dtype(frame.index):
+        return frame
+    # A space is the name of a level that has none.
+    labels = frame.index.set_names([name or " " * (level + 1) for level, name in enumerate(frame.index.names)])
+    columns = labels.to_frame(index=False).drop(columns=frame.columns, errors="ignore")
+    return pd.concat([columns, frame.reset_index(drop=True)], axis="columns")
 
 
 def _cells(frame: pd.DataFrame, column: Any, show: Format) -> list[str]:
@@ -42,7 +58,7 @@ def _cells(frame: pd.DataFrame, column: Any, show: Format) -> list[str]:
         return figures
     ends = zip(frame[f"{column}_low"], frame[f"{column}_high"], strict=True)
     return [
-        f"{figure} ({text(low)} to {text(high)})" if low < high else figure
+        f"{figure} ({text(low)} to {text(high)})" if pd.notna(low) and pd.notna(high) and low < high else figure
         for figure, (low, high) in zip(figures, ends, strict=True)
     ]
 

@@ -1,11 +1,16 @@
 """What a notebook cell shows: HTML, with plain text for a terminal."""
 
+import functools
 import html
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jinja2
 import pandas as pd
+from markupsafe import Markup, escape
+
+_PHONE_WIDTH = 44  # characters
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,10 +32,34 @@ def bullets(sentences: Sequence[str]) -> Shown:
 
 def table(caption: str, rows: list[dict[str, str]]) -> Shown:
     frame = pd.DataFrame(rows)
-    return Shown(
-        f"{caption}\n{frame.to_string(index=False)}",
-        frame.to_html(index=False, border=0, justify="left") + f"<p><small>{html.escape(caption)}</small></p>",
-    )
+    return Shown(f"{caption}\n{frame.to_string(index=False)}", html_table(frame, caption))
+
+
+def html_table(cells: pd.DataFrame, caption: str = "") -> Markup:
+    """Text is escaped unless it is `Markup`. Each cell carries its heading, so that a phone can wrap a wide row."""
+    styler = cells.style.hide(axis="index").format_index(escape, axis="columns").set_uuid("")
+    for heading in cells.columns:
+        styler.format(functools.partial(_labelled, heading), subset=[heading])
+    if caption:
+        styler.set_caption(escape(caption))
+    width = sum(2 + max(len(str(text)) for text in [heading, *cells[heading]]) for heading in cells.columns)
+    kind = "frame wide" if width > _PHONE_WIDTH else "frame"
+    # Styler gives every heading the id of its column, which would be the same in each table of a page.
+    table = re.sub(r'<(table|th) id="[^"]*"', r"<\1", styler.to_html(exclude_styles=True))
+    return Markup(f'<div class="{kind}">{table}</div>')
+
+
+def status(name: str) -> Markup:
+    return Markup('<span class="status {}">{}</span>').format(name.replace(" ", "-"), name)
+
+
+def unbroken(text: str) -> str:
+    """A line never ends between a time and its unit."""
+    return re.sub(r"(?<=\d) (?=[nµm]?s\b)", "\N{NO-BREAK SPACE}", text)
+
+
+def _labelled(heading: str, text: object) -> Markup:
+    return Markup('<span data-label="{}">{}</span>').format(heading, text) if text != "" else Markup()
 
 
 def source_code(code: str) -> Shown:

@@ -1,19 +1,21 @@
-"""HTML pages from stored results. Each is one file, with no script and no request."""
+"""HTML pages from stored results. Each is one file that makes no request, and is complete without its script."""
 
 import base64
 import functools
+import hashlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from importlib import resources
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
 from opstudy.analysis.experiment import Experiment, StudyRecord
 from opstudy.measure.supervisor import PINNED_ALLOCATOR
-from opstudy.show import claims, markup, plots, recommend, tabulate, wording
+from opstudy.show import cards, cells, claims, figures, markup, tabulate, wording
 from opstudy.system.machine import pool_name
 
 
@@ -23,97 +25,157 @@ class StudyView:
 
     name: str
     title: str
-    introduction: Markup
     record: StudyRecord
-    blocks: list[dict[str, Any]]  # the notebook's text, code and outputs, or plain plots if there is no notebook
+    blocks: list[cells.Block]  # the notebook's text, code and outputs, or plain plots if there is no notebook
+    faults: list[tabulate.Fault]
 
     @property
     def facts(self) -> dict[str, Any]:
         return self.record.facts
 
     @functools.cached_property
-    def recommendations(self) -> list[recommend.Recommendation]:
-        return recommend.recommendations(self.record)
+    def cards(self) -> list[cards.Card]:
+        return cards.cards(self.record)
+
+    @functools.cached_property
+    def tables(self) -> list[tuple[Experiment, Markup]]:
+        return [(each, tabulate.full_table(each)) for each in self.record.experiments if each.times]
+
+    @property
+    def conclusion(self) -> str:
+        return _conclusion(self.record)
+
+    @property
+    def main_fault(self) -> tabulate.Fault | None:
+        """The wrong output of the variant that the first warning is about."""
+        names = [name for card in self.cards for name in card.advice.decision.failed]
+        wrong = {fault.variant: fault for fault in reversed(self.faults) if fault.status == "wrong" and fault.input}
+        return next((wrong[name] for name in names if name in wrong), None)
+
+    @property
+    def first_figure(self) -> cells.Block | None:
+        return next((block for block in self.blocks if block.kind == "figure"), None)
 
 
-def study_view(own: StudyRecord, notebook: Mapping[str, Any] | None = None) -> StudyView:
-    study = own.name
+def study_view(record: StudyRecord, notebook: Mapping[str, Any] | None = None) -> StudyView:
+    name, experiments = record.name, record.experiments
     if notebook is None:
-        styles = plots.styles(own.experiments)
-        figures = [plots.plot(each, styles, list(each.times), each.variants) for each in own.experiments if each.times]
-        return StudyView(study, study, Markup(), own, [_image("image/svg+xml", f.svg(), f.alt) for f in figures])
-    cells = list(notebook["cells"])
-    title, introduction = study, ""
-    if cells and cells[0]["cell_type"] == "markdown" and cells[0]["source"].startswith("# "):
-        title, _, introduction = cells.pop(0)["source"][2:].partition("\n")
-    blocks = _fold_code([block for cell in cells for block in _blocks(cell)])
-    return StudyView(study, title, _markdown(introduction), own, blocks)
+        return StudyView(name, name, record, _plain_plots(experiments), tabulate.faults(experiments))
+    body, title = list(notebook["cells"]), name
+    if body and body[0]["cell_type"] == "markdown" and body[0]["source"].startswith("# "):
+        title, _, introduction = body[0]["source"][2:].partition("\n")
+        body[0] = {**body[0], "source": introduction}
+    # A notebook that times nothing is about its checks, and shows them itself.
+    faults = tabulate.faults(experiments) if any(each.times for each in experiments) else []
+    return StudyView(name, title, record, cells.blocks(body), faults)
 
 
 def page(title: str, studies: list[StudyView], failures: Mapping[str, str], *, with_summary: bool) -> str:
-    template = templates().get_template("page.html")
-    cautions = list(dict.fromkeys(note for study in studies for note in tabulate.cautions(study.record.experiments)))
-    grouped = claims.grouped({study.name: study.facts for study in studies}, failures)
-    return template.render(
-        title=title, studies=studies, failures=failures, with_summary=with_summary, cautions=cautions, claims=grouped
-    )
+    """A run's index if `with_summary`, or else the page of one study, which stands beside the index."""
+    return _render(title, studies, failures, is_index=with_summary, links_to_index=not with_summary)
 
 
 def results_page(records: list[StudyRecord]) -> str:
     studies = [study_view(record) for record in records]
-    return page(", ".join(study.name for study in studies), studies, {}, with_summary=len(studies) > 1)
+    title = ", ".join(study.name for study in studies)
+    return _render(title, studies, {}, is_index=len(studies) > 1, links_to_index=False)
 
 
 def notebook_view(experiments: list[Experiment]) -> str:
     return templates().get_template("notebook.html").render(experiments=experiments)
 
 
-def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    if cell["cell_type"] == "markdown":
-        yield {"kind": "html", "html": _markdown(cell["source"])}
-    elif cell["cell_type"] == "code":
-        yield {"kind": "code", "text": cell["source"]}
-    for output in cell.get("outputs", []):
-        data = output.get("data", {})
-        if image := next((kind for kind in ("image/svg+xml", "image/png", "image/jpeg") if kind in data), None):
-            yield _image(image, data[image], output.get("metadata", {}).get(image, {}).get("alt", "A plot"))
-        elif "text/html" in data:
-            # Source is in view in JupyterLab, and folded away in a report.
-            yield {"kind": "html", "html": Markup(data["text/html"].replace("<details open>", "<details>"))}
-        elif "text/markdown" in data:
-            yield {"kind": "html", "html": _markdown(data["text/markdown"])}
-        elif text := data.get("text/plain") or output.get("text"):
-            yield {"kind": "text", "text": text}
+def headlines(studies: list[StudyRecord]) -> list[str]:
+    """One plain line for each card."""
+    lines = []
+    for study in sorted(studies, key=_rank):
+        lines += [card.line for card in cards.cards(study)] or [f"{study.name}: {_conclusion(study)}"]
+    return lines
 
 
-def _fold_code(blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Gather each section's code into one fold at its end, so that plots and findings read without a break."""
-    folded: list[dict[str, Any]] = []
-    code: list[str] = []
-    for block in [*blocks, None]:
-        if code and (block is None or block.get("html", "").startswith("<h3")):
-            folded.append({"kind": "code", "text": "\n\n".join(code)})
-            code = []
-        if block and block["kind"] == "code":
-            code.append(block["text"])
-        elif block:
-            folded.append(block)
-    return folded
+@functools.cache
+def templates() -> jinja2.Environment:
+    environment = markup.templates("opstudy.show")
+    environment.globals |= {"tabulate": tabulate, "wording": wording, "machine_of": _machine}
+    environment.filters["unbroken"] = markup.unbroken
+    return environment
 
 
-def _image(kind: str, data: str, alt: str) -> dict[str, Any]:
-    encoded = base64.b64encode(data.encode()).decode() if kind == "image/svg+xml" else "".join(data.split())
-    return {"kind": "image", "source": f"data:{kind};base64,{encoded}", "alt": alt}
+def _render(
+    title: str, studies: list[StudyView], failures: Mapping[str, str], *, is_index: bool, links_to_index: bool
+) -> str:
+    studies = sorted(studies, key=_rank)
+    experiments = [experiment for study in studies for experiment in study.record.experiments]
+    by_study = [study.cards for study in studies]
+    whole, folded = cards.first_screen(by_study) if len(studies) != 1 else (by_study[0], [])
+    facts = {study.name: study.facts for study in studies}
+    script = resources.files("opstudy.show").joinpath("templates", "page.js").read_text("utf-8")
+    template = templates().get_template("page.html")
+    return template.render(
+        title=title,
+        studies=studies,
+        whole=whole,
+        folded=folded,
+        failures=failures,
+        is_index=is_index,
+        links_to_index=links_to_index,
+        conditions=_conditions(experiments),
+        cautions=tabulate.cautions(experiments),
+        reused=_reused(experiments),
+        claims=claims.grouped(facts, failures) if is_index else claims.own(facts),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
 
 
-class _Renderer(IPythonRenderer):
-    def heading(self, text: str, level: int, **_: Any) -> str:
-        """One level down, under the study's title, and without ids, which would clash between studies."""
-        return f"<h{min(level + 1, 6)}>{text}</h{min(level + 1, 6)}>\n"
+def _rank(study: StudyRecord | StudyView) -> int:
+    """A user's own studies come first, and then the built-in ones in the order of the table of claims."""
+    return claims.STUDIES.index(study.name) if study.name in claims.STUDIES else -1
 
 
-def _markdown(text: str) -> Markup:
-    return Markup(MarkdownWithMath(renderer=_Renderer(escape=True)).render(text))
+def _plain_plots(experiments: list[Experiment]) -> list[cells.Block]:
+    from opstudy.show import plots  # seaborn takes a second to import
+
+    styles = plots.styles(experiments)
+    drawn = [plots.plot(each, styles, list(each.times), each.variants) for each in experiments if each.times]
+    return [block for figure in drawn if (block := cells.figure(*figures.bundle(figure)))]
+
+
+def _conclusion(study: StudyRecord) -> str:
+    """What stands for a study that recommends nothing."""
+    if conclusion := study.facts.get("conclusion"):
+        return conclusion
+    statuses = [status for experiment in study.experiments for status in experiment.checks.status]
+    if statuses:
+        return f"{statuses.count('ok'):,} of {wording.counted(len(statuses), 'check')} passed."
+    return "This study recommends nothing."
+
+
+def _conditions(experiments: Sequence[Experiment]) -> list[str]:
+    """The line under the title: where, with what, and when."""
+    if not experiments:
+        return []
+    facts = [experiment.facts for experiment in experiments]
+    processes = [process for each in facts for process in each["processes"].values()]
+    devices = [process["device_name"] for process in processes if "device_name" in process]
+    days = sorted(datetime.fromisoformat(each["started"]) for each in facts)
+    phrases = [
+        devices or [each["machine"]["cpu"] for each in facts],
+        [wording.counted(max(each["threads"] for each in facts), "thread")],
+        [f"torch {version}" for each in facts if (version := each["machine"]["versions"].get("torch"))],
+        [f"{each['preset']} preset" for each in facts],
+        [f"{day.day} {day:%B %Y}" for day in days],
+    ]
+    return [" and ".join(dict.fromkeys(phrase)) for phrase in phrases if phrase]
+
+
+def _reused(experiments: Sequence[Experiment]) -> dict[str, dict[str, list[str]]]:
+    """The names of the experiments that were not measured again, by the run that they came from and by study."""
+    reused: dict[str, dict[str, list[str]]] = {}
+    for experiment in experiments:
+        if run := experiment.facts.get("reused_from"):
+            reused.setdefault(run, {}).setdefault(experiment.study, []).append(experiment.name)
+    return reused
 
 
 def _machine(study: StudyView) -> dict[str, str]:
@@ -144,10 +206,3 @@ def _machine(study: StudyView) -> dict[str, str]:
         "Repeat it": shlex.join(study.facts.get("command", [])),
     }
     return {name: text for name, text in lines.items() if text}
-
-
-@functools.cache
-def templates() -> jinja2.Environment:
-    environment = markup.templates("opstudy.show")
-    environment.globals |= {"tabulate": tabulate, "wording": wording, "machine_of": _machine}
-    return environment

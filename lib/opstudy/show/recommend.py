@@ -1,14 +1,23 @@
-"""What to use for each operation, worked out from the results."""
+"""A recommendation in words."""
 
-import functools
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-import numpy as np
-
-from opstudy.analysis.experiment import Experiment, StudyRecord
+from opstudy.analysis import pairs
+from opstudy.analysis import recommend as decided
+from opstudy.analysis.experiment import StudyRecord
 from opstudy.analysis.intervals import Estimate
-from opstudy.analysis.timings import CaseTimes, mean_speedup
+from opstudy.analysis.recommend import Gain, Outcome, Scope, TimedCase
 from opstudy.show import wording
+
+_SCOPES = {
+    Scope.MOST_CASES: "",
+    Scope.LARGE_INPUTS: " on large inputs",
+    Scope.SMALL_INPUTS: " on small inputs",
+    Scope.SOME_CASES: " in some cases",
+}
+_WITH_RATIO = (Outcome.WINNER, Outcome.SHARED_LEAD)
+_INSTALL = "# pip install path/to/opstudy\n"
 
 
 @dataclass(frozen=True)
@@ -24,149 +33,169 @@ class Speed:
     detail: str = ""
 
 
-@dataclass(frozen=True)
 class Recommendation:
-    study: str
-    operation: str
-    device: str
-    choice: Choice | None
-    certainty: str
-    exceptions: list[str]  # where another variant wins
-    speeds: list[Speed] = field(
-        default_factory=list
-    )  # against the baseline and `stock`, or else the runner-up and the slowest
-    stock: Choice | None = None  # the best way without opstudy, when one of its kernels is chosen
+    """Each property is a phrase, or a few sentences, for a page or a terminal."""
+
+    def __init__(self, decision: decided.Recommendation) -> None:
+        self.decision = decision
+        self.labels = wording.case_labels(case.name for case in decision.cases)
+        first = decision.experiments[0]
+        self.study, self.device = first.study, first.facts["device"]
+        self.operation = first.facts["operation"] + (", forward and backward" if first.facts["backward"] else "")
+        self.choice, self.stock = (
+            Choice(name, _installable(decision.pastes[name])) if name else None
+            for name in (decision.choice, decision.stock)
+        )
+        self._name = wording.quoted(decision.choice or "")
+
+    @property
+    def headline(self) -> str:
+        """A ratio in it is that of the first gain's typical case, which `evidence` names."""
+        decision = self.decision
+        verb = "Keep" if decision.choice == decision.baseline else "Use"
+        if decision.outcome in _WITH_RATIO:
+            gain = decision.gains[0]
+            ratio = f"{wording.number(self._typical_speedup().value)}× as fast as {wording.quoted(gain.over)}"
+            if decision.outcome is Outcome.SHARED_LEAD:
+                return f"No clear winner, but {self._name} is {ratio}{_SCOPES[gain.scope]}"
+            return f"{verb} {self._name}{_SCOPES[gain.scope]}: {ratio}"
+        if decision.outcome is Outcome.ONLY_ONE_PASSED:
+            reason = "could be checked" if decision.unchecked else "passed every check" if decision.failed else "ran"
+            return f"{verb} {self._name}: no other variant {reason}"
+        if decision.outcome is Outcome.NO_CLEAR_WINNER:
+            if decision.standing.lost:
+                return "No clear winner: it depends on the case"
+            return f"No clear winner between {self._name} and {wording.quoted(decision.gains[0].over)}"
+        return {
+            Outcome.NOTHING_RAN: "Not measured: no variant could run",
+            Outcome.NOTHING_PASSED: "Use none of these: no variant passed every check",
+            Outcome.NOTHING_CHECKED: "No advice: the outputs could not be checked",
+            Outcome.SMOKE: "No advice on speed: this was a smoke run",
+            Outcome.DISTURBED: "No advice on speed: the run was disturbed",
+        }[decision.outcome]
+
+    @property
+    def interval(self) -> str:
+        """That of the headline's ratio, if it has one."""
+        if self.decision.outcome not in _WITH_RATIO:
+            return ""
+        speedup = self._typical_speedup()
+        return f"{wording.number(speedup.low)}–{wording.number(speedup.high)}"
+
+    @property
+    def evidence(self) -> str:
+        """What the headline rests on."""
+        decision = self.decision
+        if self.interval and (typical := decision.gains[0].typical):
+            place = "" if typical.name == "{}" else f"At {self.labels[typical.name]}; "
+            return f"{place}95% interval {self.interval}."
+        if decision.outcome is Outcome.NOTHING_CHECKED:
+            return "Give a reference, or make the baseline a variant that works in every case."
+        if decision.outcome is Outcome.SMOKE:
+            return "Its times are not evidence. Use the quick preset before you act."
+        if decision.outcome is Outcome.DISTURBED:
+            reasons = [case.times.reason_withheld for case in decision.cases if case.times.reason_withheld]
+            return wording.sentence(reasons[0])
+        if decision.outcome is Outcome.NO_CLEAR_WINNER:
+            speed = self._speed(decision.gains[0])
+            count = len(decision.gains[0].cases)
+            mean = f"As a geometric mean of {count} cases, " if count > 1 else ""
+            return f"{mean}{self._name} runs at {speed.figure} {speed.text}" if count else speed.text
+        return ""
+
+    @property
+    def certainty(self) -> str:
+        """In how many cases the choice won, and what happened in those that it neither won nor lost."""
+        if self.decision.outcome is Outcome.SMOKE:
+            return f"Not evidence: {self._name} led in a smoke run, which gives no interval."
+        if not self.decision.gains:
+            return f"{self.headline}."
+        return " ".join(self._wins() + self._draws())
+
+    @property
+    def exceptions(self) -> list[str]:
+        """Where another variant is clearly faster, from the widest margin down."""
+        lost: dict[str, dict[TimedCase, float]] = {}
+        for case, winner in self.decision.standing.lost.items():
+            lost.setdefault(winner, {})[case] = case.times.speedup(winner, str(self.decision.choice)).value
+        return [self._exception(*each) for each in sorted(lost.items(), key=lambda each: -max(each[1].values()))]
+
+    @property
+    def limits(self) -> list[str]:
+        """Where the advice holds and where it does not, the most important first."""
+        if self.decision.outcome not in (*_WITH_RATIO, Outcome.NO_CLEAR_WINNER):
+            return []
+        return self._wins() + self.exceptions + self._draws()
+
+    @property
+    def speeds(self) -> list[Speed]:
+        """The mean speed-up over each rival, with its range."""
+        return [self._speed(gain) for gain in self.decision.gains]
+
+    def _wins(self) -> list[str]:
+        won, total = len(self.decision.standing.won), len(self.decision.cases)
+        where = f"{won} of {total} cases" if total > 1 else "the one case"
+        return [f"It is the fastest right answer in {where}."] if won else []
+
+    def _draws(self) -> list[str]:
+        standing, sentences = self.decision.standing, []
+        if standing.tied:
+            close = dict.fromkeys(wording.quoted(name) for names in standing.tied.values() for name in names)
+            rivals = wording.listed(list(close), 3, "or")
+            sentences.append(f"{self._somewhere(standing.tied)} it is too close to {rivals} to call.")
+        if standing.unopposed:
+            sentences.append(f"{self._somewhere(standing.unopposed)} no rival gave a right answer.")
+        if standing.undecided:
+            sentences.append(f"{self._somewhere(standing.undecided)} there is no verdict.")
+        return sentences
+
+    def _exception(self, winner: str, margins: dict[TimedCase, float]) -> str:
+        name, widest = wording.quoted(winner), max(margins, key=margins.__getitem__)
+        margin = f"{wording.number(margins[widest])}× as fast"
+        if len(margins) == 1:
+            return f"{self._somewhere(margins)} {name} is {margin}."
+        smallest, *_, largest = sorted(margins, key=lambda case: case.bytes)
+        others = [case.bytes for case in self.decision.cases if case not in margins]
+        if smallest.bytes < largest.bytes and all(size > largest.bytes for size in others):
+            return f"At {self.labels[largest.name]} and smaller, {name} is up to {margin}."
+        if smallest.bytes < largest.bytes and all(size < smallest.bytes for size in others):
+            return f"At {self.labels[smallest.name]} and larger, {name} is up to {margin}."
+        return f"{name} wins {len(margins)} cases, and is up to {margin} (at {self.labels[widest.name]})."
+
+    def _speed(self, gain: Gain) -> Speed:
+        over = wording.quoted(gain.over)
+        if not gain.cases:
+            return Speed("", f"No speed-up can be given: {over} was not right in any case that {self._name} ran.")
+        is_disturbed = gain.cases[0].times.reason_withheld and self.decision.outcome is not Outcome.SMOKE
+        warning = " Do not rely on this: no case has a verdict." if is_disturbed else ""
+
+        def example(case: TimedCase) -> str:
+            (row,) = pairs.against(case.experiment, gain.over, [str(self.decision.choice)], [case.name]).itertuples()
+            times = f"{wording.seconds(row.seconds)} against {wording.seconds(row.over_seconds)}"
+            times += f" at {self.labels[case.name]}"
+            return f"{wording.number(row.speedup)}× ({times})" if len(gain.cases) > 1 else times
+
+        least, greatest = example(gain.cases[0]), example(gain.cases[-1])
+        spread = f"That is the geometric mean of {len(gain.cases)} cases, from {least} to {greatest}."
+        figure, _, interval = wording.ratio(gain.mean).partition(" ")
+        detail = spread if len(gain.cases) > 1 else f"It takes {least}."
+        return Speed(figure, f"{interval} the speed of {over}.{warning}", detail)
+
+    def _typical_speedup(self) -> Estimate:
+        gain = self.decision.gains[0]
+        assert gain.typical and self.decision.choice
+        return gain.typical.times.speedup(self.decision.choice, gain.over)
+
+    def _somewhere(self, cases: Iterable[TimedCase]) -> str:
+        first, *others = cases
+        if others:
+            return f"In {len(others) + 1} cases"
+        return "Here" if first.name == "{}" else f"At {self.labels[first.name]},"
 
 
-def is_ours(paste: str) -> bool:
-    return "opstudy.kernels" in paste
+def _installable(paste: str) -> str:
+    return _INSTALL + paste if decided.is_ours(paste) and "pip install" not in paste else paste
 
 
 def recommendations(study: StudyRecord) -> list[Recommendation]:
-    groups: dict[tuple, list[Experiment]] = {}
-    for experiment in study.experiments:
-        if experiment.times and experiment.name not in study.facts.get("explanatory", []):
-            facts = experiment.facts
-            key = (experiment.study, facts["operation"], facts["device"], facts["backward"], experiment.variants[0])
-            groups.setdefault(key, []).append(experiment)
-    return [_Operation(experiments).recommend() for experiments in groups.values()]
-
-
-class _Operation:
-    """The cases of one operation, which may come from several experiments."""
-
-    def __init__(self, experiments: list[Experiment]) -> None:
-        self._first = experiments[0]
-        self._baseline = self._first.variants[0]
-        self._pastes = {v["name"]: v["paste"] for experiment in experiments for v in experiment.facts["variants"]}
-        self._cases = [(case, times) for experiment in experiments for case, times in experiment.times.items()]
-        self._labels = wording.case_labels(case for case, _ in self._cases)
-        # For each case, the seconds of the variants that were right in it.
-        self._seconds = [
-            {
-                row.variant: row.seconds
-                for row in experiment.rows.itertuples()
-                if row.case == case and row.status == "ok"
-            }
-            for experiment in experiments
-            for case in experiment.times
-        ]
-        self._offered = [set(experiment.variants) for experiment in experiments for _ in experiment.times]
-        self._failed = barred = set().union(*(experiment.failed_variants for experiment in experiments))
-        self._sound = [name for name in self._pastes if name not in barred and any(name in s for s in self._seconds)]
-
-    def recommend(self) -> Recommendation:
-        facts = self._first.facts
-        title = facts["operation"] + (", forward and backward" if facts["backward"] else "")
-        heading = (self._first.study, title, facts["device"])
-        if not self._sound:
-            reason = "No variant passed every check, so none is recommended."
-            return Recommendation(*heading, None, reason if self._failed else "Not measured: nothing could run.", [])
-        best, stock = self._best_of(self._sound), None
-        if is_ours(self._pastes[best]) and (others := [n for n in self._sound if not is_ours(self._pastes[n])]):
-            stock = self._best_of(others)
-            # A new dependency must earn its place.
-            if facts["workers"] > 1 and self._mean(best, stock).verdict != "faster":
-                best, stock = stock, None
-        rivals = [name for name in dict.fromkeys([self._baseline, stock]) if name and name != best]
-        if not rivals and (others := [name for name in self._sound if name != best]):
-            slowest = max(others, key=lambda name: self._mean(best, name).value)
-            rivals = list(dict.fromkeys([self._best_of(others), slowest]))
-        speeds = [self._speed(best, rival) for rival in rivals]
-        choice, without = (Choice(name, self._pastes[name]) if name else None for name in (best, stock))
-        return Recommendation(*heading, choice, *self._standing(best), speeds, without)
-
-    def _best_of(self, names: list[str]) -> str:
-        """Of two variants, the better runs in more of the cases that both were given, or else is faster in them."""
-
-        def better(one: str, other: str) -> str:
-            shared = [s for s, offered in zip(self._seconds, self._offered, strict=True) if {one, other} <= offered]
-            lead = sum((one in seconds) - (other in seconds) for seconds in shared)
-            margin = sum(np.log(s[other] / s[one]) for s in shared if one in s and other in s)
-            return one if (lead, margin) >= (0, 0) else other
-
-        return functools.reduce(better, names)
-
-    def _standing(self, best: str) -> tuple[str, list[str]]:
-        """A variant is the fastest in a case only if it beats each sound rival there directly."""
-        if self._first.facts["workers"] == 1:
-            return "Not evidence: it led in a smoke run, which gives no interval.", []
-        if len(self._sound) == 1:
-            return "It is the only variant that passed every check.", []
-        wins, level, doubted, alone = 0, 0, 0, 0
-        contenders: dict[str, None] = {}
-        losses: dict[str, list[str]] = {}
-        for (case, times), seconds in zip(self._cases, self._seconds, strict=True):
-            rivals = sorted((name for name in self._sound if name in seconds and name != best), key=seconds.__getitem__)
-            if times.reason_withheld or best not in seconds:
-                doubted += 1
-            elif not rivals:
-                alone += 1
-            elif faster := [name for name in rivals if times.verdict(name, best) == "faster"]:
-                margin = wording.number(times.speedup(faster[0], best).value)
-                losses.setdefault(faster[0], []).append(f"{self._labels[case]} ({margin}×)")
-            elif close := [name for name in rivals if times.verdict(best, name) != "faster"]:
-                level += 1
-                contenders |= dict.fromkeys(map(wording.quoted, close))
-            else:
-                wins += 1
-        parts = [f"The fastest sound variant in {wins} of {wording.counted(len(self._cases), 'case')}."]
-        if level:
-            parts.append(f"In {level}, not clearly ahead of {wording.listed(list(contenders), joint='or')}.")
-        if alone:
-            parts.append(f"In {alone}, no sound rival ran.")
-        if doubted:
-            parts.append(f"No verdict in {doubted}.")
-        return " ".join(parts), [
-            f"{wording.quoted(name)} is faster at {wording.listed(cases)}." for name, cases in losses.items()
-        ]
-
-    def _shared(self, name: str, over: str) -> list[tuple[str, CaseTimes, dict[str, float]]]:
-        """The cases in which both were right, by speed-up. Those in doubt count only if there are no others."""
-        shared = [
-            (case, times, seconds)
-            for (case, times), seconds in zip(self._cases, self._seconds, strict=True)
-            if name in seconds and over in seconds
-        ]
-        trusted = [entry for entry in shared if not entry[1].reason_withheld]
-        return sorted(trusted or shared, key=lambda entry: entry[1].speedup(name, over).value)
-
-    def _mean(self, name: str, over: str) -> Estimate:
-        return mean_speedup([times for _, times, _ in self._shared(name, over)], name, over)
-
-    def _speed(self, name: str, over: str) -> Speed:
-        shared, mean = self._shared(name, over), self._mean(name, over)
-        if not shared:
-            return Speed("", f"No speed-up can be given: {over} was not right in any case that {name} ran.")
-        doubted = shared[0][1].reason_withheld and self._first.facts["workers"] > 1
-        warning = " Do not rely on this: no case has a verdict." if doubted else ""
-
-        def example(position: int) -> str:
-            case, times, seconds = shared[position]
-            pair = f"{wording.seconds(seconds[name])} against {wording.seconds(seconds[over])} at {self._labels[case]}"
-            return f"{wording.number(times.speedup(name, over).value)}× ({pair})" if len(shared) > 1 else pair
-
-        figure, _, interval = wording.ratio(mean).partition(" ")
-        detail = f"Geometric mean of {len(shared)} cases, from {example(0)} to {example(-1)}."
-        text = f"{interval} the speed of {wording.quoted(over)}.{warning}"
-        return Speed(figure, text, detail if len(shared) > 1 else f"{example(0)}.")
+    return [Recommendation(decision) for decision in decided.recommendations(study)]

@@ -1,17 +1,22 @@
 """The full table of an experiment, and the list of what went wrong, as text cells."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
+from markupsafe import Markup
 
-from opstudy.analysis.experiment import Experiment
+from opstudy.analysis import pairs
+from opstudy.analysis.experiment import FAULTS, Experiment
 from opstudy.analysis.intervals import Estimate
-from opstudy.show import wording
+from opstudy.show import markup, wording
 
-BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict", "note"]
+_BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict", "note"]
+_MOST_ROWS = 400
+_MOST_BRIEF_ROWS = 120
 
 
 @dataclass(frozen=True)
@@ -22,26 +27,35 @@ class Fault:
     variant: str
     status: str
     first: str
-    input: str
+    is_edge_case: bool
     message: str
-    others: list[str]
+    # These are empty when they are not known.
+    input: str
+    expected: str
+    actual: str
+    traceback: str
+    others: list[str] = field(default_factory=list)
 
 
-def table(experiment: Experiment) -> list[dict[str, str]]:
+def table(experiment: Experiment, cases: Sequence[str] | None = None) -> list[dict[str, str]]:
+    """A row for each case and variant. Its time and speed-up both come from `pairs.against`, so that they agree."""
+    cases = list(experiment.times) if cases is None else cases
     labels = wording.case_labels(experiment.times, brief=False)
+    rows = experiment.rows[experiment.rows["case"].isin(cases)]
+    ratios = pairs.against(experiment, experiment.variants[0], experiment.variants, cases)
     return [
         {
             "case": labels[row.case],
             "variant": row.variant,
             "status": row.status,
-            "time": wording.seconds(row.seconds),
+            "time": wording.seconds(pair.seconds),
             "speed-up (95% interval)": (
                 "1×"
-                if row.verdict == "baseline"
-                else wording.ratio(Estimate(row.speedup, row.speedup_low, row.speedup_high))
+                if pair.verdict == "baseline"
+                else wording.ratio(Estimate(pair.speedup, pair.speedup_low, pair.speedup_high))
             ),
-            "verdict": wording.MISSING if pd.isna(row.verdict) else row.verdict,
-            "throughput": wording.rate(row.bytes_per_second),
+            "verdict": wording.MISSING if pd.isna(pair.verdict) else pair.verdict,
+            "throughput": wording.rate(row.bytes / pair.seconds),
             "plain copy": wording.rate(row.bytes / row.copy_seconds),
             "peak memory": wording.peak(row.peak_bytes),
             "page faults": wording.MISSING if math.isnan(row.page_faults) else f"{row.page_faults:,.0f}",
@@ -49,35 +63,75 @@ def table(experiment: Experiment) -> list[dict[str, str]]:
             "prepare": wording.seconds(row.prepare_seconds),
             "note": _note(row, experiment.note(row.case, row.variant)),
         }
-        for row in experiment.rows.itertuples()
+        for row, pair in zip(rows.itertuples(), ratios.itertuples(), strict=True)
     ]
 
 
+def full_table(experiment: Experiment, *, brief: bool = False) -> Markup:
+    cases, note = _first_cases(experiment, _MOST_BRIEF_ROWS if brief else _MOST_ROWS)
+    rows: list[dict[str, str]] = []
+    for row in table(experiment, cases):
+        # A shape is written as it is typed, so that a browser's search for 1024x1024 finds it.
+        case = re.sub(r"(?<=\d)×(?=\d)", "x", row["case"])
+        opens_case = row["variant"] == experiment.variants[0]
+        row["case"] = Markup("<b>{}</b>").format(case) if opens_case else case
+        row["status"] = markup.status(row["status"])
+        rows.append({heading: "" if text == wording.MISSING else text for heading, text in row.items()})
+    cells = pd.DataFrame(rows, columns=_BRIEF_COLUMNS if brief else None, dtype=object)
+    return markup.html_table(cells.loc[:, cells.ne("").any()], note)
+
+
 def faults(experiments: Sequence[Experiment]) -> list[Fault]:
-    found: dict[tuple[str, str, str], list[tuple[str, str, str]]] = {}
+    """What is wrong comes before what was left out."""
+    found: dict[tuple[str, str, str], list[Fault]] = {}
     for experiment in experiments:
-        labels = wording.case_labels(experiment.times)
-        # Edge cases first: their inputs are small enough to read.
-        rows = [(row, row.edge_case, row.input) for row in experiment.checks.itertuples()]
-        rows += [(row, labels[row.case], "") for row in experiment.rows.itertuples()]
-        for row, place, shown in rows:
-            operation = experiment.facts["operation"]
-            if row.status != "ok":
-                found.setdefault((operation, row.variant, row.status), []).append((place, shown, row.message))
-            if row.fallback:
-                message = f"ran on the CPU: {row.fallback}"
-                found.setdefault((operation, row.variant, "fell back"), []).append((place, shown, message))
+        for fault in _each_failure(experiment):
+            found.setdefault((fault.operation, fault.variant, fault.status), []).append(fault)
     listing: dict[tuple, Fault] = {}
     for key, failures in found.items():
-        first = next((failure for failure in failures if failure[1].startswith("[")), failures[0])
-        others = list(dict.fromkeys(place for place, _, _ in failures if place != first[0]))
-        fault = Fault(*key, *first, others)
+        # The best example is one whose values can be read in full.
+        first = max(failures, key=lambda each: (each.input.startswith("["), bool(each.expected)))
+        others = list(dict.fromkeys(each.first for each in failures if each.first != first.first))
+        fault = replace(first, others=others)
         # Variants that are unsupported for one reason share a row.
-        row_key = (fault.operation, *first, *others) if fault.status == "unsupported" else key
+        row_key = (first.operation, first.first, first.message, *others) if fault.status == "unsupported" else key
         if twin := listing.get(row_key):
             fault = replace(fault, variant=f"{twin.variant}; {fault.variant}")
         listing[row_key] = fault
-    return sorted(listing.values(), key=lambda fault: fault.status in ("skipped", "unsupported"))
+    return sorted(listing.values(), key=lambda fault: fault.status not in FAULTS)
+
+
+def _each_failure(experiment: Experiment) -> Iterator[Fault]:
+    labels = wording.case_labels(experiment.times)
+    failed = experiment.outcomes[experiment.outcomes.status != "ok"].drop_duplicates(["case", "variant"])
+    tracebacks = {(row["case"], row["variant"]): row.get("traceback", "") for row in failed.to_dict("records")}
+    for row in [*experiment.checks.to_dict("records"), *experiment.rows.to_dict("records")]:
+        is_edge_case = "edge_case" in row
+        fault = Fault(
+            operation=experiment.facts["operation"],
+            variant=row["variant"],
+            status=row["status"],
+            first=row["edge_case"] if is_edge_case else labels[row["case"]],
+            is_edge_case=is_edge_case,
+            message=row["message"],
+            input=row.get("input", ""),
+            expected=row.get("expected", ""),
+            actual=row.get("actual", ""),
+            traceback=row.get("traceback", "") if is_edge_case else tracebacks.get((row["case"], row["variant"]), ""),
+        )
+        if fault.status != "ok":
+            yield fault
+        if row["fallback"]:
+            message = f"ran on the CPU: {row['fallback']}"
+            yield replace(fault, status="fell back", message=message, expected="", actual="", traceback="")
+
+
+def _first_cases(experiment: Experiment, most_rows: int) -> tuple[list[str], str]:
+    """As many whole cases as fit, and a note if that is not all."""
+    cases = list(experiment.times)[: max(1, most_rows // len(experiment.variants))]
+    if len(cases) == len(experiment.times):
+        return cases, ""
+    return cases, f"The first {len(cases)} of {len(experiment.times):,} cases are shown. Results.summary has them all."
 
 
 def cautions(experiments: Sequence[Experiment]) -> list[str]:
@@ -89,8 +143,8 @@ def cautions(experiments: Sequence[Experiment]) -> list[str]:
         if any(experiment.rows.busy.any() for experiment in timed):
             notes.append("Other processes were using the CPU, which can make a threaded call a thousand times slower.")
     cases = [times for experiment in timed if experiment.facts["workers"] > 1 for times in experiment.times.values()]
-    if doubts := [times.reason_withheld for times in cases if times.reason_withheld]:
-        notes.append(f"{len(doubts)} of {len(cases)} timed cases have no verdict. In the first, {doubts[0]}.")
+    if reasons := [times.reason_withheld for times in cases if times.reason_withheld]:
+        notes.append(f"{len(reasons)} of {len(cases)} timed cases have no verdict. In the first, {reasons[0]}.")
     if crowded := [experiment.name for experiment in timed if experiment.facts["isolated_for_thread_pools"]]:
         notes.append(
             f"In {wording.listed(crowded)}, two thread pools competed, so each variant ran in workers of its own. "
@@ -104,9 +158,10 @@ def basis(experiment: Experiment) -> str:
     checked = "against a reference" if facts["has_reference"] else "only for agreement with the baseline"
     *fewer, most = sorted(map(int, experiment.outcomes.threads.dropna().unique())) or [facts["threads"]]
     threads = " or ".join([*map(str, fewer), wording.counted(most, "thread")])
+    reused = f" It was reused from run {facts['reused_from']}." if facts.get("reused_from") else ""
     return (
         f"On {facts['device']} with {threads}, "
-        f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}."
+        f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}.{reused}"
     )
 
 
@@ -114,11 +169,13 @@ def as_text(experiments: Sequence[Experiment]) -> str:
     parts = cautions(experiments)
     for experiment in experiments:
         if experiment.times:
-            cells = pd.DataFrame(table(experiment))[BRIEF_COLUMNS]
-            parts.append(f"{experiment.study}: {experiment.name}. {basis(experiment)}\n{cells.to_string(index=False)}")
+            cases, note = _first_cases(experiment, _MOST_BRIEF_ROWS)
+            cells = pd.DataFrame(table(experiment, cases))[_BRIEF_COLUMNS].to_string(index=False)
+            parts.append(f"{experiment.study}: {experiment.name}. {basis(experiment)}\n{cells}\n{note}".strip())
     checks = [check for experiment in experiments for check in experiment.checks.itertuples()]
     failed = [check for check in checks if check.status != "ok"]
     parts += ["\n".join(f"{c.variant}, edge case {c.edge_case}: {c.status}: {c.message}" for c in failed)]
+    parts += [f"{each.variant}, at {each.first}:\n{each.traceback}" for each in faults(experiments) if each.traceback]
     return "\n\n".join(filter(None, parts)) or f"{len(checks)} checks passed"
 
 
