@@ -25,7 +25,8 @@ def made_up():
                     place["group"] = int(variant in apart)
                     status = times if isinstance(times, str) else "ok"
                     if variant != "(control)":
-                        outcomes.append(place | {"status": status, "busy": worker in busy_workers, "other_cpu": 1.0})
+                        outcome = {"status": status, "checked_against": "reference", "other_cpu": 1.0}
+                        outcomes.append(place | outcome | {"busy": worker in busy_workers})
                     if status == "ok":
                         rounds = times[worker] if isinstance(times[worker], list) else [times[worker]] * 3
                         samples += [place | {"round": i, "calls": 1, "seconds": s} for i, s in enumerate(rounds)]

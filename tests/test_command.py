@@ -101,7 +101,7 @@ def test_failed_studies_are_on_the_index_and_the_others_still_render(notebook, s
     for text in ["&lt;i&gt;bad", "ended early, with SystemExit", "kernel died", "saved no results", "2.00×"]:
         assert text in index
     assert index.count("study failed") == 4
-    assert "<pre>&lt;u&gt;&#34;{x}&#39;" in index
+    assert ">&lt;u&gt;&#34;{x}&#39;" in index
     assert "loudloud" not in index
 
     Path("reports/r/index.html").unlink()

@@ -1,48 +1,91 @@
-"""Pages, as a reader opens them."""
+"""What pages and notebook outputs say. test_browser.py has how they look."""
 
-import os
-import shutil
-from pathlib import Path
+import re
 
+import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
+from bs4 import BeautifulSoup
+from nbformat import v4
 
-from opstudy.show import claims
+from opstudy.errors import UsageError
+from opstudy.show import claims, findings, frames, pages, tabulate
 
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not path and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+ONE = [1.0] * 5
+HALF = [0.495, 0.5, 0.505, 0.5, 0.5]
+TIMINGS = {1: {"base": ONE, "mine": HALF}}
 
 
-@pytest.mark.parametrize("width", [1280, 375])
-@pytest.mark.parametrize("name", ["example index", "example layout"])
-def test_a_page_opens_offline_and_fits_the_screen(browser, name, width):
-    run, study = name.split()
-    path = ROOT / "reports" / run / f"{study}.html"
-    page, requests, errors = browser.new_page(viewport={"width": width, "height": 800}), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("pageerror", errors.append)
-    page.goto(path.as_uri())
-    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
-    assert errors == []
-    images = page.evaluate("[...document.images].map(image => [image.naturalWidth, image.alt.length])")
-    assert len(images) >= 5
-    assert all(pixels > 0 and alt_length > 30 for pixels, alt_length in images)
-    assert page.locator("script, details[open]").count() == 0
-    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    page.close()
+def index(*runs, cells=()):
+    views = [pages.study_view(study, {"cells": cells}) for run in runs for study in run.studies.values()]
+    return BeautifulSoup(pages.page("run", views, {}, with_summary=True), "html.parser")
 
 
-def test_the_index_has_all_five_claims_whichever_studies_ran():
+def texts(page, selector):
+    return [" ".join(tag.get_text(" ").split()) for tag in page.select(selector)]
+
+
+def cell_with(*outputs):
+    return v4.new_code_cell("pass", outputs=list(outputs))
+
+
+def test_a_card_has_advice_times_code_a_warning_and_a_link(made_up):
+    timings = {1: {"base": ONE, "stock": HALF, "ours": [0.1] * 5, "broken": "crashed"}}
+    page = index(made_up(timings, pastes={"ours": "import opstudy.kernels", "stock": "import torch"}))
+    assert texts(page, ".card .headline") == ["Use ours: 5.00× as fast as stock"]
+    assert texts(page, ".card .bar") == ["ours 100 ms", "stock 500 ms", "base 1.00 s", "broken ✗ crashed"]
+    assert texts(page, ".card .paste") == ["# pip install path/to/opstudy import opstudy.kernels", "import torch"]
+    assert "Without opstudy, use stock" in texts(page, ".card summary")
+    assert texts(page, ".card .warning") == ["✗ broken crashes at n 1."]
+    assert all(page.find(id=link["href"][1:]) for link in page.select("a"))
+
+
+def test_own_studies_and_then_the_first_three_lead_in_the_page_and_the_terminal(made_up):
+    runs = [made_up(TIMINGS, study=name) for name in ["blas", "layout", "cummax", "softmax", "own"]]
+    page = index(*runs)
+    assert texts(page, "article.card .operation") == ["own: operation", "softmax: operation", "cummax: operation"]
+    assert texts(page, "details.card .operation") == ["layout: operation", "blas: operation"]
+    smoke = made_up({1: {"base": [1.0]}}, study="blas")
+    assert pages.headlines([smoke.studies["blas"], runs[3].studies["softmax"]]) == [
+        "operation: Use mine: 2.00× as fast as base. At n 1; 95% interval 1.98–2.02.",
+        "operation: No advice on speed: this was a smoke run. Its times are not evidence. "
+        "Use the quick preset before you act.",
+    ]
+
+
+def test_a_ratio_agrees_with_the_times_beside_it(made_up):
+    # The ratio within rounds is 2, and the ratio of the medians is 4.
+    results = made_up({1: {"base": [[1.0, 4.0, 8.0]] * 5, "mine": [[0.5, 1.0, 4.0]] * 5}})
+    assert results.summary[["seconds", "speedup"]].to_numpy().ravel() == pytest.approx([4, 1, 1, 2])
+    (experiment,) = results.experiments
+    rows = [(row["time"], row["speed-up (95% interval)"]) for row in tabulate.table(experiment)]
+    assert rows == [("4.00 s", "1×"), ("2.00 s", "2.00× (2.00–2.00)")]
+    page = index(results)
+    assert texts(page, ".headline, .bar") == ["Use mine: 2.00× as fast as base", "mine 2.00 s", "base 4.00 s"]
+    contrast = findings.contrast(experiment, "mine", "base", {})
+    assert repr(contrast) == "At n 1, mine is 2.00× (2.00–2.00) as fast as base: 2.00 s against 4.00 s."
+
+
+def test_a_wrong_output_stands_beside_its_input_and_an_error_has_its_traceback(made_up):
+    wrong = {"variant": "mine", "status": "wrong", "input": "[-3, -1]", "expected": "[-3, -1]", "actual": "[0, -1]"}
+    error = {"variant": "mine", "status": "error", "message": "KeyError: 1", "traceback": "line 2, in <lambda>"}
+    results = made_up(TIMINGS, checks=[wrong | {"edge_case": "negative"}, error | {"edge_case": "empty"}])
+    in_notebook = BeautifulSoup(results._repr_html_(), "html.parser")
+    for view in (index(results).select_one(".essay"), in_notebook):
+        assert texts(view, ".fault th") == ["Input", "Expected", "It gave"]
+        assert texts(view, ".fault td") == ["[-3, -1]", "[-3, -1]", "[0, -1]"]
+        assert texts(view, ".traceback pre") == ["line 2, in <lambda>"]
+    assert "line 2, in <lambda>" in repr(results)
+
+
+def test_a_page_says_which_experiments_were_reused(made_up):
+    results = made_up(TIMINGS)
+    assert "reused" not in index(results).body.text
+    results.experiments[0].facts["reused_from"] = "monday"
+    (note,) = texts(index(results), "body > .note")
+    assert note.endswith("reused from run monday : experiment (study).")
+
+
+def test_the_index_has_every_published_claim_and_each_outcome_explains_itself():
     row = {"claim": "measured", "outcome": "reproduced"}
     groups = claims.grouped({"layout": {"claims": [row]}, "mine": {"claims": [row]}}, {"blas": "why"})
     assert list(groups) == [
@@ -54,5 +97,62 @@ def test_the_index_has_all_five_claims_whichever_studies_ran():
         "mine",
     ]
     assert [each["outcome"] for each in groups["C against Fortran order"]] == ["reproduced", "not measured"]
-    assert groups["BLAS builds and back ends"][0]["measured"] == "The blas study failed."
-    assert claims.grouped({"mine": {"claims": [row]}}, {}) == {"mine": [row]}
+    assert groups["BLAS builds and back ends"][0]["note"] == "The blas study failed."
+    assert all(each["note"] for rows in groups.values() for each in rows)
+    assert list(claims.grouped({"mine": {"claims": [row]}}, {})) == ["mine"]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [v4.new_output("stream", text="x" * 2_000_000)],
+        [v4.new_output("stream", text="a line\n" * 1000)] * 300,
+        [v4.new_output("display_data", {"text/html": "<b>x</b>" * 250_000})],
+        [v4.new_output("display_data", {"text/plain": "x" * 1000})] * 2000,
+        [v4.new_output("display_data", {"image/png": "AAAA" * 2_000_000})],
+    ],
+)
+def test_a_huge_output_is_cut_with_a_note(made_up, outputs):
+    page = index(made_up(TIMINGS), cells=[cell_with(*outputs)])
+    assert len(str(page)) < 100_000
+    assert "notebook.ipynb has all of it" in texts(page, ".essay .note")[0]
+
+
+def test_the_table_of_a_big_run_is_cut_with_a_note(made_up, monkeypatch):
+    monkeypatch.setattr(tabulate, "_MOST_ROWS", 7)
+    page = index(made_up(dict.fromkeys(range(5), TIMINGS[1])))
+    assert len(page.select("#all-results tbody tr")) == 6
+    assert texts(page, "caption") == ["The first 3 of 5 cases are shown. Results.summary has them all."]
+
+
+def test_names_stay_text_and_unclosed_tags_stay_in_their_output(made_up):
+    name = "<u>mine</u>"
+    unclosed = v4.new_output("display_data", {"text/html": "</div></details><table><tr><td><s>open"})
+    results = made_up({1: {"base": ONE, name: HALF}}, pastes={name: name})
+    page = index(results, cells=[v4.new_markdown_cell(f"# {name}\n{name}"), cell_with(unclosed)])
+    assert not page.select("u")
+    assert texts(page, ".essay s") == ["open"]
+    assert page.select("body > #how-to-read")
+
+
+def test_a_picture_pasted_into_the_prose_is_shown(made_up):
+    cell = v4.new_markdown_cell("# Title\n![plan](attachment:a.png)", attachments={"a.png": {"image/png": "AAAA"}})
+    assert index(made_up(TIMINGS), cells=[cell]).img["src"] == "data:image/png;base64,AAAA"
+
+
+def test_a_frame_is_shown_with_units_and_each_interval_beside_its_figure():
+    frame = pd.DataFrame({"case_n": [4096], "variant": ["<b>"], "seconds": [0.0012345], "speedup": [2.0]})
+    shown = frames.table(frame.assign(speedup_low=1.9, speedup_high=2.1, gain=0.5), "A <i>", {"gain": "{:.0%}"})
+    table = BeautifulSoup(shown.html, "html.parser")
+    assert texts(table, "caption, th") == ["A <i>", "n", "variant", "time", "speed-up", "gain"]
+    assert texts(table, "td") == ["4,096", "<b>", "1.23 ms", "2.00× (1.90× to 2.10×)", "50%"]
+    assert re.search(r"4,096 +<b> +1.23 ms", repr(shown))
+
+
+def test_a_frame_keeps_a_named_index_and_may_be_empty_or_long():
+    pivot = pd.DataFrame({"a": [1.0, None]}, index=pd.Index(["x", "y"], name="shape"))
+    assert repr(frames.table(pivot, "", {})).split() == ["shape", "a", "x", "1.00", "y", "–"]
+    assert repr(frames.table(pivot.head(0), "", {})) == "There are no rows."
+    assert "The first 200 of 1,000 rows" in frames.table(pd.DataFrame({"n": range(1000)}), "", {}).html
+    with pytest.raises(UsageError, match="two columns named 'a'"):
+        frames.table(pivot[["a", "a"]], "", {})

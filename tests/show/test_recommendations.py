@@ -1,6 +1,9 @@
 """What to use, from made-up timings."""
 
+import dataclasses
+
 import numpy as np
+import pytest
 
 from opstudy.show import recommend
 
@@ -19,9 +22,30 @@ def answer(results):
 
 def test_a_failed_edge_case_stops_a_recommendation(made_up):
     checks = [{"variant": "reckless", "edge_case": "NaN", "status": "wrong"}]
-    found = answer(made_up({1: {"base": ONE, "sound": around(0.5), "reckless": around(0.1)}}, checks=checks))
-    assert (found.choice.variant, found.speeds[0].figure) == ("sound", "2.00×")
-    assert "1 of 1" in found.certainty
+    found = answer(made_up({1: {"base": ONE, "right": around(0.5), "reckless": around(0.1)}}, checks=checks))
+    assert found.headline == "Use right: 2.00× as fast as base"
+    assert found.limits == ["It is the fastest right answer in the one case."]
+
+
+def test_a_failure_in_an_experiment_that_only_explains_stops_a_recommendation(made_up):
+    record = made_up({1: {"base": ONE, "mine": around(0.1)}}).studies["study"]
+    (aside,) = made_up({2: {"base": ONE, "mine": "wrong"}}).experiments
+    experiments = [*record.experiments, dataclasses.replace(aside, name="aside")]
+    (found,) = recommend.recommendations(
+        dataclasses.replace(record, experiments=experiments, facts={"explanatory": ["aside"]})
+    )
+    assert found.headline == "Keep base: no other variant passed every check"
+
+
+@pytest.mark.parametrize(
+    ("base", "headline"),
+    [("error", "No advice: the outputs could not be checked"), (ONE, "Keep base: no other variant could be checked")],
+)
+def test_a_variant_that_nothing_checked_is_not_recommended(made_up, base, headline):
+    results = made_up({1: {"base": base, "junk": around(0.1)}})
+    rows = results.experiments[0].rows
+    rows.loc[rows.variant == "junk", "checked_against"] = ""
+    assert answer(results).headline == headline
 
 
 def test_a_variant_that_is_wrong_anywhere_is_not_recommended(made_up):
@@ -31,20 +55,42 @@ def test_a_variant_that_is_wrong_anywhere_is_not_recommended(made_up):
 
 def test_a_case_without_a_rival_is_no_win(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(2)}, 2: {"base": ONE, "mine": "unsupported"}}))
-    assert found.certainty == "The fastest sound variant in 1 of 2 cases. In 1, no sound rival ran."
+    assert found.certainty == "It is the fastest right answer in 1 of 2 cases. At n 2, no rival gave a right answer."
 
 
 def test_close_rivals_are_named_as_contenders(made_up):
     found = answer(made_up({1: {"base": ONE, "a": around(0.5), "b": around(0.51)}}))
-    assert found.certainty == "The fastest sound variant in 0 of 1 case. In 1, not clearly ahead of b."
+    assert found.headline == "No clear winner, but a is 2.00× as fast as base"
+    assert found.limits == ["At n 1, it is too close to b to call."]
+
+
+def test_a_tie_and_a_split_have_no_winner(made_up):
+    assert answer(made_up({1: {"base": ONE, "a": around(1.01)}})).headline == "No clear winner between base and a"
+    split = made_up({1: {"base": ONE, "a": around(0.5)}, 2: {"base": ONE, "a": around(2)}})
+    assert answer(split).headline == "No clear winner: it depends on the case"
+
+
+def test_the_headline_gives_the_middle_case_and_not_the_best(made_up):
+    found = answer(made_up({n: {"base": ONE, "mine": around(1 / n)} for n in (2, 3, 50, 100)}))
+    assert (found.headline, found.evidence) == ("Use mine: 3.00× as fast as base", "At n 3; 95% interval 2.97–3.03.")
+
+
+def test_advice_that_depends_on_size_says_where_it_stops_holding(made_up):
+    times = {1: 2, 2: 1.25, 3: 0.1, 4: 0.05}
+    results = made_up({n: {"base": ONE, "mine": around(seconds)} for n, seconds in times.items()})
+    results.experiments[0].rows["bytes"] = np.repeat(list(times), 2)
+    found = answer(results)
+    assert found.headline == "Use mine on large inputs: 10.0× as fast as base"
+    assert found.exceptions == ["At n 2 and smaller, base is up to 2.00× as fast."]
 
 
 def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
     timings = {n: {"base": ONE, "stock": around(0.5), "ours": around(ours)} for n, ours in [(1, 1.0), (2, 0.05)]}
     found = answer(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
     assert (found.choice.variant, found.stock.variant) == ("ours", "stock")
-    assert found.exceptions == ["stock is faster at n 1 (2.00×)."]
-    assert [speed.figure for speed in found.speeds] == ["4.47×", "2.24×"]
+    assert found.exceptions == ["At n 1, stock is 2.00× as fast."]
+    assert [speed.figure for speed in found.speeds] == ["2.24×", "4.47×"]
+    assert found.choice.paste == "# pip install path/to/opstudy\nfrom opstudy.kernels import cummax"
 
 
 def test_our_kernel_is_recommended_only_if_it_clearly_beats_the_stock_way(made_up):
@@ -60,10 +106,26 @@ def test_a_winning_baseline_is_measured_against_the_runner_up_and_the_slowest(ma
 
 def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}, 2: {"base": ONE, "mine": "skipped"}}))
-    assert (found.choice.variant, found.exceptions) == ("base", ["mine is faster at n 1 (2.00×)."])
+    assert (found.choice.variant, found.exceptions) == ("base", ["At n 1, mine is 2.00× as fast."])
 
 
 def test_no_figure_from_a_busy_run_goes_without_a_warning(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5)))
     assert "Do not rely on this" in found.speeds[0].text
-    assert "No verdict in 1" in found.certainty
+    assert found.headline == "No advice on speed: the run was disturbed"
+    assert found.evidence.startswith("Other processes used 1.0 cores")
+
+
+def test_a_smoke_run_gives_no_advice_on_speed(made_up):
+    assert answer(made_up({1: {"base": [1.0], "mine": [0.1]}})).headline == "No advice on speed: this was a smoke run"
+
+
+@pytest.mark.parametrize(("status", "headline"), [("wrong", "Use none of these"), ("skipped", "Not measured")])
+def test_a_run_without_a_right_answer_says_so(made_up, status, headline):
+    found = answer(
+        made_up(
+            {1: {"base": ONE}, 2: {"base": status}} if status == "wrong" else {1: {"(control)": ONE, "base": status}}
+        )
+    )
+    assert found.headline.startswith(headline)
+    assert found.choice is None

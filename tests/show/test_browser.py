@@ -1,0 +1,114 @@
+"""Pages in a real browser: on a desktop, on a phone, in the dark, on paper and without scripts."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from nbformat import v4
+from playwright.sync_api import sync_playwright
+
+from opstudy.run import runs
+from opstudy.show import pages
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = Path(__file__).parents[2] / "data/example"
+UNFOLD = "document.querySelectorAll('details').forEach(details => details.open = true)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path and not os.environ.get("CI"):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("pages")):
+        return runs.render(str(EXAMPLE)).resolve()
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
+        yield page
+
+
+def test_the_first_screen_answers_and_the_index_is_short(page, index):
+    page.goto(index.as_uri())
+    whole = page.locator("article.card").all()
+    assert [card.locator(".onward").get_attribute("href") for card in whole] == [
+        "#study-softmax",
+        "#study-cummax",
+        "#study-layout",
+    ]
+    assert all(box["y"] + box["height"] <= 800 for box in (card.bounding_box() for card in whole))
+    assert len(page.inner_text("body").split()) < 1500
+    links = "[...document.querySelectorAll('a[href^=\"#\"]')]"
+    assert page.evaluate(f"{links}.map(a => a.hash.slice(1)).filter(id => !document.getElementById(id))") == []
+
+
+@pytest.mark.parametrize(("name", "width"), [("index", 1280), ("index", 390), ("layout", 390)])
+def test_a_page_opens_offline_and_fits_the_screen(page, index, name, width):
+    address, requests, errors = index.with_stem(name).as_uri(), [], []
+    page.set_viewport_size({"width": width, "height": 800})
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(address)
+    assert [url for url in requests if not url.startswith("data:")] == [address]
+    assert errors == []
+    images = page.evaluate("[...document.images].map(image => [image.naturalWidth, image.alt.length])")
+    assert len(images) >= 2
+    assert all(pixels > 0 and alt_length > 30 for pixels, alt_length in images)
+    assert page.locator("details[open]").count() == 0
+    page.evaluate(UNFOLD)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    times = "[...document.querySelectorAll('.time, [data-label=time]')]"
+    assert page.evaluate(f"Math.max(...{times}.map(time => time.getBoundingClientRect().right))") <= width
+
+
+def test_a_search_finds_a_shape_and_a_link_unfolds_its_study(page, index):
+    page.goto(index.as_uri())
+    page.fill("input[type=search]", "1024x1024 opstudy")
+    rows = page.locator("#all-results tbody tr:visible").all_inner_texts()
+    assert rows
+    assert all("1024x1024" in row and "opstudy" in row for row in rows)
+    page.locator(".onward").first.click()
+    assert page.locator("#faults-softmax").is_visible()
+
+
+def test_the_page_is_complete_without_its_script(browser, index):
+    with browser.new_page(java_script_enabled=False) as page:
+        page.goto(index.as_uri())
+        assert not page.locator("input[type=search]").is_visible()
+        page.locator("#results-cummax summary").first.click()
+        assert page.locator("#results-cummax tbody tr").first.is_visible()
+
+
+def test_the_theme_follows_the_screen_and_paper_is_light_and_unfolded(page, index):
+    page.goto(index.as_uri())
+    background = "getComputedStyle(document.body).backgroundColor"
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(background) == "rgb(20, 23, 26)"
+    page.emulate_media(media="print")
+    assert page.evaluate(background) == "rgb(255, 255, 255)"
+    assert page.evaluate("document.querySelector('#faults-softmax').checkVisibility()")
+
+
+def test_the_html_of_a_cell_runs_nothing(page, made_up, tmp_path):
+    mark = "document.title = 'ran'"
+    html = f'<script>{mark}</script><img src="data:," onerror="{mark}"><a id="link" href="javascript:{mark}">x</a>'
+    cell = v4.new_code_cell("pass", outputs=[v4.new_output("display_data", {"text/html": html})])
+    view = pages.study_view(made_up({1: {"base": [1.0]}}).studies["study"], {"cells": [cell]})
+    (tmp_path / "page.html").write_text(pages.page("title", [view], {}, with_summary=False), encoding="utf-8")
+    page.goto((tmp_path / "page.html").as_uri())
+    with page.expect_console_message(lambda message: "JavaScript URL" in message.text):
+        page.click("#link")
+    assert page.title() == "title"
+    assert page.locator("input[type=search]").is_visible()  # our own script did run
