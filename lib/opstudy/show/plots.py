@@ -17,9 +17,9 @@ from matplotlib.markers import MarkerStyle
 
 from opstudy.analysis import pairs
 from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.recommend import is_ours
 from opstudy.errors import UsageError, require_choice
 from opstudy.show import drawing, figures, layout, plot_text, theme, wording
-from opstudy.show.recommend import is_ours
 from opstudy.show.theme import PALETTE
 
 Styles = dict[str, dict[str, Any]]
