@@ -60,7 +60,9 @@ def _card(advice: recommend.Recommendation) -> Card:
     if case := _charted_case(decision):
         bars, conditions = _bars(decision, case, is_decided), _conditions(decision, case)
         place = "" if case.name == "{}" else f" at {advice.labels[case.name]}"
-        caption = f"Time for one call{place}." + (f" Ratio: {advice.interval} (95%)." if advice.interval else "")
+        caption = f"Time for one call{place}."
+        if advice.interval:
+            caption += f" The ratio’s 95% interval is {advice.interval}."
     needs_opstudy = bool(advice.choice and is_ours(advice.choice.paste))
     return Card(advice, is_decided, bars, caption, _warning(decision), conditions, needs_opstudy)
 

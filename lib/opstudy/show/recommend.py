@@ -65,7 +65,9 @@ class Recommendation:
         if decision.outcome is Outcome.NO_CLEAR_WINNER:
             if decision.standing.lost:
                 return "No clear winner: it depends on the case"
-            return f"No clear winner between {self._name} and {wording.quoted(decision.gains[0].over)}"
+            if len(close := self._close_rivals()) == 1:
+                return f"No clear winner between {self._name} and {close[0]}"
+            return f"No clear winner among {len(close) + 1} variants" if close else "No clear winner"
         return {
             Outcome.NOTHING_RAN: "Not measured: no variant could run",
             Outcome.NOTHING_PASSED: "Use none of these: no variant passed every check",
@@ -140,14 +142,17 @@ class Recommendation:
     def _draws(self) -> list[str]:
         standing, sentences = self.decision.standing, []
         if standing.tied:
-            close = dict.fromkeys(wording.quoted(name) for names in standing.tied.values() for name in names)
-            rivals = wording.listed(list(close), 3, "or")
+            rivals = wording.listed(self._close_rivals(), 3, "or")
             sentences.append(f"{self._somewhere(standing.tied)} it is too close to {rivals} to call.")
         if standing.unopposed:
             sentences.append(f"{self._somewhere(standing.unopposed)} no rival gave a right answer.")
         if standing.undecided:
             sentences.append(f"{self._somewhere(standing.undecided)} there is no verdict.")
         return sentences
+
+    def _close_rivals(self) -> list[str]:
+        tied = self.decision.standing.tied.values()
+        return list(dict.fromkeys(wording.quoted(name) for names in tied for name in names))
 
     def _exception(self, winner: str, margins: dict[TimedCase, float]) -> str:
         name, widest = wording.quoted(winner), max(margins, key=margins.__getitem__)
