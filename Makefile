@@ -7,7 +7,7 @@ export STUDY PRESET DEVICE RUN PARAMS PYTHON
 
 python = "$${PYTHON:-.venv/bin/python}"
 
-.PHONY: report render doctor lab test test-extras lint bench calibrate install
+.PHONY: report render doctor lab test test-device test-extras lint bench calibrate install
 
 report: install
 	@set -f; exec $(python) -m opstudy report --preset="$${PRESET:-quick}" --device="$${DEVICE:-cpu}" \
@@ -25,6 +25,14 @@ lab: install
 
 test: install
 	@$(python) -m pytest
+
+# The tests that need an accelerator. With PYTHON=... nothing is installed, and Jupyter is not needed.
+test-device: export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-device: $(if $(PYTHON),,install)
+	@echo "For a bug report, paste everything from here on."
+	@$(python) -m opstudy doctor
+	@DEVICE="$${DEVICE:-cuda}" $(python) -m pytest -q --tb=short \
+		$(addprefix tests/devices/test_,hardware.py cuda.py triton_variants.py) $(wildcard tests/kernels/test_gpu.py)
 
 # The slowest tests, and those that install more: three studies' libraries, Dask, a wheel and a git URL.
 # Two run at once, so idle threads must not spin.

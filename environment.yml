@@ -20,6 +20,7 @@ dependencies:
   - nbconvert-core
   - numba>=0.60
   - numpy
+  - nvidia-ml-py
   - openpyxl
   - pandas>=2.1
   - papermill>=2.6

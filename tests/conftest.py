@@ -1,7 +1,6 @@
 import json
 import time
 
-import nbformat
 import psutil
 import pytest
 
@@ -47,6 +46,8 @@ def made_up():
 @pytest.fixture
 def notebook(tmp_path, monkeypatch):
     """Write a notebook into an empty working directory."""
+    import nbformat  # not at the top, since make test-device runs without Jupyter
+
     monkeypatch.chdir(tmp_path)
 
     def write(name, *cells, parameters=""):

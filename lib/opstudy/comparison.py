@@ -20,7 +20,7 @@ from opstudy.measure.job import Job, PackedVariant, Task
 from opstudy.measure.pickling import pack
 from opstudy.results import Results
 from opstudy.show import snippets
-from opstudy.spec import CONTROL, PRESETS, Case, EdgeCase, Function, Op, Variant
+from opstudy.spec import CACHES, CONTROL, PRESETS, Case, EdgeCase, Function, Op, Variant
 from opstudy.system import devices, files, machine
 from opstudy.system.progress import progress
 
@@ -42,13 +42,14 @@ def compare(
     seed: int = 0,
     timeout: float = 60,
     memory_gib: float | None = None,
+    cache: str = "warm",
     private: bool = False,
     study: str = "comparison",
     experiment: str | None = None,
 ) -> Results:
     """Check each variant, then time it against the first, in fresh processes. See docs/api.md."""
     threads = machine.default_threads() if threads is None else threads
-    check_settings(preset, threads, seed)
+    check_settings(preset, threads, seed, cache)
     files.require_name("study", study)
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
@@ -67,7 +68,7 @@ def compare(
     tasks = _case_tasks([{}] if cases is None else cases, setup) + _edge_tasks(edge_cases, op, backward, reference)
     if not tasks:
         raise UsageError("there is nothing to measure: cases is empty")
-    budget = machine.memory_budget(preset, memory_gib)
+    budget = machine.memory_budget(preset, memory_gib, devices.require(device, hpu_mode))
     if op and setup is op.setup:
         require_fit(op, [task.case for task in tasks if task.case is not None], budget)
 
@@ -86,9 +87,9 @@ def compare(
         seed=seed,
         timeout=timeout,
         memory_budget=budget,
+        cache=cache,
         private=private,
     )
-    devices.require(device, hpu_mode)
     experiment = str(experiment or (op.name if op else "comparison"))
     started, clock = datetime.now(UTC), time.monotonic()
     record, crowded = _run(job, experiment)
@@ -104,6 +105,7 @@ def compare(
         "preset": preset,
         "workers": job.preset.workers,
         "device": device,
+        "cache": cache,
         "threads": threads,
         "seed": seed,
         "timeout": timeout,
@@ -121,8 +123,9 @@ def compare(
     return Results(store.build_tables(study, experiment, rows, provenance))
 
 
-def check_settings(preset: str, threads: int, seed: int) -> None:
+def check_settings(preset: str, threads: int, seed: int, cache: str = "warm") -> None:
     require_choice("preset", preset, PRESETS)
+    require_choice("cache", cache, CACHES)
     require_whole_number("threads", threads, most=1024)
     require_whole_number("seed", seed, least=0, most=2**32 - 1)
 

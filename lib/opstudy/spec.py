@@ -12,6 +12,7 @@ Function = Callable[..., Any]
 Case = dict[str, Any]
 
 CONTROL = "(control)"  # the baseline, timed a second time under another name
+CACHES = ("warm", "cold")
 
 
 @dataclass(frozen=True)

@@ -33,17 +33,20 @@ def _schema(text: str, whole: str = "", real: str = "", flag: str = "") -> pa.Sc
 
 
 SCHEMAS = {
-    "samples": _schema("case variant", "worker group round calls", "seconds page_faults", "discarded"),
+    "samples": _schema("case variant", "worker group round calls", "seconds page_faults device_seconds", "discarded"),
     "outcomes": _schema(
-        "case variant status message checked_against fallback traceback",
+        "case variant status message checked_against fallback traceback gpu_limits",
         "worker group",
-        "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads",
-        "busy",
+        "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads "
+        "gpu_mhz other_gpu other_gpu_processes",
+        "busy gpu_busy gpu_throttled",
     ),
     "checks": _schema("edge_case variant status message input checked_against fallback traceback expected actual"),
     "provenance": _schema("key value"),
 }
 _ADDED_COLUMNS = {"traceback", "expected", "actual"}  # older runs lack these, and read as if they were blank
+_ADDED_COLUMNS |= {"device_seconds", "gpu_limits", "gpu_mhz", "gpu_throttled"}
+_ADDED_COLUMNS |= {"gpu_busy", "other_gpu", "other_gpu_processes"}
 _BLANKS = {pa.string(): "", pa.bool_(): False}
 
 

@@ -39,15 +39,15 @@ class Study:
         *,
         hpu_mode: str = "eager",
         memory_gib: float | None = None,
+        cache: str = "warm",
     ) -> None:
         threads = machine.default_threads() if threads is None else threads
         files.require_name("study", name)
-        comparison.check_settings(preset, threads, seed)
-        devices.require(device, hpu_mode)
+        comparison.check_settings(preset, threads, seed, cache)
         self._name, self._run_dir, self._preset = name, run_dir, preset
-        self._budget = machine.memory_budget(preset, memory_gib)
+        self._budget = machine.memory_budget(preset, memory_gib, devices.require(device, hpu_mode))
         self._settings: dict[str, Any] = {"study": name, "preset": preset, "device": device, "hpu_mode": hpu_mode}
-        self._settings |= {"threads": threads, "seed": seed, "memory_gib": memory_gib}
+        self._settings |= {"threads": threads, "seed": seed, "memory_gib": memory_gib, "cache": cache}
         # Keyed by name, so that running a cell again replaces what it gave before.
         self._experiments: dict[str, Results] = {}
         self._claims: dict[str, dict[str, str]] = {}

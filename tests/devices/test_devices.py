@@ -1,6 +1,8 @@
 """What needs no stand-in: names, refusals, and the warnings of mps and xpu."""
 
 import importlib.util
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -10,6 +12,7 @@ import opstudy
 from opstudy import ops
 from opstudy.errors import UsageError
 from opstudy.system import devices
+from opstudy.system.processes import inherited_environment
 
 
 @pytest.mark.parametrize(("name", "parsed"), [("cpu", ("cpu", 0)), ("hpu", ("hpu", 0)), ("cuda:12", ("cuda", 12))])
@@ -23,11 +26,50 @@ def test_a_bad_name_is_refused_with_the_choices(name):
         devices.parse(name)
 
 
+def test_a_bad_cache_is_refused():
+    with pytest.raises(UsageError, match="choose from: warm, cold"):
+        opstudy.compare({"nothing": lambda: None}, cache="hot")
+
+
+def test_torchs_warning_of_an_old_driver_is_passed_on(monkeypatch):
+    def is_available():
+        warnings.warn("The NVIDIA driver on your system is too old", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(devices, "survey", lambda kinds, **_: {"cuda": devices._count("cuda")})
+    with pytest.raises(UsageError, match=r"torch sees none \(The NVIDIA driver on your system is too old"):
+        devices.require.__wrapped__("cuda")
+
+
+@pytest.mark.slow
+def test_a_cold_comparison_runs_and_is_shown_and_stored_without_jupyter(tmp_path):
+    program = """
+import sys
+
+class Absent:
+    def find_spec(name, *_):
+        if name in "IPython arch ipykernel mistune nbclient nbconvert nbformat openpyxl papermill statsmodels".split():
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Absent)
+import numpy as np, opstudy, opstudy.ops, opstudy.run.doctor
+study = opstudy.Study("mine", "run", "smoke", cache="cold")
+print(study.compare("sums", {"sum": np.sum}, setup=lambda: np.ones(8)))
+study.save()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=inherited_environment(), check=True)
+    results = opstudy.load(tmp_path / "run")
+    assert list(results.summary.status) == ["ok"]
+    assert list(results.provenance.query("key == 'cache'").value) == ['"cold"']
+
+
 def test_a_bad_mode_is_refused():
     with pytest.raises(UsageError, match="choose from: eager, lazy"):
         devices.require("hpu", "graph")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(importlib.util.find_spec("habana_frameworks")), reason="the plug-in is installed")
 def test_an_absent_device_is_refused_with_how_to_get_it():
     with pytest.raises(UsageError, match=r"No module named 'habana_frameworks'.*Intel's installer or container"):
@@ -83,6 +125,7 @@ def test_a_fallback_warning_is_heard_every_time(kind, warning, names):
     assert not torch.is_warn_always_enabled()
 
 
+@pytest.mark.slow
 def test_without_numba_our_rows_are_unsupported_and_the_rest_run(tmp_path, monkeypatch):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs another NumPy')")
     monkeypatch.syspath_prepend(tmp_path)

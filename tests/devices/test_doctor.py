@@ -5,6 +5,7 @@ from opstudy.run import doctor
 from opstudy.system import machine
 
 
+@pytest.mark.slow
 def test_the_report_gives_the_facts_and_a_remedy_for_each_problem(gaudi, tmp_path, monkeypatch, capsys):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs another NumPy')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -24,6 +25,7 @@ def test_the_report_gives_the_facts_and_a_remedy_for_each_problem(gaudi, tmp_pat
     assert not gaudi.events()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["raise OSError('a library is missing')", "import os; os._exit(3)"])
 def test_a_broken_torch_is_reported(source, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text(source)

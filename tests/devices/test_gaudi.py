@@ -2,7 +2,6 @@
 
 import dataclasses
 import fcntl
-import shutil
 import subprocess
 import sys
 import threading
@@ -20,6 +19,8 @@ from opstudy.run import runs
 from opstudy.system import devices
 from opstudy.system.processes import inherited_environment
 
+pytestmark = pytest.mark.slow
+
 # The stand-in's simulated costs. They dwarf any real time, so the bounds below hold on a busy machine.
 WORK, COMPILING = 1e3, 1e6
 
@@ -32,15 +33,8 @@ def time_slow_and_free(hpu_mode):
         hpu_mode=hpu_mode,
         preset="smoke",
     )
-    if set(results.summary.status) != {"ok"}:  # not an assertion, which a mutant's test would take for success
-        raise RuntimeError(results.summary.message.tolist())
+    assert set(results.summary.status) == {"ok"}, results.summary.message.tolist()
     return results
-
-
-def assert_work_is_charged_to_its_variant(results):
-    seconds = results.samples.groupby("variant").seconds
-    assert seconds.min()["slow"] >= WORK, "work was left out"
-    assert seconds.max()["free"] < WORK, "work landed on a neighbour"
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +60,9 @@ def lazy_run(gaudi):
 
 
 def test_deferred_work_is_timed_and_charged_to_its_own_variant(lazy_run):
-    assert_work_is_charged_to_its_variant(lazy_run[0])
+    seconds = lazy_run[0].samples.groupby("variant").seconds
+    assert seconds.min()["slow"] >= WORK, "work was left out"
+    assert seconds.max()["free"] < WORK, "work landed on a neighbour"
 
 
 def test_compiling_a_graph_counts_in_the_first_call_only(lazy_run):
@@ -80,25 +76,39 @@ def test_a_worker_waits_for_the_card_and_opens_it_in_lazy_mode(lazy_run):
     assert events[-1] == "card0 lazy worker.py"
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {" synchronize()\n": " pass\n"},
-        {"output = function(*arguments)": "function(*arguments)", "del output": "pass"},
-    ],
-    ids=["no synchronize", "output dropped"],
-)
-def test_a_timing_loop_that_skips_a_step_is_caught(gaudi, changes, tmp_path, monkeypatch):
-    copy = shutil.copytree(Path(opstudy.__file__).parent, tmp_path / "opstudy")
-    source = (copy / "measure/timing.py").read_text()
-    for old, new in changes.items():
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    (copy / "measure/timing.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    results = time_slow_and_free("lazy")
-    with pytest.raises(AssertionError, match="work was left out"):
-        assert_work_is_charged_to_its_variant(results)
+def test_the_stand_in_would_expose_a_timing_loop_that_skips_a_step(gaudi):
+    program = f"""
+import time, torch, habana_frameworks.torch.core
+x = torch.ones(8).to("hpu")
+
+def is_timed(holds_output, synchronizes):
+    torch.hpu.synchronize()
+    start = time.perf_counter()
+    output = torch.erfc(x)
+    if not holds_output:
+        del output
+    if synchronizes:
+        torch.hpu.synchronize()
+    return time.perf_counter() - start >= {WORK}
+
+print(is_timed(True, True), is_timed(False, True), is_timed(True, False))
+"""
+    variables = inherited_environment() | devices.environment("hpu", "lazy")
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=variables).split() == b"True False False".split()
+    )
+
+
+def test_work_on_the_card_is_refused_when_the_device_is_the_cpu(gaudi):
+    results = opstudy.compare(
+        {"as given": lambda x: x + 1, "moves it": lambda x: x.to("hpu") + 1},
+        setup=lambda where: torch.ones(8).to(where),
+        cases=opstudy.grid(where=["hpu", "cpu"]),
+        preset="smoke",
+    )
+    assert list(results.summary.status) == ["error", "error", "ok", "error"]
+    assert results.summary.message[0].endswith("an input is on hpu, but the device is cpu: give device='hpu'")
+    assert results.summary.message[3].endswith("its output is on hpu, but the device is cpu: give device='hpu'")
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,8 @@ import opstudy
 from opstudy.errors import UsageError
 from opstudy.system import devices
 
+pytestmark = pytest.mark.slow
+
 DEVICE = os.environ.get("DEVICE") or "cpu"
 KIND = devices.parse(DEVICE)[0]
 SIDE = 512 if KIND == "cpu" else 4096

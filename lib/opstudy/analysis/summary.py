@@ -15,8 +15,11 @@ COLUMNS = [
     *("study", "experiment", "case", "variant", "status", "message", "seconds", "speedup", "speedup_low"),
     *("speedup_high", "verdict", "advice", "seconds_low", "seconds_high", "workers", "threads", "checked_against"),
     *("fallback", "prepare_seconds", "first_call_seconds", "peak_bytes", "bytes", "copy_seconds", "other_cpu"),
-    *("page_faults", "bytes_per_second", "control", "busy"),
+    *("page_faults", "bytes_per_second", "control", "busy", "device_seconds", "device_seconds_low"),
+    *("device_seconds_high", "device_speedup", "device_speedup_low", "device_speedup_high", "device_verdict"),
+    "launch_bound",
 ]
+_LAUNCH_BOUND_SHARE = 0.5  # of a caller's wait, below which the device is mostly idle
 
 
 def summarise_case(times: CaseTimes, samples: pd.DataFrame, outcomes: pd.DataFrame, variants: list[str]) -> list[Row]:
@@ -26,6 +29,8 @@ def summarise_case(times: CaseTimes, samples: pd.DataFrame, outcomes: pd.DataFra
     deciding = {name: next((r for r in rows if r["status"] != "ok"), rows[0]) for name, rows in reports.items()}
     page_faults = samples.groupby("variant").page_faults.median()
     baseline, rows = variants[0], []
+    has_events = samples.device_seconds.notna().any()
+    on_device = CaseTimes(samples, outcomes, baseline, "device_seconds") if has_events else None
     for name in variants:
         status = deciding[name]["status"]
         seconds = times.seconds(name) if status == "ok" else Estimate()
@@ -62,7 +67,27 @@ def summarise_case(times: CaseTimes, samples: pd.DataFrame, outcomes: pd.DataFra
                 "busy": any(report["busy"] is True for report in reports[name]),
             }
         )
+        rows[-1] |= _device_columns(on_device if status == "ok" else None, rows[-1], baseline)
     return rows
+
+
+def _device_columns(times: CaseTimes | None, row: Row, baseline: str) -> Row:
+    """The same figures by the device's own clock. All are blank on a device that has no events."""
+    name, speedup, verdict = row["variant"], Estimate(), None
+    seconds = times.seconds(name) if times else Estimate()
+    if times and row["verdict"] and times.log_ratios(name, baseline):
+        speedup = Estimate(1.0, 1.0, 1.0) if name == baseline else times.speedup(name, baseline)
+        verdict = "baseline" if name == baseline else times.verdict(name, baseline)
+    return {
+        "device_seconds": seconds.value,
+        "device_seconds_low": seconds.low,
+        "device_seconds_high": seconds.high,
+        "device_speedup": speedup.value,
+        "device_speedup_low": speedup.low,
+        "device_speedup_high": speedup.high,
+        "device_verdict": verdict,
+        "launch_bound": seconds.value < _LAUNCH_BOUND_SHARE * row["seconds"],
+    }
 
 
 def with_case_columns(frame: pd.DataFrame) -> pd.DataFrame:

@@ -12,12 +12,13 @@ from opstudy.spec import CONTROL
 
 
 class CaseTimes:
-    """One case's samples, for comparing any two of its variants."""
+    """One case's samples, for comparing any two of its variants by `seconds`, or by `device_seconds`."""
 
-    def __init__(self, samples: pd.DataFrame, outcomes: pd.DataFrame, baseline: str) -> None:
+    def __init__(self, samples: pd.DataFrame, outcomes: pd.DataFrame, baseline: str, clock: str = "seconds") -> None:
         # variant -> (worker, group) -> round -> log seconds
         self._logs: dict[str, dict[tuple[int, int], dict[int, float]]] = {}
-        kept = samples.loc[~samples.discarded.astype(bool), ["variant", "worker", "group", "round", "seconds"]]
+        is_kept = ~samples.discarded.astype(bool) & (samples[clock] > 0)
+        kept = samples.loc[is_kept, ["variant", "worker", "group", "round", clock]]
         for variant, worker, group, round_number, seconds in kept.itertuples(index=False):
             self._logs.setdefault(variant, {}).setdefault((worker, group), {})[round_number] = math.log(seconds)
         self.control = self.speedup(CONTROL, over=baseline)
@@ -75,6 +76,13 @@ class CaseTimes:
         # One disturbed worker widens the interval by itself. Several can agree on a false figure.
         if busy.worker.nunique() > 1:
             return f"other processes used {busy.other_cpu.mean():.1f} cores: stop them, or ask for fewer threads"
+        shared = outcomes[outcomes.gpu_busy.eq(True)]
+        if shared.worker.nunique() > 1:
+            return f"other processes kept the card busy {shared.other_gpu.mean():.0%} of the time: stop them"
+        throttled = outcomes[outcomes.gpu_throttled.eq(True)]
+        if throttled.worker.nunique() > 1:
+            clock = f"{throttled.gpu_mhz.median():.0f} MHz ({throttled.gpu_limits.iloc[0]})"
+            return f"the card was throttled to {clock}: let it cool, or lock its clock lower"
         return self._control_warning() if self.control.verdict in ("faster", "slower") else ""
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -137,7 +136,7 @@ def _is_floating_array(leaf: Any) -> bool:
 
 
 def _widen(leaf: Any) -> Any:
-    if (torch := sys.modules.get("torch")) and isinstance(leaf, torch.nn.Module):
+    if arrays.is_module(leaf):
         return copy.deepcopy(leaf).double()
     if not _is_floating_array(leaf):
         return leaf

@@ -60,6 +60,7 @@ class Job:
     seed: int
     timeout: float
     memory_budget: float
+    cache: str = "warm"
     private: bool = False  # no message about a timed case may quote its values
     answers: str = ""  # a folder in which the baseline leaves its outputs for other kinds of process
     # One worker's share:

@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 
 from opstudy.errors import UsageError
+from opstudy.measure import triton_kernels
 
 
 def pack(value: object, what: str) -> bytes:
@@ -41,6 +42,12 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if kind is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
             return _strided_array, (value.copy(), value.strides)
+        if triton_kernels.is_kernel(value):
+            name = _importable_name(value, value.fn)
+            return (pkgutil.resolve_name, (name,)) if name else triton_kernels.reduce_kernel(value)
+        if triton_kernels.is_autotuner(value):
+            name = _importable_name(value, value.base_fn)
+            return (pkgutil.resolve_name, (name,)) if name else triton_kernels.reduce_autotuner(value)
         if kind is CodeType:
             _, fields = self.dispatch_table[CodeType](value)
             return _code_in_file, (fields, value.co_filename)
@@ -64,6 +71,13 @@ def _importable(module: str, _search_path: tuple[str, ...]) -> bool:
     """Whether a new process would find a module. pytest, for one, loads some straight from their files."""
     package = module.partition(".")[0]
     return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _importable_name(wrapper: object, function: FunctionType) -> str:
+    """Where a new process would find what a decorator made of a function; empty if nowhere."""
+    module, name = function.__module__, function.__qualname__
+    is_there = getattr(sys.modules.get(module), name, None) is wrapper
+    return f"{module}:{name}" if is_there and module != "__main__" and _importable(module, tuple(sys.path)) else ""
 
 
 def _code_in_file(fields: tuple, file: str) -> CodeType:

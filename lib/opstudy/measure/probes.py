@@ -1,7 +1,9 @@
 """Readings taken outside the timed blocks, to explain a time or to distrust it."""
 
 import ctypes
+import functools
 import math
+import operator
 import re
 import statistics
 import sys
@@ -77,7 +79,19 @@ def peak_bytes(call: Callable[[], object], device: Device) -> int | None:
     return max(0, _high_water_mark() - before)
 
 
-def copy_seconds(moved_bytes: int, device: Device, use_torch: bool) -> float | None:
+@functools.cache
+def evictor(device: Device, use_torch: bool) -> Callable[[], object]:
+    """A function that pushes all else out of the device's caches, by a pass over twice as much memory as they hold.
+
+    It adds, because a plain fill may bypass the caches. torch's threads each sweep their own core's.
+    """
+    count = 2 * device.cache_bytes() // 4
+    use_torch = use_torch or device.is_accelerator
+    memory = device.place(sys.modules["torch"].ones(count)) if use_torch else np.ones(count, np.float32)
+    return functools.partial(operator.iadd, memory, 1)
+
+
+def copy_seconds(moved_bytes: int, device: Device, use_torch: bool, evict: Callable[[], object] | None) -> float | None:
     """How long a plain copy, into memory that is already there, takes to read and write as many bytes."""
     size = min(moved_bytes // 2, _LARGEST_COPY)
     if size < 4:
@@ -90,7 +104,10 @@ def copy_seconds(moved_bytes: int, device: Device, use_torch: bool) -> float | N
         source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
         copy = lambda values: np.copyto(target, values)  # noqa: E731
     times: list[float] = []
-    while len(times) < 3 or (len(times) < 50 and sum(times) < 0.01):
+    while len(times) < 3 or (len(times) < 50 and sum(times) < 0.01 and not evict):
+        if evict:
+            evict()
+            device.synchronize()
         start = time.perf_counter()
         copy(source)
         device.synchronize()

@@ -1,6 +1,7 @@
 """Inside a worker: build one task's inputs, and check each variant on them."""
 
 import contextlib
+import copy
 import importlib
 import pickle
 import random
@@ -13,12 +14,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from opstudy.errors import UsageError
 from opstudy.measure import arrays, expect
 from opstudy.measure.checks import on_host
 from opstudy.measure.failures import OverBudgetError, exit_if_device_is_lost, failure, is_wrong_argument_count
 from opstudy.measure.job import Heartbeat, Job, Row, Task
 from opstudy.spec import EdgeCase, Function
-from opstudy.system.devices import Device
+from opstudy.system.devices import HOST, Device
 
 
 class InputChanged(Exception):
@@ -57,8 +59,11 @@ class Trial:
         else:
             made = pickle.loads(job.setup)(**(task.case or {}))
         self.host_arguments = self._as_arguments(made)
+        self._refuse_other_devices(self.host_arguments, "an input")
+        self.has_tensors = any(map(arrays.is_tensor, arrays.leaves(self.host_arguments)))
         self._note = self._narrowing()
-        self.arguments = self._as_arguments(arrays.map_tensors(device.place, self.host_arguments))
+        self._tf32 = device.tf32()  # as setup left it, for all the variants
+        self.arguments = self._as_arguments(arrays.map_leaves(self._place, self.host_arguments))
         self._prepared: dict[bytes | None, _Prepared] = {
             None: _Prepared(self.arguments, arrays.fingerprint(self.arguments))
         }
@@ -92,7 +97,10 @@ class Trial:
                 start = time.perf_counter()
                 result = self.call(name)
                 row["first_call_seconds"] = time.perf_counter() - start
+            self._refuse_other_devices(result, "its output")
             row |= {"fallback": ", ".join(fallback), **self.judge(name, result)}
+            if row["status"] == "wrong" and self._is_right_without_tf32(name):
+                row["message"] += ". It is right with TF32 off: turn that off in setup, or give a looser check"
         except InputChanged:
             raise
         except BaseException as error:  # sys.exit() included
@@ -100,7 +108,7 @@ class Trial:
             row |= self._judge_exception(name, error)
         if not self.inputs_intact(name):
             raise InputChanged
-        return self._restore_threads(name) or row
+        return self._restore_threads(name) or self._restore_tf32(name) or row
 
     def call(self, name: str) -> Any:
         call = self.calls[name]
@@ -203,9 +211,39 @@ class Trial:
         torch.set_num_threads(self._job.threads)
         return {"status": "error", "message": message}
 
+    def _restore_tf32(self, name: str) -> Row | None:
+        if self._job.variants[name].isolated or self._device.tf32() == self._tf32:
+            return None
+        self._device.set_tf32(self._tf32)
+        return {"status": "error", "message": "changed the TF32 settings for its neighbours too; give it isolated=True"}
+
+    def _is_right_without_tf32(self, name: str) -> bool:
+        """cuDNN rounds float32 to TF32 by default, which fails a float32 tolerance through no fault of the variant."""
+        settings = self._device.tf32()
+        if not self.answer or not any(settings.values()):
+            return False
+        self._device.set_tf32(dict.fromkeys(settings, False))
+        try:
+            result = self.call_as_checked(name)
+        finally:
+            self._device.set_tf32(settings)
+        self._beat("check", name)
+        return not (self._misplaced(result) or self.answer.mismatch(result))
+
+    def _place(self, leaf: Any) -> Any:
+        if self._device.is_accelerator and arrays.is_module(leaf):
+            return copy.deepcopy(leaf).to(self._device.kind)  # the reference keeps the original
+        return self._device.place(leaf) if arrays.is_tensor(leaf) else leaf
+
+    def _refuse_other_devices(self, values: Any, what: str) -> None:
+        """Nobody would wait for that device's work, so only the launch would be timed."""
+        for tensor in filter(arrays.is_tensor, arrays.leaves(values)):
+            if (kind := tensor.device.type) not in (HOST, "meta", self._device.kind):
+                raise UsageError(f"{what} is on {kind}, but the device is {self._device.kind}: give device={kind!r}")
+
     def _misplaced(self, result: Any) -> str:
         """A variant that leaves its output on the host has skipped a transfer."""
-        if self._device.is_accelerator and any(map(arrays.is_tensor, arrays.leaves(self.arguments))):
+        if self._device.is_accelerator and self.has_tensors:
             for leaf in filter(arrays.is_tensor, arrays.leaves(result)):
                 if leaf.device.type != self._device.kind:
                     return f"output is on {leaf.device.type}, expected {self._device.kind}"

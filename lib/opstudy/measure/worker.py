@@ -9,6 +9,7 @@ import pickle
 import random
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, 
 from opstudy.measure.timing import Timer
 from opstudy.measure.trial import InputChanged, Trial
 from opstudy.spec import CONTROL
-from opstudy.system import devices, machine, modules
+from opstudy.system import devices, machine, modules, nvml
 
 _CHANGED_INPUT = {"status": "wrong", "message": "changed its input"}
 
@@ -85,33 +86,46 @@ class Worker:
         def owner(name: str) -> str:
             return job.baseline if name == CONTROL else name
 
-        timer = Timer(calls, job.preset, self._device.synchronize, lambda name: self._beat("call", owner(name)))
+        timer = Timer(
+            calls, job.preset, self._device, lambda name: self._beat("call", owner(name)), self._evictor(trial)
+        )
         for name in list(calls):
             timer.warm_up(name, rows[owner(name)]["first_call_seconds"])
         samples: list[Row] = []
         while True:
-            load = probes.LoadWatch()
-            attempt, helpers = timer.run_rounds(shuffler)
-            other_cpu, busy = load.read(job.threads)
-            retry = busy and self._retries_left > 0
+            attempt, helpers, conditions = self._watch_rounds(timer, shuffler)
+            disturbed = any(conditions.get(column) for column in ("busy", "gpu_busy", "gpu_throttled"))
+            retry = disturbed and self._retries_left > 0
             samples += [sample | {"discarded": retry} for sample in attempt]
             if not retry:
                 break
             self._retries_left -= 1
-        if not busy:  # while the machine stays busy, retrying would only multiply the wait
+        if not disturbed:  # while the machine stays busy, retrying would only multiply the wait
             self._retries_left = job.preset.retries
         for name, row in timer.failures.items():
             rows[owner(name)] |= row
         torch = sys.modules.get("torch")
         threads = torch.get_num_threads() if torch else job.threads
-        return samples, {"other_cpu": other_cpu, "busy": busy, "threads": threads}, helpers
+        return samples, conditions | {"threads": threads}, helpers
+
+    def _watch_rounds(self, timer: Timer, shuffler: random.Random) -> tuple[list[Row], int, Row]:
+        """Run the rounds, and read what else the CPU and the card were doing."""
+        card = nvml.CardWatch(self._device.card) if self._device.card else None
+        load = probes.LoadWatch()
+        samples, helpers = timer.run_rounds(shuffler, card.sample if card else int)
+        # An accelerator needs one core, for the thread that launches its work.
+        other_cpu, busy = load.read(1 if self._device.is_accelerator else self._job.threads)
+        return samples, helpers, {"other_cpu": other_cpu, "busy": busy, **(card.read() if card else {})}
+
+    def _evictor(self, trial: Trial) -> Callable[[], object] | None:
+        return probes.evictor(self._device, trial.has_tensors) if self._job.cache == "cold" else None
 
     def _bandwidth(self, trial: Trial) -> Row:
         self._beat("copy")
         inputs = arrays.argument_sets(trial.arguments)[0]
         moved = trial.output_bytes + (arrays.byte_count(inputs) if self._job.reads_all_input else trial.output_bytes)
-        use_torch = any(map(arrays.is_tensor, arrays.leaves(inputs)))
-        return {"bytes": moved, "copy_seconds": probes.copy_seconds(moved, self._device, use_torch)}
+        copy_seconds = probes.copy_seconds(moved, self._device, trial.has_tensors, self._evictor(trial))
+        return {"bytes": moved, "copy_seconds": copy_seconds}
 
     def _call_again(self, trial: Trial, rows: dict[str, Row]) -> None:
         """Read each variant's peak memory, and see that it is still right now that it is warm."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from opstudy.system import devices, machine
+from opstudy.system import devices, machine, nvml
 from opstudy.system.processes import inherited_environment, module_command
 
 _LOAD_SECONDS = 0.5
@@ -28,7 +28,9 @@ _SKEWING = {
     r"NUMBA_(DISABLE_JIT|BOUNDSCHECK|OPT|DEBUG\w*)": "changes how opstudy's kernels are compiled. Unset it.",
     r"(MKL|ONEDNN|DNNL)_VERBOSE": "logs every call. Unset it.",
     r"CUDA_LAUNCH_BLOCKING": "makes every launch wait. Unset it.",
-    r"NVIDIA_TF32_OVERRIDE": "can change the speed and precision of float32 products. Unset it.",
+    r"NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|TRITON_F32_DEFAULT": "can change the speed and precision "
+    "of float32 products. Unset it.",
+    r"TRITON_INTERPRET": "runs Triton's kernels in Python. Unset it.",
     r"PT_HPU_LAZY_MODE": "is overridden in workers. Choose the mode with hpu_mode=lazy or hpu_mode=eager.",
     r"PT_HPU_PLACE_ON_CPU|PYTORCH_ENABLE_MPS_FALLBACK": "changes which operations run on the CPU instead of the "
     "device. Unset it unless your programs set it too.",
@@ -42,9 +44,11 @@ def report() -> str:
     # First, before the probes add their own load.
     busy_cores = _busy_cores()
     identity, found, loaded = machine.identity(), devices.survey(), _ask_child()
+    cards = nvml.cards()
     free_gib = min(psutil.virtual_memory().available, machine.memory_bytes()) / 2**30
     facts = {
         "Devices": [f"{devices.HOST}: available", *(_device_line(kind, seen) for kind, seen in found.items())],
+        "Cards": [_card_line(card) for card in cards],
         "Versions": [", ".join(f"{name} {version}" for name, version in identity["versions"].items())],
         "CPU": [f"{identity['cpu']}, {identity['system']}"],
         "CPU flags": [" ".join(identity["cpu_flags"]) or "unknown"],
@@ -61,6 +65,8 @@ def report() -> str:
     problems = [
         *(f"{name} cannot be imported ({why}). {_LIBRARY_ADVICE[name]}" for name, why in loaded["failed"].items()),
         *(f"A device is unusable: {reason}." for reason in broken),
+        *(f"torch warns of {kind}: {seen['warning']}" for kind, seen in found.items() if seen.get("warning")),
+        *(f"Other processes are working on the {card.name()}. Stop them." for card in cards if not card.was_idle),
         *variable_problems(identity["variables"]),
         *machine_problems(busy_cores, free_gib, loaded["pools"]),
     ]
@@ -98,6 +104,12 @@ def _device_line(kind: str, seen: Mapping[str, Any]) -> str:
     if seen["count"]:
         return f"{kind}: {seen['count']} found; use DEVICE={kind}"
     return f"{kind}: {'unusable, see below' if seen['broken'] else 'none'}; {devices.how_to_get(kind)}"
+
+
+def _card_line(card: nvml.Card) -> str:
+    facts = card.describe()
+    clock = f"{card.mhz()} of {facts['highest_mhz']} MHz"
+    return f"{card.name()}, driver {facts['driver']}, {clock}, open in {card.processes()} processes"
 
 
 def _pool_line(pool: Mapping[str, Any]) -> str:

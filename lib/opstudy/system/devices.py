@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.system import machine
+from opstudy.system import machine, nvml
 from opstudy.system.processes import inherited_environment, module_command
 
 HOST = "cpu"
@@ -29,6 +29,8 @@ _HPU_MODES = {"eager": "0", "lazy": "1"}
 _ACQUIRE_SECONDS = 10.0
 _PROBE_SECONDS = 120.0
 _FULL_GAUDI_SERVER = 8  # cards
+_ASSUMED_CACHE_BYTES = 2**27
+_HIGHEST_HERTZ = 2.5e9  # of any card's clock, roughly. A slower card is only held for longer
 _FALLBACK_WARNING = re.compile(r"operator '([\w:.]+?)(?:'|on the XPU).*fall back to run on the CPU|fallback from XPU")
 _UNNAMED = "an unnamed operation"
 
@@ -59,12 +61,12 @@ def how_to_get(kind: str) -> str:
 
 
 @functools.cache
-def require(name: str, hpu_mode: str = "eager") -> None:
-    """Refuse a device that is absent."""
+def require(name: str, hpu_mode: str = "eager") -> int | None:
+    """Refuse a device that is absent. Return the bytes of its own memory, if it tells them without being taken."""
     kind, index = parse(name)
     variables = environment(name, hpu_mode)
     if kind == HOST:
-        return
+        return None
     found = survey((kind,), **variables)[kind]
     if not found["count"]:
         raise UsageError(f"device {name} is not available: {found['reason']}; {_HOW_TO_GET[kind]}")
@@ -76,6 +78,9 @@ def require(name: str, hpu_mode: str = "eager") -> None:
             raise UsageError(f"HLS_MODULE_ID already chooses a card: unset it, or ask for hpu and not {name}")
         if index and found["count"] < _FULL_GAUDI_SERVER and "HABANA_VISIBLE_MODULES" not in os.environ:
             raise UsageError(f"for {name}, set HABANA_VISIBLE_MODULES to the cards' module IDs, which hl-smi lists")
+    if found["warning"]:
+        warnings.warn(f"torch says of {name}: {found['warning']}", stacklevel=3)
+    return found["memory"][index] if found["memory"] else None
 
 
 def survey(kinds: tuple[str, ...] = tuple(_HOW_TO_GET), **variables: str) -> dict[str, dict[str, Any]]:
@@ -115,6 +120,7 @@ class Device:
 
     kind: str
     backend: Any = None  # torch.cuda and its like; None on the CPU
+    card: nvml.Card | None = None
 
     @property
     def is_accelerator(self) -> bool:
@@ -129,7 +135,45 @@ class Device:
         if not self.backend:
             return {}
         name = self.backend.get_device_name() if hasattr(self.backend, "get_device_name") else self.kind
-        return {"device_name": name}
+        facts: dict[str, Any] = {"device_name": name}
+        if self.kind == "cuda":
+            properties = self.backend.get_device_properties(self.backend.current_device())
+            facts["gpu"] = {"memory_bytes": properties.total_memory, "l2_bytes": properties.L2_cache_size}
+            facts["gpu"] |= self.card.describe() if self.card else {}
+            facts["tf32"] = self.tf32()
+        return facts
+
+    @property
+    def has_events(self) -> bool:
+        """Others have events too, but no way to `hold` them, without which events time the host."""
+        return self.kind == "cuda"
+
+    def event(self) -> Any:
+        return self.backend.Event(enable_timing=True)
+
+    def hold(self, seconds: float) -> None:
+        """Queue a kernel that only spins, so that later work waits behind it."""
+        self.backend._sleep(int(seconds * _HIGHEST_HERTZ))
+
+    def cache_bytes(self) -> int:
+        """At least what the device's caches hold."""
+        if not self.backend:
+            return machine.cache_bytes() or _ASSUMED_CACHE_BYTES
+        return max(self.describe().get("gpu", {}).get("l2_bytes", 0), _ASSUMED_CACHE_BYTES)
+
+    def tf32(self) -> dict[str, bool]:
+        """Whether matrix products, and cuDNN's convolutions, may round float32 to TF32. Empty except on CUDA."""
+        if self.kind != "cuda":
+            return {}
+        backends = sys.modules["torch"].backends
+        if hasattr(backends.cudnn, "conv"):  # from torch 2.9 on, reading allow_tf32 can raise
+            switches = {"matmul": backends.cuda.matmul, "cudnn": backends.cudnn.conv}
+            return {name: switch.fp32_precision == "tf32" for name, switch in switches.items()}
+        return {"matmul": backends.cuda.matmul.allow_tf32, "cudnn": backends.cudnn.allow_tf32}
+
+    def set_tf32(self, settings: dict[str, bool]) -> None:
+        backends = sys.modules["torch"].backends
+        backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = settings["matmul"], settings["cudnn"]
 
     def place(self, tensor: Any) -> Any:
         """Move a tensor here with its strides; `to` alone closes up gaps and overlaps."""
@@ -167,10 +211,11 @@ class Device:
         if not hasattr(self.backend, "reset_peak_memory_stats"):
             call()
             return None
+        self.backend.synchronize()  # or earlier work may free its memory during the call
         self.backend.reset_peak_memory_stats()
         before = self.backend.memory_allocated()
         call()
-        return self.backend.max_memory_allocated() - before
+        return max(0, self.backend.max_memory_allocated() - before)
 
 
 def open_device(name: str) -> Device:
@@ -183,8 +228,9 @@ def open_device(name: str) -> Device:
         try:
             if _chooses_card(name):
                 backend.set_device(index)
+            card = nvml.find(backend.get_device_properties(index).uuid) if kind == "cuda" else None
             backend.synchronize()
-            return Device(kind, backend)
+            return Device(kind, backend, card)
         except RuntimeError as error:
             # The worker before may still be letting go of a Gaudi card.
             if "acquire" not in str(error).lower():
@@ -238,8 +284,13 @@ def _count(kind: str) -> dict[str, Any]:
     """Neither is_available() nor device_count() takes a Gaudi card."""
     try:
         backend = _import_backend(kind)
-        count = backend.device_count() if backend.is_available() else 0
-        return {"count": count, "reason": "" if count else "torch sees none", "broken": False}
+        with warnings.catch_warnings(record=True) as heard:  # torch only warns of a driver or a card that is too old
+            warnings.simplefilter("always")
+            count = backend.device_count() if backend.is_available() else 0
+            memory = [backend.get_device_properties(i).total_memory for i in range(count) if kind in ("cuda", "xpu")]
+        warning = " ".join(" ".join(str(each.message).split()) for each in heard if each.category is UserWarning)
+        reason = "" if count else "torch sees none" + (f" ({warning})" if warning else "")
+        return {"count": count, "reason": reason, "broken": False, "memory": memory, "warning": warning}
     except Exception as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "habana_frameworks"
         return {"count": 0, "reason": _explain(error), "broken": not is_absent}

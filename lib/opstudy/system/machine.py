@@ -20,10 +20,12 @@ from opstudy.errors import UsageError
 from opstudy.spec import PRESETS
 
 _LIBRARIES = ("opstudy", "torch", "numpy", "numba", "pandas", "pyarrow", "habana-torch-plugin")
+_WORKER_LIBRARIES = ("torch", "numpy", "numba", "triton")
 _SPEED_VARIABLE = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|NUMBA|MALLOC|ONEDNN|DNNL|ZENDNNL?|ZENTORCH|PT_HPU|PYTORCH|TORCHINDUCTOR)_\w+"
     r"|ATEN_CPU_CAPABILITY|PYTENSOR_FLAGS|NPY_DISABLE_CPU_FEATURES|NUMPY_MADVISE_HUGEPAGE|THP_MEM_ALLOC_ENABLE|GLIBC_TUNABLES"
-    r"|LD_PRELOAD|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|PT_ENABLE_INT64_SUPPORT"
+    r"|LD_PRELOAD|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+    r"|TRITON_(F32_DEFAULT|INTERPRET)|PT_ENABLE_INT64_SUPPORT"
 )
 _VECTOR_FLAG = re.compile(r"avx\w*|amx\w*|fma|f16c|sse4_2|asimd\w*|sve\w*|bf16|i8mm")
 
@@ -46,13 +48,23 @@ def memory_bytes() -> int:
     return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else sys.maxsize)
 
 
-def memory_budget(preset: str, memory_gib: float | None) -> float:
-    """The bytes that one worker's data may take."""
+def cache_bytes() -> int | None:
+    """What the caches of the usable CPUs hold together; None where the system does not say."""
+    sizes = {}
+    for cpu in usable_cpus():
+        for folder in Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):
+            if size := re.fullmatch(r"(\d+)K\s*", _read(f"{folder}/size")):
+                sizes[folder.name, _read(f"{folder}/shared_cpu_list")] = 1024 * int(size[1])
+    return sum(sizes.values()) or None
+
+
+def memory_budget(preset: str, memory_gib: float | None, card_bytes: int | None = None) -> float:
+    """The bytes that one worker's data may take. With a card, the host still builds the inputs and the reference."""
     if memory_gib is None:
-        return min(PRESETS[preset].memory_gib * 2**30, 0.6 * memory_bytes())
-    most = memory_bytes() / 2**30
+        return min(0.6 * card_bytes if card_bytes else PRESETS[preset].memory_gib * 2**30, 0.6 * memory_bytes())
+    most, whose = (card_bytes or memory_bytes()) / 2**30, "the card's" if card_bytes else "this machine's"
     if isinstance(memory_gib, bool) or not isinstance(memory_gib, int | float) or not 0 < memory_gib <= most:
-        raise UsageError(f"memory_gib must be above 0 and at most this machine's {most:.3g}, not {memory_gib!r}")
+        raise UsageError(f"memory_gib must be above 0 and at most {whose} {most:.3g}, not {memory_gib!r}")
     return memory_gib * 2**30
 
 
@@ -91,9 +103,7 @@ def identity() -> dict[str, Any]:
 
 def loaded_versions(modules: Iterable[str]) -> dict[str, str]:
     """Of the modules that this process really imported, whatever is installed."""
-    found = {
-        name: getattr(sys.modules.get(name), "__version__", None) for name in ("torch", "numpy", "numba", *modules)
-    }
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in (*_WORKER_LIBRARIES, *modules)}
     return {"python": platform.python_version()} | {name: str(version) for name, version in found.items() if version}
 
 

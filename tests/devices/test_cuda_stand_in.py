@@ -1,0 +1,198 @@
+"""The real timer and the real reading of NVML, against a STAND-IN for a card: no figure here is a measurement.
+
+Its queue, events and cache follow NVIDIA's documents. Launches cost the host time, and kernels run in order.
+"""
+
+import random
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch  # noqa: F401 - as a worker has
+
+from opstudy.errors import UsageError
+from opstudy.measure import probes, timing
+from opstudy.measure.trial import Call
+from opstudy.results import Results
+from opstudy.spec import PRESETS
+from opstudy.system import devices, machine, nvml
+
+LAUNCH, WAIT, EVICTION = 4e-6, 3e-6, 100e-6
+WARM, COLD = 2e-6, 6e-6  # the kernel, with its input in the L2 and not
+
+
+class StandInCuda:
+    def __init__(self):
+        self.host_time = self.queue_end = 0.0
+        self.is_cached = False
+
+    def launch(self, seconds):
+        self.host_time += LAUNCH
+        self.queue_end = max(self.queue_end, self.host_time) + seconds
+
+    def synchronize(self):
+        self.host_time = max(self.host_time, self.queue_end) + WAIT
+
+    def kernel(self):
+        self.launch(WARM if self.is_cached else COLD)
+        self.is_cached = True
+
+    def evict(self):
+        self.launch(EVICTION)
+        self.is_cached = False
+
+    def _sleep(self, cycles):
+        self.launch(cycles / 2e9)
+
+    def Event(self, enable_timing):
+        def record():
+            self.launch(0)
+            event.time = self.queue_end
+
+        event = SimpleNamespace(record=record, query=lambda: event.time <= self.host_time)
+        event.elapsed_time = lambda end: 1000 * (end.time - event.time)
+        return event
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    stand_in = StandInCuda()
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: stand_in.host_time))
+    return stand_in
+
+
+def time_calls(cuda, function, evict=None):
+    timer = timing.Timer({"it": Call(function, [()])}, PRESETS["smoke"], devices.Device("cuda", cuda), str, evict)
+    timer.warm_up("it", 1e-3)
+    samples, _ = timer.run_rounds(random.Random(0), int)
+    return samples[-1]["seconds"], samples[-1]["device_seconds"]
+
+
+def test_the_wait_includes_the_launch_and_the_device_time_does_not(cuda):
+    assert time_calls(cuda, cuda.kernel) == pytest.approx((LAUNCH + WARM + WAIT, WARM))
+
+
+def test_a_cold_call_misses_the_cache_and_is_not_charged_for_the_eviction(cuda):
+    assert time_calls(cuda, cuda.kernel, cuda.evict) == pytest.approx((LAUNCH + COLD + WAIT, COLD))
+
+
+@pytest.mark.parametrize("cache", ["warm", "cold"])
+def test_a_call_that_waits_for_the_device_has_no_device_time(cuda, cache):
+    def waits():
+        cuda.kernel()
+        cuda.synchronize()
+
+    assert time_calls(cuda, waits, cuda.evict if cache == "cold" else None)[1] is None
+
+
+class StandInNvml:
+    NVMLError, NVML_CLOCK_SM = OSError, 1
+
+    def __init__(self, mhz=2000, limits=0, processes=1, use=(0,)):
+        use = list(use)
+        self.nvmlDeviceGetClockInfo = lambda *_: mhz
+        self.nvmlDeviceGetMaxClockInfo = lambda *_: 2000
+        self.nvmlDeviceGetCurrentClocksEventReasons = lambda _: limits
+        self.nvmlDeviceGetComputeRunningProcesses = lambda _: [object()] * processes
+        self.nvmlDeviceGetUtilizationRates = lambda _: SimpleNamespace(gpu=use.pop(0) if use[1:] else use[0])
+
+
+def watch(library):
+    watching = nvml.CardWatch(nvml.Card(library, handle=None))
+    watching.sample()
+    return watching.read()
+
+
+@pytest.mark.parametrize(
+    ("state", "limits", "is_throttled"),
+    [
+        ({"mhz": 1700, "limits": 0x4}, "power cap", False),
+        ({"mhz": 1100, "limits": 0x24}, "power cap, temperature", True),
+        ({"mhz": 1100, "limits": 0x2}, "", False),  # its owner chose that clock
+    ],
+)
+def test_only_a_limit_that_costs_a_quarter_of_the_clock_is_throttling(state, limits, is_throttled):
+    row = watch(StandInNvml(**state))
+    assert (row["gpu_mhz"], row["gpu_limits"], row["gpu_throttled"]) == (state["mhz"], limits, is_throttled)
+
+
+@pytest.mark.parametrize(
+    ("state", "is_busy"),
+    [
+        ({"processes": 1, "use": (0, 90)}, False),  # our own work
+        ({"processes": 2, "use": (0, 90, 40, 0)}, False),  # a notebook has the card open
+        ({"processes": 2, "use": (0, 90)}, True),
+        ({"processes": 1, "use": (90,)}, True),  # another container's process, which is not listed
+    ],
+)
+def test_only_another_process_at_work_makes_the_card_busy(state, is_busy, monkeypatch):
+    clock = iter(range(100))
+    monkeypatch.setattr(nvml, "time", SimpleNamespace(monotonic=lambda: next(clock) / 10, sleep=float))
+    row = watch(StandInNvml(**state))
+    assert (row["gpu_busy"], row["other_gpu_processes"]) == (is_busy, state["processes"] - 1)
+
+
+def test_readings_that_a_card_lacks_are_blank_and_withhold_nothing():
+    def unsupported(*_):
+        raise OSError
+
+    library = StandInNvml()
+    vars(library).update(dict.fromkeys(vars(library), unsupported))
+    assert not any(watch(library).values())
+
+
+def test_without_the_nvml_package_there_is_no_card(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert nvml._library.__wrapped__() is None
+
+
+@pytest.fixture
+def on_a_card(made_up):
+    """Both variants are waited for alike, and one takes a third of the other's time on the device."""
+
+    def build(disturbed_workers=0, **readings):
+        tables = made_up({1: {"stock": [10e-6] * 4, "mine": [10e-6] * 4}}).tables
+        samples, outcomes = tables["samples"], tables["outcomes"]
+        samples["device_seconds"] = samples.variant.map({"stock": 6e-6, "mine": 2e-6})
+        for column, value in readings.items():
+            outcomes.loc[outcomes.worker < disturbed_workers, column] = value
+        return Results(tables)
+
+    return build
+
+
+def test_the_verdict_is_on_the_wait_and_the_device_has_its_own(on_a_card):
+    stock, mine = on_a_card().summary.itertuples()
+    assert (mine.speedup, mine.device_speedup, mine.device_seconds) == pytest.approx((1, 3, 2e-6))
+    assert (mine.verdict, mine.device_verdict, stock.device_verdict) == ("same", "faster", "baseline")
+    assert (stock.launch_bound, mine.launch_bound) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("readings", "advice"),
+    [
+        ({"gpu_busy": True, "other_gpu": 0.8}, "other processes kept the card busy 80% of the time"),
+        ({"gpu_throttled": True, "gpu_mhz": 900, "gpu_limits": "temperature"}, "throttled to 900 MHz (temperature)"),
+    ],
+)
+def test_two_workers_on_a_disturbed_card_withhold_both_verdicts(on_a_card, readings, advice):
+    assert on_a_card(1, **readings).summary.verdict[1] == "same"
+    mine = on_a_card(2, **readings).summary.iloc[1]
+    assert (mine.verdict, mine.device_verdict) == ("unclear", "unclear")
+    assert advice in mine.advice
+
+
+def test_the_cards_memory_sets_the_budget_as_far_as_the_host_can_follow(monkeypatch):
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 50 * 2**30)
+    assert machine.memory_budget("quick", None) == 2.5 * 2**30
+    assert machine.memory_budget("full", None, card_bytes=10 * 2**30) == 6 * 2**30
+    assert machine.memory_budget("quick", None, card_bytes=80 * 2**30) == 30 * 2**30
+    with pytest.raises(UsageError, match="at most the card's 10, not 20"):
+        machine.memory_budget("quick", 20, card_bytes=10 * 2**30)
+
+
+def test_an_eviction_rewrites_twice_what_the_caches_hold(monkeypatch):
+    monkeypatch.setattr(machine, "cache_bytes", lambda: 4096)
+    for use_torch in (False, True):
+        memory = probes.evictor.__wrapped__(devices.Device("cpu"), use_torch)()
+        assert (memory.nbytes, set(memory.tolist())) == (8192, {2})
