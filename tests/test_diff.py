@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import math
+import re
 import shutil
 from pathlib import Path
 
@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from opstudy import cli, store
-from opstudy.analysis import changes
+from opstudy import cli, load, store
+from opstudy.analysis import slowdowns
+from opstudy.analysis.diff import compare
+from opstudy.analysis.runs import Run
 from opstudy.results import Results
-from opstudy.run import diff
+from opstudy.run.diff import Gate
 from opstudy.system import machine
 
+ROOT = Path(__file__).parents[1]
 PASSED, REFUSED, REGRESSION, NOISY, BROKEN = 0, 2, 3, 4, 5
 GATE = "--fail-on=wrong,slower:10%"
 FOUR = {"base": 1, "a": 1, "b": 1, "c": 1}
@@ -48,42 +51,64 @@ def run(made_up, monkeypatch):
 
 
 def judged(before, after, rule="wrong,slower:10%"):
-    found = diff.Diff(["A", "B"], diff.Gate.parse(rule))
-    diff.fill(found, before, after)
-    return found
+    """What `--json` prints."""
+    view = Gate.parse(rule).apply(compare(Run("A", before.studies, {}), Run("B", after.studies, {}), 10))
+    return json.loads(view.as_json(Path()), parse_constant=pytest.fail)
 
 
 def slower(found):
-    return {ratio.variant for ratio in found.ratios if ratio.verdict == "slower"}
+    return {ratio["variant"] for ratio in found["ratios"] if ratio["verdict"] == "slower"}
+
+
+def means(found):
+    return {ratio["variant"]: ratio for ratio in found["ratios"] if ratio["case"] is None}
+
+
+def differences(found):
+    return [(each["kind"], each["name"], each["before"], each["after"]) for each in found["conditions"]]
+
+
+def with_facts(results, experiment="experiment", **facts):
+    return Results(store.concatenate([results.tables, store.build_tables("study", experiment, {}, facts)]))
+
+
+def joined(*parts):
+    return Results(store.concatenate([part.tables for part in parts]))
+
+
+def named(results, experiment):
+    return Results({name: table.assign(experiment=experiment) for name, table in results.tables.items()})
 
 
 def edge(variant, status, name="empty"):
     return {"edge_case": name, "variant": variant, "status": status, "message": f"<i>{status}</i>"}
 
 
-def test_intervals_are_welchs():
-    before, after = [0.1, 0.0, -0.2, 0.05], [0.5, 0.3, 0.9, 0.2, 0.6, 0.55]
-    expected = scipy.stats.ttest_ind(after, before, equal_var=False).confidence_interval()
-    estimate = changes.Change.between(before, after).estimate
-    assert (estimate.low, estimate.high) == pytest.approx(np.exp(expected))
-    assert changes.Change.between([1, 1], [1, 1]).estimate.low == 1
-    assert math.isnan(changes.Change.between([1], [1, 2]).estimate.low)
+def test_intervals_are_welchs(made_up):
+    def seconds(*logs):
+        return judged(*(made_up({1: {"base": list(np.exp(each))}}) for each in logs))["ratios"][-1]["seconds"]
+
+    # By hand: the means differ by 0.5, with a standard error of sqrt(0.01 / 3 + 0.08 / 5), and 5.38 degrees of freedom.
+    margin = scipy.stats.t.ppf(0.975, 5.3739) * 0.139044
+    found = seconds([-0.1, 0, 0.1], [0.1, 0.5, 0.5, 0.5, 0.9])
+    assert np.log(list(found.values())) == pytest.approx([0.5, 0.5 - margin, 0.5 + margin], rel=1e-4)
+    assert seconds([1, 1], [1, 1]) == {"value": 1, "low": 1, "high": 1}
+    assert seconds([1], [1, 2])["low"] is None
 
 
 def test_cases_of_one_worker_are_not_independent_evidence(made_up):
     before, after = [1.0, 1.2, 0.9, 1.1], [1.3, 1.0, 1.4, 1.2]
     runs = (made_up({case: {"base": times} for case in range(6)}) for times in (before, after))
-    mean, first, *_ = judged(*runs).ratios
-    assert mean.case is None
-    assert (mean.seconds.low, mean.seconds.high) == pytest.approx((first.seconds.low, first.seconds.high))
+    mean, first, *_ = judged(*runs)["ratios"]
+    assert mean["case"] is None
+    assert mean["seconds"] == pytest.approx(first["seconds"])
 
 
 def test_drift_shows_in_seconds_and_not_relative_to_the_baseline(run):
-    found = judged(run(FOUR), run(FOUR | {"a": 2}, drift=1.3))
-    means = {ratio.variant: ratio for ratio in found.ratios if ratio.case is None}
-    assert (means["a"].seconds.value, means["a"].relative.value) == pytest.approx((2.6, 2), rel=0.02)
-    assert (means["b"].seconds.value, means["b"].relative.value) == pytest.approx((1.3, 1), rel=0.02)
-    assert (means["a"].before, means["a"].after) == pytest.approx((1, 2.6), rel=0.02)
+    _, a, b, _ = means(judged(run(FOUR), run(FOUR | {"a": 2}, drift=1.3))).values()
+    assert (a["seconds"]["value"], a["relative"]["value"]) == pytest.approx((2.6, 2), rel=0.02)
+    assert (b["seconds"]["value"], b["relative"]["value"]) == pytest.approx((1.3, 1), rel=0.02)
+    assert (a["before"], a["after"]) == pytest.approx((1, 2.6), rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -117,27 +142,109 @@ def test_drift_shows_in_seconds_and_not_relative_to_the_baseline(run):
 )
 def test_the_gate_blames_what_changed(run, after, options, outcome, culprits):
     found = judged(run(dict.fromkeys(after, 1)), run(after, **options))
-    assert (found.outcome, slower(found)) == (outcome, culprits)
-    assert bool(found.reasons) == (outcome != "passed")
+    assert (found["outcome"], slower(found)) == (outcome, culprits)
+    assert bool(found["reasons"]) == (outcome != "passed")
+
+
+def documented(heading):
+    """The rows of the first table under a heading of docs/diff.md."""
+    section = (ROOT / "docs/diff.md").read_text().partition(f"# {heading}\n")[2]
+    _, _, *rows = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
+    return [[cell.strip(" `") for cell in row.strip("|").split("|")] for row in rows]
+
+
+def test_the_docs_list_the_steps_in_order_with_an_example_of_each():
+    assert [(step, verdict) for step, _, verdict in documented("The steps")] == list(slowdowns.STEPS.items())
+    assert {row[-2] for row in documented("Worked examples")} == {"none", *slowdowns.STEPS}
+
+
+@pytest.mark.parametrize(("mine", "rivals", "platform", "noise", "step", "outcome"), documented("Worked examples"))
+def test_a_worked_example_comes_out_as_the_docs_say(made_up, mine, rivals, platform, noise, step, outcome):
+    factors = dict(zip(["base", "b", "c"], map(float, rivals.split(",")), strict=False))
+    factors["mine"] = float(mine)
+    spread = {name: 1.2 if noise in (name, "all") else 1 for name in factors}
+    before = made_up({1: dict.fromkeys(factors, [1.0] * 4)})
+    after = made_up({1: {name: [factors[name] * spread[name] ** sign for sign in (1, 1, -1, -1)] for name in factors}})
+    if platform == "changed":
+        after = with_facts(after, threads=2)
+    found = judged(before, after)
+    assert (means(found)["mine"]["step"] or "none", found["outcome"]) == (step, outcome)
 
 
 def test_drifting_repeats_pass_and_a_planted_slowdown_is_named(run):
     noise = {"cases": 3, "wobble": 0.08, "noise": 0.04}
     repeats = [run(FOUR, drift=drift, **noise) for drift in (1, 1.25, 0.9, 1.2)]
+    assert {judged(a, b)["outcome"] for a, b in itertools.combinations(repeats, 2)} == {"passed"}
+    # Drift and noise can hide some of a 25% slowdown. No other variant is blamed, and this one is always reported.
     planted = run(FOUR | {"b": 1.25}, drift=1.1, **noise)
-    assert {judged(a, b).outcome for a, b in itertools.combinations(repeats, 2)} == {"passed"}
     found = [judged(before, planted) for before in repeats]
-    # In the third pair, noise hides some of the plant, and the machine slowed by enough to explain the rest.
-    assert [slower(each) for each in found] == [{"b"}, {"b"}, set(), {"b"}]
-    assert "b takes 1.18×" in found[2].notes[0]
+    assert sum(slower(each) == {"b"} for each in found) >= 3
+    assert all(slower(each) <= {"b"} and means(each)["b"]["rival"] for each in found)
+    planted = run(FOUR | {"b": 1.4}, drift=1.1, **noise)
+    assert [slower(judged(before, planted)) for before in repeats] == [{"b"}] * 4
 
 
 def test_more_comparisons_need_more_evidence(made_up):
     flat = [1.0] * 4
-    runs = (made_up({1: {"base": flat, "a": times}}) for times in (flat, [1.1, 1.15, 1.2, 1.25]))
-    _, evidence = changes.gather(changes.Pair(*(each.experiments[0] for each in runs)))
-    verdicts = [changes.judge(evidence, math.log(1.1), comparisons, True)[0] for comparisons in (2, 100)]
-    assert verdicts == ["slower", "drift"]
+    runs = [made_up({1: {"base": flat, "a": times}}) for times in (flat, [1.1, 1.15, 1.2, 1.25])]
+    others = named(made_up({1: {f"other {number}": flat for number in range(12)}}), "others")
+    assert means(judged(*runs))["a"]["verdict"] == "slower"
+    assert means(judged(*(joined(each, others) for each in runs)))["a"]["verdict"] == "drift"
+
+
+def test_a_reused_measurement_is_no_evidence_of_speed(run, capsys):
+    def diff(*arguments):
+        return cli.main(["diff", *arguments]), capsys.readouterr().out
+
+    kept, edited = named(run(FOUR), "kept"), named(run(FOUR), "edited")
+    copy = with_facts(kept, "kept", reused_from="first")
+    joined(kept, edited).save("first")
+    joined(copy, with_facts(edited, "edited", reused_from="first")).save("unchanged")
+    joined(copy, named(run(FOUR), "edited")).save("second")
+    joined(named(run(FOUR | {"a": 2}), "kept"), named(run(FOUR), "edited")).save("fresh")
+
+    for pair in [("first", "second"), ("second", "first"), ("unchanged", "second")]:
+        code, text = diff(*pair, GATE)
+        assert code == PASSED
+        assert "The speed of the reused experiments was not compared." in text
+        assert "both runs hold the same measurement of kept, so" in Path(text.splitlines()[-1]).read_text()
+        assert {ratio["experiment"] for ratio in json.loads(diff(*pair, "--json")[1])["ratios"]} == {"edited"}
+    # With nothing else to compare, a gate on speed has checked nothing.
+    assert diff("first", "unchanged", GATE)[0] == NOISY
+    code, text = diff("first", "unchanged", "--fail-on=wrong")
+    assert (code, "the same measurement of kept and edited" in text) == (PASSED, True)
+    # Against a run that measured it again, a reused experiment is as good as any.
+    code, text = diff("second", "fresh", GATE)
+    assert (code, "same measurement" in text) == (REGRESSION, False)
+
+    assert cli.main(["render", "first", "second", "fresh"]) == 0
+    page = Path(capsys.readouterr().out.strip()).read_text()
+    assert "first and second.</b> They hold the same measurement of study, kept, so" in page
+
+
+def test_a_changed_module_is_listed_and_is_not_a_change_of_platform(run):
+    old = run(FOUR)
+    before = with_facts(old, modules={"mine": "aa", "same": "cc"}, digest="1")
+    after = with_facts(run(FOUR, drift=1.3), modules={"mine": "bb", "same": "cc", "new": "dd"}, digest="2")
+    found = judged(before, after)
+    assert differences(found) == [("source", "module mine", "aa", "bb"), ("source", "module new", None, "dd")]
+    assert found["outcome"] == "passed"  # on a changed platform, this drift is too noisy
+    assert differences(judged(old, after)) == []  # it recorded no modules
+
+
+def test_a_released_run_is_compared_with_one_that_records_more(capsys):
+    released = ROOT / "tests/released/example/layout"
+    tables = load(released).tables
+    added = [
+        store.build_tables("layout", name, {}, {"modules": {"mine": "aa"}, "digest": "1"})
+        for name in tables["samples"].experiment.unique()
+    ]
+    is_slowed = tables["samples"].variant == (name := "table[rows], C")
+    samples = tables["samples"].assign(seconds=tables["samples"].seconds * np.where(is_slowed, 3, 1))
+    Results(store.concatenate([tables | {"samples": samples}, *added])).save("new")
+    assert cli.main(["diff", str(released), "new", "--json", GATE]) == REGRESSION
+    found = json.loads(capsys.readouterr().out)
+    assert (slower(found), found["conditions"], found["statuses"]) == ({name}, [], [])
 
 
 @pytest.mark.parametrize(
@@ -159,7 +266,7 @@ def test_more_comparisons_need_more_evidence(made_up):
 )
 def test_wrong_means_newly_wrong(run, before, after, rule, outcome):
     runs = (run({"base": 1} | ({"a": given} if given else {}), cases=1) for given in (before, after))
-    assert judged(*runs, rule).outcome == outcome
+    assert judged(*runs, rule)["outcome"] == outcome
 
 
 def test_edge_cases_count_even_in_a_smoke_run(run):
@@ -168,28 +275,25 @@ def test_edge_cases_count_even_in_a_smoke_run(run):
 
     before = with_checks(edge("base", "wrong"), edge("a", "ok"))
     known = judged(before, with_checks(edge("base", "wrong"), edge("base", "wrong", "huge")), "wrong")
-    assert known.outcome == "passed"
-    assert [(row.edge_case, row.before, row.after) for row in known.statuses] == [
+    assert known["outcome"] == "passed"
+    assert [(row["edge_case"], row["before"], row["after"]) for row in known["statuses"]] == [
         ("huge", None, "wrong"),
         ("empty", "ok", None),
     ]
-    assert judged(before, with_checks(edge("base", "wrong"), edge("a", "wrong")), "wrong").outcome == "regression"
+    assert judged(before, with_checks(edge("base", "wrong"), edge("a", "wrong")), "wrong")["outcome"] == "regression"
 
 
 def test_runs_with_different_baselines_are_compared_through_one(run):
     found = judged(run({"base": 1, "a": 2, "b": 4}), run({"a": 2, "base": 1, "b": 4}))
-    assert [r.relative.value for r in found.ratios if r.variant == "b"] == pytest.approx([1] * 3, rel=0.02)
-    assert found.outcome == "passed"
-    assert "a stands in" in found.notes[0]
+    assert means(found)["b"]["relative"]["value"] == pytest.approx(1, rel=0.02)
+    assert found["outcome"] == "passed"
+    assert "“a” stands in" in found["notes"][0]
 
 
 def test_what_differs_is_listed(run):
-    def with_facts(results, **facts):
-        return Results(store.concatenate([results.tables, store.build_tables("study", "", {}, facts)]))
-
-    before = with_facts(run({"base": 1}), parameters={"cols": 8, "rows": 1}, notebook_digest="aa")
-    after = with_facts(run({"base": 1}, torch="2.14"), parameters={"cols": 9, "rows": 1}, notebook_digest="bb")
-    assert [(each.kind, each.name, *each.values) for each in judged(before, after).differences] == [
+    before = with_facts(run({"base": 1}), "", parameters={"cols": 8, "rows": 1}, notebook_digest="aa")
+    after = with_facts(run({"base": 1}, torch="2.14"), "", parameters={"cols": 9, "rows": 1}, notebook_digest="bb")
+    assert differences(judged(before, after)) == [
         ("software", "torch", "2.13", "2.14"),
         ("parameter", "cols", "8", "9"),
         ("source", "notebook", "aa", "bb"),

@@ -76,13 +76,12 @@ def _render(arguments: argparse.Namespace) -> int:
 
 def _diff(arguments: argparse.Namespace) -> int:
     from opstudy import store
-    from opstudy.run import diff, diff_output
+    from opstudy.run import diff
 
     gate = None if arguments.fail_on is None else diff.Gate.parse(arguments.fail_on)
-    found = diff.compare(store.locate(arguments.before), store.locate(arguments.after), gate)
-    page = diff_output.write_page(found)
-    print(diff_output.as_json(found, page) if arguments.json else f"{diff_output.as_text(found)}\n\n{page}")
-    return DIFF_CODES[found.outcome] if gate else 0
+    view, page = diff.report(store.locate(arguments.before), store.locate(arguments.after), gate)
+    print(view.as_json(page) if arguments.json else f"{view.as_text()}\n\n{page}")
+    return DIFF_CODES[view.outcome] if gate else 0
 
 
 def _new(arguments: argparse.Namespace) -> int:
