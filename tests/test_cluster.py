@@ -15,7 +15,8 @@ import pytest
 
 import opstudy
 from opstudy import cli, store
-from opstudy.run import cluster
+from opstudy.errors import UsageError
+from opstudy.run import cluster, notebooks, shipping
 from opstudy.system import machine
 from opstudy.system.processes import guarded
 
@@ -122,6 +123,29 @@ def test_what_comes_back_is_only_data(made_up, tmp_path):
     assert {name for name in written if not name.endswith(".failed")} == {f"good/{file}" for file in study}
 
 
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def test_a_notebook_is_sent_with_the_modules_that_it_imports(notebook):
+    sent = {
+        "one.py": "import two, json",
+        "two.py": "def f():\n    import one, plain.code",
+        "plain/code.py": "not Python",
+    }
+    sent |= {"support/__init__.py": "from . import unused", "support/templates/page.html": ""}
+    kept = ["unused.py", "prices.csv", "plain/prices.csv", "support/.env", "support/.git/config", "support/a.pyc"]
+    write(sent | dict.fromkeys(kept, ""))
+    name = notebook("mine", "%matplotlib inline\nimport os; import one as first", "from support.more import unused")
+    assert set(shipping.files_of([notebooks.find(name)])) == {name, *sent}
+
+    write({"elsewhere/other.ipynb": Path(name).read_text(), "elsewhere/one.py": "# another module"})
+    with pytest.raises(UsageError, match=r"different files named one\.py"):
+        shipping.files_of(map(notebooks.find, [name, "elsewhere/other.ipynb"]))
+
+
 class Cluster:
     def __init__(self, stack, wait_until):
         self._stack, self._wait_until, self.nodes = stack, wait_until, {}
@@ -166,7 +190,8 @@ with open({str(tmp_path / "started")!r}, "a") as started:
 while os.environ["NODE"].startswith(stall):
     time.sleep(1)
 """
-    measure = "import opstudy; opstudy.compare({'sum': lambda: sum(range(100))}, preset=preset).save(run_dir);"
+    write({"support/__init__.py": "", "support/ways.py": "def total():\n    return sum(range(100))"})
+    measure = "import opstudy, support.ways; opstudy.compare({'sum': support.ways.total}, preset=preset).save(run_dir);"
     Path("started").touch()
     return notebook("mine", start, measure, parameters="stall = 'nobody'\nlabel = ''")
 
@@ -175,6 +200,7 @@ def started():
     return Path("started").read_text().split()
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 def test_a_host_that_is_killed_costs_only_its_own_run(dask, mine, wait_until, has_ended, capsys):
     dask.add(kept="127.0.0.1", doomed="127.0.0.2")
@@ -203,6 +229,7 @@ def test_a_host_that_is_killed_costs_only_its_own_run(dask, mine, wait_until, ha
     assert Path(capsys.readouterr().out.strip()).read_text() == from_cluster
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 def test_two_clients_take_turns_on_a_host_and_a_stopped_one_frees_it(dask, mine, wait_until, has_ended):
     dask.add(one="127.0.0.1", two="127.0.0.1")

@@ -15,12 +15,15 @@ from opstudy.system.privacy import scrub
 from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
 
 # Not under TMPDIR, which a batch system sets anew for each job on one machine.
-_TURN = Path("/tmp/opstudy-measuring.lock")
+_LOCK = Path("/tmp/opstudy-measuring.lock")
 _POLL_SECONDS = 0.5
 
 
 def report(arguments: list[str], notebooks: dict[str, bytes]) -> dict[str, Any]:
-    """The files of the run, and how the command ended. All plain data, for a client that may have another version."""
+    """The files of the run, and how the command ended. All plain data, for a client that may have another version.
+
+    `notebooks` has the user's notebooks and the modules that they import, by their relative paths.
+    """
     worker = get_worker()
     task = worker.state.tasks[worker.get_current_task()]
 
@@ -32,7 +35,11 @@ def report(arguments: list[str], notebooks: dict[str, bytes]) -> dict[str, Any]:
         folder = stack.enter_context(scratch_folder())
         log = stack.enter_context(tempfile.TemporaryFile())
         for name, content in notebooks.items():
-            (folder / Path(name).name).write_bytes(content)
+            path = (folder / name).resolve()
+            if not path.is_relative_to(folder.resolve()):
+                raise ValueError(f"{name!r} is not a path inside the run's folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
         command = module_command("opstudy", "report", "--run=run", *arguments)
         with guarded(command, cwd=folder, env=_environment(), stdout=log, stderr=log) as child:
             while child.poll() is None and not abandoned():
@@ -47,7 +54,7 @@ def _wait_for_turn(stack: contextlib.ExitStack, abandoned: Callable[[], bool]) -
     """One measurement at a time on this machine, whichever worker, client or user asks."""
     while not abandoned():
         with contextlib.suppress(filelock.Timeout):
-            stack.enter_context(filelock.FileLock(_TURN, timeout=_POLL_SECONDS, mode=0o666))
+            stack.enter_context(filelock.FileLock(_LOCK, timeout=_POLL_SECONDS, mode=0o666))
             return
     raise InterruptedError("the client no longer wants this run")
 

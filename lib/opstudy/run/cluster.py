@@ -13,7 +13,7 @@ from typing import Any
 
 from opstudy import store
 from opstudy.errors import UsageError
-from opstudy.run import machines, notebooks, runs
+from opstudy.run import machines, notebooks, runs, shipping
 from opstudy.system.files import staging
 from opstudy.system.progress import say
 
@@ -39,7 +39,7 @@ def report(
     names = [notebook.name for notebook in chosen.values()]
     assigned = notebooks.assign(list(chosen.values()), settings)
     private = any(notebook.private(assigned[notebook.name]) for notebook in chosen.values())
-    own = {each.path.name: each.path.read_bytes() for study, each in chosen.items() if study.endswith(".ipynb")}
+    own = shipping.files_of(notebook for study, notebook in chosen.items() if study.endswith(".ipynb"))
     arguments = [f"--preset={preset}", f"--device={device}", *(word for each in settings for word in ("-p", each))]
     arguments += [Path(study).name for study in chosen]
 
