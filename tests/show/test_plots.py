@@ -83,7 +83,7 @@ def test_facets_of_throughput_show_a_plain_copy(cummax):
 def test_many_cases_are_cut_with_a_note(made_up):
     figure = made_up({n: {"base": [1.0], "other": [0.5]} for n in range(1, 41)}).plot()
     assert figure.get_figheight() * 96 < 2400
-    assert re.search(r"Only \d+ of 40 cases are drawn", words(figure.svg()))
+    assert re.search(r"n 1 .* n 40 .*Only \d+ of 40 cases are drawn", words(figure.svg()))
 
 
 @pytest.mark.parametrize("scale", ["log", so.Continuous(trans="log2")])
@@ -107,6 +107,23 @@ def test_a_captioned_figure_has_a_version_that_a_phone_can_read():
     assert smallest * (390 - 32) / (layout.NARROW * 72) >= 11  # a page has 16 px on either side
     assert "prefers-color-scheme:dark" in narrow
     assert {**mpl.rcParams, "backend": None} == {**style, "backend": None}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # matplotlib only warns when it cannot lay a figure out
+@pytest.mark.parametrize("kind", ["heat map", "two of ours"])
+def test_other_kinds_of_figure_fit_a_phone(made_up, kind):
+    figure = Figure()
+    if kind == "heat map":
+        sns.heatmap(TIMES, annot=True, ax=figure.subplots())
+    else:
+        results = made_up({2: {"a_name_too_long_for_one_line": [1.0, 1.0], "mine": "wrong"}})
+        for axes in figure.subplots(1, 2):
+            results.plot(ax=axes)
+    layout.fit(figures.captioned(figure, "").figure, layout.NARROW)
+    figure.draw_without_rendering()
+    box = figure.get_tightbbox()
+    assert box.x0 >= 0 and box.y0 >= 0 and box.x1 <= layout.NARROW and box.y1 <= figure.get_figheight()
+    assert figure.axes[0].bbox.width / figure.dpi > 1
 
 
 def test_a_caption_needs_a_figure():

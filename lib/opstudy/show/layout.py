@@ -18,11 +18,14 @@ from opstudy.system.privacy import scrub
 
 # Lengths are in inches. Text of 10 pt is 11 px high when the narrow figure is shown 333 px wide.
 WIDE, NARROW = 7.5, 4.2
-NOTE = "note"  # the label of a figure's text that stands below its legend
+_NOTE = "note"  # the label of a text that stands below the legend
+NOTE_STYLE: dict[str, Any] = {"label": _NOTE, "color": theme.FAINT_INK, "linespacing": 1.4, "parse_math": False}
+FULL_WIDTH = "full width"  # the label of a panel that has no room for another beside it
 _MARGIN = 0.08
 _LINE = 0.165
 _MOST_ROW_LABELS = 100
-_SOFT_BREAK = " \n"  # the space marks a break that a later fit may undo
+# The spaces mark breaks that a later fit may undo.
+_BREAK_BETWEEN_WORDS, _BREAK_IN_WORD = " \n", "  \n"
 
 
 def restyle(figure: Figure) -> None:
@@ -41,6 +44,7 @@ def restyle(figure: Figure) -> None:
             artist.set_gid(f"{theme.KEEPS_COLOUR}-{figure.axes.index(axes)}-{place}")
         axes.tick_params(which="both", labelsize=theme.FONT_SIZE)
     _gather_legends(figure)
+    _gather_notes(figure)
     for text in figure.findobj(Text):
         text.set(text=scrub(text.get_text()), fontsize=theme.FONT_SIZE, fontfamily=theme.FONT)
     panels = _panels(figure)
@@ -58,7 +62,8 @@ def fit(figure: Figure, width: float) -> None:
     """Set the figure's width, and give it the height that its contents then need."""
     figure.set_layout_engine(None)  # one engine may not replace another once there is a colour bar
     panels = _panels(figure)
-    _rearrange(figure, panels, most_columns=1 if width == NARROW else 3)
+    is_one_column = width == NARROW or any(panel.get_label() == FULL_WIDTH for panel in panels)
+    _rearrange(figure, panels, most_columns=1 if is_one_column else 3)
     heights = [_panel_height(figure, panel, width) for panel in panels]
     rows: dict[int, float] = {}
     for panel, height in zip(panels, heights, strict=True):
@@ -67,7 +72,7 @@ def fit(figure: Figure, width: float) -> None:
     if _is_plain_grid(panels) and len(rows) == _cell(panels[0]).get_gridspec().nrows:
         _cell(panels[0]).get_gridspec().set_height_ratios([rows[row] for row in sorted(rows)])
     for text in figure.texts:
-        _wrap(text, width - 2 * _MARGIN)
+        wrap(text, width - 2 * _MARGIN)
     for legend in figure.legends:
         _pack(legend, width - 2 * _MARGIN)
 
@@ -85,7 +90,7 @@ def fit(figure: Figure, width: float) -> None:
 
 def _resize(figure: Figure, width: float, height: float) -> Any:
     """Give the title and the panels this height, and stack the legends and notes below them."""
-    notes = [text for text in figure.texts if text.get_label() == NOTE]
+    notes = [text for text in figure.texts if text.get_label() == _NOTE]
     bottom = _MARGIN
     for artist in reversed([*figure.legends, *notes]):
         artist.set_in_layout(False)
@@ -97,7 +102,10 @@ def _resize(figure: Figure, width: float, height: float) -> Any:
     total = height + bottom
     figure.set_size_inches(width, total)
     area = (0, bottom / total, 1, 1 - bottom / total)
-    figure.set_layout_engine("constrained", rect=area, w_pad=_MARGIN, h_pad=_MARGIN, hspace=0)
+    if _is_plain_grid(_panels(figure)) or not all(map(_cell, figure.axes)):
+        figure.set_layout_engine("constrained", rect=area, w_pad=_MARGIN, h_pad=_MARGIN, hspace=0)
+    else:  # seaborn's heat maps and joint plots are built for the older engine
+        figure.set_layout_engine("tight", rect=(0, bottom / total, 1, 1), pad=0.6)
     return figure.get_layout_engine()
 
 
@@ -142,9 +150,10 @@ def _panel_height(figure: Figure, panel: Axes, width: float) -> float:
         return (3.0 if width == WIDE else 2.6) if len(_panels(figure)) == 1 else 2.1
     step = math.ceil(len(ticks) / _MOST_ROW_LABELS)
     if step > 1:
-        figure.text(0, 0, f"Only one row in {step} is labelled.", label=NOTE, color=theme.FAINT_INK)
-    names = [scrub(name).replace(_SOFT_BREAK, " ") for name in panel.yaxis.get_major_formatter().format_ticks(ticks)]
-    names = [_wrapped(name, 40 if width == WIDE else 20) for name in names[::step]]
+        figure.text(0, 0, f"Only one row in {step} is labelled.", **NOTE_STYLE)
+    names = [scrub(_unwrapped(str(name))) for name in panel.yaxis.get_major_formatter().format_ticks(ticks)]
+    columns = 40 if width == WIDE else 20
+    names = [name if name.count("$") > 1 else _wrapped(name, columns) for name in names[::step]]
     panel.yaxis.set(major_locator=FixedLocator(ticks[::step]), major_formatter=FixedFormatter(names))
     panel.tick_params(axis="y", labelrotation=0)
     # Two neighbours need half of each one's lines between them.
@@ -157,9 +166,9 @@ def _fit_labels(panel: Axes, width: float) -> None:
     panel_width = panel.get_position(True).width * width
     middle = panel.get_position(True).intervalx.mean() * width
     room = min(2 * (min(middle, width - middle) - _MARGIN), panel_width + 0.3 * width / _cell(panel).get_geometry()[1])
-    _wrap(panel.xaxis.label, room)
-    _wrap(panel.title, room if _cell(panel).get_geometry()[1] == 1 else panel_width)
-    _wrap(panel.yaxis.label, 2.5)
+    wrap(panel.xaxis.label, room)
+    wrap(panel.title, room if _cell(panel).get_geometry()[1] == 1 else panel_width)
+    wrap(panel.yaxis.label, 2.5)
     labels = [label for label in panel.get_xticklabels() if label.get_text()]
     boxes = [label.get_window_extent().padded(2) for label in labels]
     if any(map(lambda left, right: left.overlaps(right), boxes, boxes[1:])):
@@ -185,10 +194,19 @@ def _gather_legends(figure: Figure) -> None:
             legend.set_title("")
 
 
+def _gather_notes(figure: Figure) -> None:
+    """Notes that were drawn with `ax=` go below the whole figure, where they have its full width."""
+    notes = [(panel, text) for panel in figure.axes for text in panel.texts if text.get_label() == _NOTE]
+    for panel, text in notes:
+        heading = f"{panel.get_title()}. " if len(notes) > 1 else ""
+        figure.text(0, 0, heading + text.get_text(), **NOTE_STYLE)
+        text.remove()
+
+
 def _pack(legend: Legend, width: float) -> None:
     """Deal the entries into as many columns as fit. Seaborn's legends cannot be rebuilt, so the boxes are moved."""
     for text in legend.findobj(Text):
-        _wrap(text, width - 0.6)
+        wrap(text, width - 0.6)
     for table in legend.get_children()[0].get_children():
         if isinstance(table, HPacker):
             entries = [entry for column in table.get_children() for entry in column.get_children()]
@@ -203,19 +221,32 @@ def _pack(legend: Legend, width: float) -> None:
             table.get_children()[:] = packed
 
 
-def _wrap(text: Text, width: float) -> None:
-    whole = text.get_text().replace(_SOFT_BREAK, " ")
+def wrap(text: Text, width: float) -> None:
+    """Break the text's lines to fit this width."""
+    whole = _unwrapped(text.get_text())
     text.set_text(whole)
     columns = max(map(len, whole.split("\n")))
+    if text.get_parse_math() and whole.count("$") > 1:  # a break would spoil mathematics
+        return
     while columns > 8 and (length := _inches(text)[text.get_rotation() == 90]) > width:
         columns = min(columns - 1, int(columns * width / length))
         text.set_text(_wrapped(whole, max(columns, 8)))
 
 
 def _wrapped(text: str, columns: int) -> str:
-    if text.count("$") > 1:  # a break would spoil mathematics
-        return text
-    return "\n".join(_SOFT_BREAK.join(textwrap.wrap(line, columns)) for line in text.split("\n"))
+    lines = []
+    for rest in text.split("\n"):
+        while len(rest) > columns:
+            line = textwrap.wrap(rest, columns, drop_whitespace=False)[0]
+            is_in_word = " " not in (line[-1], rest[len(line)])
+            lines.append(line.rstrip() + (_BREAK_IN_WORD if is_in_word else _BREAK_BETWEEN_WORDS))
+            rest = rest[len(line) :].lstrip()
+        lines.append(f"{rest}\n")
+    return "".join(lines).removesuffix("\n")
+
+
+def _unwrapped(text: str) -> str:
+    return text.replace(_BREAK_IN_WORD, "").replace(_BREAK_BETWEEN_WORDS, " ")
 
 
 def _inches(artist: Any) -> list[float]:

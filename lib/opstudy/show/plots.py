@@ -26,7 +26,7 @@ Styles = dict[str, dict[str, Any]]
 
 _COPY = "(plain copy)"
 _COPY_STYLE = {"color": "#888888", "marker": MarkerStyle("d"), "linestyle": ":"}
-_MOST_ROWS, _MOST_PANELS = 90, 9
+_MOST_ROWS, _MOST_PANELS, _MOST_CASE_TICKS = 90, 9, 20
 
 
 @dataclass(frozen=True)
@@ -157,9 +157,8 @@ def plot(
     if ax:
         ax.set_title(title)
         below_label: Any = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points", "va": "top"}
-        wrapped = "\n".join(textwrap.fill(line, 60) for line in note.split("\n"))
-        ax.annotate(wrapped, (0, 0), (0, -6), color=theme.FAINT_INK, **below_label)
         drawing.take_literally(ax)
+        layout.wrap(ax.annotate(note, (0, 0), (0, -6), **layout.NOTE_STYLE, **below_label), ax.bbox.width / figure.dpi)
         return figure
     best = plot_text.leaders(rows[rows.variant != _COPY], higher_is_better=quantity.higher_is_better)
     figure.alt = " ".join([f"{title}. Plot of {label}.", best, *notes])
@@ -167,7 +166,7 @@ def plot(
         axes.yaxis.label.set_visible(False)
         axes.tick_params(labelleft=not x)
     figure.suptitle(title)
-    figure.text(0, 0, note, label=layout.NOTE, color=theme.FAINT_INK, linespacing=1.4)
+    figure.text(0, 0, note, **layout.NOTE_STYLE)
     return drawing.house_figure(figure, literal=True)
 
 
@@ -176,7 +175,8 @@ def _panels(
 ) -> dict[str, list[str]]:
     """The cases of each panel, by its title, and no more of them than a reader can take in."""
     if rows_per_case:
-        cases = cases[: max(1, int(_MOST_ROWS / (rows_per_case + 1.5)))]
+        count = min(len(cases), max(1, int(_MOST_ROWS / (rows_per_case + 1.5))))
+        cases = [cases[round(position)] for position in np.linspace(0, len(cases) - 1, count)]
     if not col or not cases:
         return {"": list(cases)}
     require_choice("case key", col, dict.fromkeys(key for case in experiment.times for key in json.loads(case)))
@@ -237,8 +237,15 @@ def _draw_lines(axes: Axes, rows: pd.DataFrame, looks: Styles, x: str) -> None:
     _draw(axes, marks, so.Path(linewidth=1.4, pointsize=6 if rows.x.nunique() < 30 else 2), looks, "x")
     axes.set(xscale="log" if is_log else "linear", xlabel=x + ", placed by its number of elements" * are_shapes)
 
-    # Each case has a tick, unless that would touch the one before.
-    labels = dict(zip(rows.x, (v.replace("x", "×") if are_shapes else f"{v:,}" for v in values), strict=True))
+    if are_shapes or rows.x.nunique() <= _MOST_CASE_TICKS:
+        labels = [value.replace("x", "×") if are_shapes else f"{value:,}" for value in values]
+        _tick_cases(axes, dict(zip(rows.x, labels, strict=True)), is_log=is_log)
+    elif is_log:
+        theme.label_log_axis(axes.xaxis, x)
+
+
+def _tick_cases(axes: Axes, labels: dict[float, str], *, is_log: bool) -> None:
+    """Give each case a tick, unless that would touch the one before."""
     places = {at: math.log(at) if is_log else at for at in sorted(labels)}
     span, ticks = max(places.values()) - min(places.values()), [min(places)]
     for at, place in places.items():
@@ -272,7 +279,7 @@ def _draw_rows(axes: Axes, rows: pd.DataFrame, looks: Styles, names: dict[str, s
     _draw(axes, marks, so.Path(linewidth=0, pointsize=6), looks, "y")
     rows = rows.sort_values("place")
     axes.set_yticks(rows.place, rows.variant.map(names))
-    axes.set(ylim=(place - 0.8, -0.6), ylabel="")
+    axes.set(ylim=(place - 0.8, -0.6), ylabel="", label=layout.FULL_WIDTH)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="y", linestyle=":", color=theme.GRID)
     axes.spines["left"].set_visible(False)
