@@ -31,7 +31,7 @@ class _Status:
     def __str__(self) -> str:
         if self.fraction >= 0.25:  # before that, first calls and compilation would mislead
             return f"{self.label}, about {duration(self.elapsed_seconds * (1 / self.fraction - 1))} left"
-        return f"{self.label}, at least {duration(self.least_seconds)}" if self.least_seconds else self.label
+        return f"{self.label}, at least {duration(self.least_seconds)}" if self.least_seconds >= 5 else self.label
 
 
 _Show = Callable[[_Status], None]
