@@ -168,6 +168,14 @@ def test_the_verdict_is_on_the_wait_and_the_device_has_its_own(on_a_card):
     assert (stock.launch_bound, mine.launch_bound) == (False, True)
 
 
+def test_a_table_shows_both_times_and_says_which_the_verdict_uses(on_a_card, made_up):
+    text = " ".join(repr(on_a_card()).split())
+    assert "1 of 1 timed cases are launch-bound" in text
+    assert "Verdicts use the time that a caller waits." in text
+    assert "same 2.00 µs 3.00× (3.00–3.00) launch-bound" in text
+    assert "evice" not in repr(made_up({1: {"stock": [1.0] * 4}}))
+
+
 @pytest.mark.parametrize(
     ("readings", "advice"),
     [

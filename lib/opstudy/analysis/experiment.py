@@ -32,6 +32,14 @@ class Experiment:
         return [variant["name"] for variant in self.facts["variants"]]
 
     @property
+    def cache(self) -> str:
+        return self.facts.get("cache", "warm")  # older runs had no choice
+
+    @property
+    def has_device_times(self) -> bool:
+        return bool(self.rows.device_seconds.notna().any())
+
+    @property
     def failed_variants(self) -> set[str]:
         """The variants that failed on some input. One that declined an input, or was spared it, did not fail."""
         return {name for rows in (self.rows, self.checks) for name in rows.variant[rows.status.isin(FAULTS)]}

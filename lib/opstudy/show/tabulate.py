@@ -14,7 +14,8 @@ from opstudy.analysis.experiment import FAULTS, Experiment
 from opstudy.analysis.intervals import Estimate
 from opstudy.show import markup, wording
 
-_BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict", "note"]
+_BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict"]
+_DEVICE_COLUMNS = ["device time", "device speed-up"]
 _MOST_ROWS = 400
 _MOST_BRIEF_ROWS = 120
 
@@ -55,6 +56,12 @@ def table(experiment: Experiment, cases: Sequence[str] | None = None) -> list[di
                 else wording.ratio(Estimate(pair.speedup, pair.speedup_low, pair.speedup_high))
             ),
             "verdict": wording.MISSING if pd.isna(pair.verdict) else pair.verdict,
+            "device time": wording.seconds(row.device_seconds),
+            "device speed-up": (
+                "1×"
+                if row.device_verdict == "baseline"
+                else wording.ratio(Estimate(row.device_speedup, row.device_speedup_low, row.device_speedup_high))
+            ),
             "throughput": wording.rate(row.bytes / pair.seconds),
             "plain copy": wording.rate(row.bytes / row.copy_seconds),
             "peak memory": wording.peak(row.peak_bytes),
@@ -77,7 +84,7 @@ def full_table(experiment: Experiment, *, brief: bool = False) -> Markup:
         row["case"] = Markup("<b>{}</b>").format(case) if opens_case else case
         row["status"] = markup.status(row["status"])
         rows.append({heading: "" if text == wording.MISSING else text for heading, text in row.items()})
-    cells = pd.DataFrame(rows, columns=_BRIEF_COLUMNS if brief else None, dtype=object)
+    cells = pd.DataFrame(rows, columns=_brief_columns(experiment) if brief else None, dtype=object)
     return markup.html_table(cells.loc[:, cells.ne("").any()], note)
 
 
@@ -126,6 +133,10 @@ def _each_failure(experiment: Experiment) -> Iterator[Fault]:
             yield replace(fault, status="fell back", message=message, expected="", actual="", traceback="")
 
 
+def _brief_columns(experiment: Experiment) -> list[str]:
+    return [*_BRIEF_COLUMNS, *(_DEVICE_COLUMNS if experiment.has_device_times else []), "note"]
+
+
 def _first_cases(experiment: Experiment, most_rows: int) -> tuple[list[str], str]:
     """As many whole cases as fit, and a note if that is not all."""
     cases = list(experiment.times)[: max(1, most_rows // len(experiment.variants))]
@@ -145,6 +156,12 @@ def cautions(experiments: Sequence[Experiment]) -> list[str]:
     cases = [times for experiment in timed if experiment.facts["workers"] > 1 for times in experiment.times.values()]
     if reasons := [times.reason_withheld for times in cases if times.reason_withheld]:
         notes.append(f"{len(reasons)} of {len(cases)} timed cases have no verdict. In the first, {reasons[0]}.")
+    bound = [rows.launch_bound.any() for experiment in timed for _, rows in experiment.rows.groupby("case")]
+    if any(bound):
+        notes.append(
+            f"{sum(bound)} of {len(bound)} timed cases are launch-bound: for some variant, the device works for less "
+            "than half of the time that a caller waits. To compare the kernels themselves, read the device time."
+        )
     if crowded := [experiment.name for experiment in timed if experiment.facts["isolated_for_thread_pools"]]:
         notes.append(
             f"In {wording.listed(crowded)}, two thread pools competed, so each variant ran in workers of its own. "
@@ -159,9 +176,12 @@ def basis(experiment: Experiment) -> str:
     *fewer, most = sorted(map(int, experiment.outcomes.threads.dropna().unique())) or [facts["threads"]]
     threads = " or ".join([*map(str, fewer), wording.counted(most, "thread")])
     reused = f" It was reused from run {facts['reused_from']}." if facts.get("reused_from") else ""
+    cold = " The cache was emptied before each call." if experiment.cache == "cold" else ""
+    clocks = " Verdicts use the time that a caller waits. Device time leaves out the launch and the wait."
     return (
         f"On {facts['device']} with {threads}, "
-        f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}.{reused}"
+        f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}."
+        f"{cold}{clocks if experiment.has_device_times else ''}{reused}"
     )
 
 
@@ -170,7 +190,7 @@ def as_text(experiments: Sequence[Experiment]) -> str:
     for experiment in experiments:
         if experiment.times:
             cases, note = _first_cases(experiment, _MOST_BRIEF_ROWS)
-            cells = pd.DataFrame(table(experiment, cases))[_BRIEF_COLUMNS].to_string(index=False)
+            cells = pd.DataFrame(table(experiment, cases))[_brief_columns(experiment)].to_string(index=False)
             parts.append(f"{experiment.study}: {experiment.name}. {basis(experiment)}\n{cells}\n{note}".strip())
     checks = [check for experiment in experiments for check in experiment.checks.itertuples()]
     failed = [check for check in checks if check.status != "ok"]
@@ -185,6 +205,7 @@ def _note(row: Any, probed: str) -> str:
     notes = [
         probed,
         f"fell back to the CPU: {row.fallback}" if row.fallback else "",
+        "launch-bound" if row.launch_bound else "",
         "" if row.message == "matches the reference" else row.message,
         "" if row.advice.startswith("not evidence") else row.advice,  # said once, above the table
         "another process disturbed a worker" if row.busy and not row.advice else "",
