@@ -222,6 +222,15 @@ def test_a_reused_measurement_is_no_evidence_of_speed(run, capsys):
     assert "first and second.</b> They hold the same measurement of study, kept, so" in page
 
 
+def test_cold_times_are_never_compared_with_warm_ones(run):
+    warm, cold = run(FOUR), with_facts(run(FOUR | {"a": 3}), cache="cold")
+    found = judged(warm, cold)
+    assert (found["outcome"], found["ratios"]) == ("too noisy", [])
+    assert differences(found) == [("parameter", "cache", "warm", "cold")]
+    assert "the cache was warm in the first run and cold in the second" in found["reasons"][0]
+    assert slower(judged(with_facts(warm, cache="cold"), cold)) == {"a"}
+
+
 def test_a_changed_module_is_listed_and_is_not_a_change_of_platform(run):
     old = run(FOUR)
     before = with_facts(old, modules={"mine": "aa", "same": "cc"}, digest="1")

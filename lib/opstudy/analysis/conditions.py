@@ -13,7 +13,7 @@ from opstudy.system.machine import pool_name
 _MACHINE = {"cpu": "CPU", "cpu_flags": "CPU flags", "cpus": "logical cores", "memory_gib": "memory (GiB)"}
 _MACHINE |= {"system": "system", "huge_pages": "huge pages"}
 _SOURCE = {"notebook_digest": "notebook", "library_digest": "opstudy’s source", "private_digest": "private inputs"}
-_AS_USED = ("preset", "device", "threads", "seed")  # parameters that are read from the experiments
+_AS_USED = ("preset", "device", "threads", "seed", "cache")  # parameters that are read from the experiments
 _PLATFORM = ["machine", "software", "variable"]  # the kinds that can move every variant at once
 
 
@@ -77,6 +77,7 @@ def _of_experiment(experiment: Experiment, in_each_run: list[Experiment]) -> Ite
     yield from (("software", name, value) for name, value in machine["versions"].items())
     yield from (("variable", name, value) for name, value in machine["variables"].items())
     yield from (("parameter", key, facts[key]) for key in ("preset", "seed", "check", "backward") if key in facts)
+    yield "parameter", "cache", experiment.cache
     if facts["git_commit"]:
         yield "source", "commit", facts["git_commit"]
     if all("modules" in each.facts for each in in_each_run):  # older runs did not record them
@@ -87,6 +88,9 @@ def _of_experiment(experiment: Experiment, in_each_run: list[Experiment]) -> Ite
             continue
         if "device_name" in process:
             yield "machine", "device’s name", process["device_name"]
+        if all("tf32" in each for each in processes):  # only on CUDA
+            yield "software", "driver", process["gpu"].get("driver")
+            yield from (("variable", f"TF32 for {name}", is_on) for name, is_on in process["tf32"].items())
         if all("versions" in each for each in processes):  # nor these
             yield from (("software", name, value) for name, value in process["versions"].items())
         yield from (("software", "BLAS and OpenMP", pool_name(pool)) for pool in process["thread_pools"])

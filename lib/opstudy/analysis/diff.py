@@ -37,7 +37,11 @@ def compare(before: Run, after: Run, limit_percent: float) -> Diff:
 
     # A measurement agrees with itself, which says nothing of speed. So a reused one is left out.
     pairs = [(earlier[key], each) for key, each in after.experiments.items() if key in earlier and key not in reused]
-    times = changes.between(pairs)
+    for first, second in pairs:
+        if first.cache != second.cache and second.times:
+            place = {"study": second.study, "experiment": second.name}
+            findings.append(Finding("unclear", "other cache", **place, before=first.cache, after=second.cache))
+    times = changes.between([(first, second) for first, second in pairs if first.cache == second.cache])
     if not times.empty:
         same_platform = {study: conditions.same_platform(differences, study) for study in after.studies}
         times = _judged(times.assign(same_platform=times.study.map(same_platform)), limit)

@@ -39,6 +39,11 @@ def sentence(finding: Finding, label: Callable[[Any], str]) -> str:
             if row.verdict == "unclear":
                 meaning = "No steady rival tells slower code from a slower machine. Repeat both runs."
             return f"{place(row)}: {names} took {span} as long in seconds. {meaning}"
+        case "other cache", {"study": study, "experiment": experiment, "before": before, "after": after}:
+            return (
+                f"{study}, {experiment}: the cache was {before} in the first run and {after} in the second, "
+                "so the times were not compared."
+            )
         case "reused", {"study": study, "experiments": names}:
             return (
                 f"{study}: both runs hold the same measurement of {wording.listed(list(map(wording.quoted, names)))}, "
