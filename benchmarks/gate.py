@@ -11,6 +11,7 @@ import io
 import itertools
 import json
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import nbformat
@@ -49,28 +50,28 @@ study.save()
 OUTCOMES = ["passed", "regression", "too noisy", "broken"]
 
 
-def write_notebook():
+def write_notebook() -> str:
     cells = [nbformat.v4.new_code_cell(PARAMETERS, metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell(STUDY)]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), "gate.ipynb")
     return "gate.ipynb"
 
 
-def measure(study, run, settings):
+def measure(study: str, run: str, settings: list[str]) -> None:
     name = Path(study).stem
     if not Path("data/results", run, name).is_dir():
         options = [word for setting in settings for word in ("-p", setting)]
         subprocess.run(module_command("opstudy", "report", study, "--run", run, *options), check=True)
 
 
-def judge(pair, fail_on):
+def judge(pair: Sequence[str], fail_on: str) -> tuple[int, dict]:
     """The command's exit code and JSON. It runs in this process, to spare two seconds of imports a pair."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         code = cli.main(["diff", *pair, "--json", "--fail-on", fail_on])
     return code, json.loads(printed.getvalue())
 
 
-def table_row(title, pairs, fail_on):
-    counts = collections.Counter()
+def table_row(title: str, pairs: Sequence[Sequence[str]], fail_on: str) -> str:
+    counts: collections.Counter[int] = collections.Counter()
     for pair in pairs:
         code, report = judge(pair, fail_on)
         counts[code] += 1
@@ -79,7 +80,7 @@ def table_row(title, pairs, fail_on):
     return f"| {title} | {len(pairs)} | {' | '.join(str(counts[cli.DIFF_CODES[name]]) for name in OUTCOMES)} |"
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="where the runs are kept")
     parser.add_argument("--study", help="repeat this built-in study, with nothing planted")

@@ -115,20 +115,23 @@ class DiffView:
         return self.diff.statuses.query("before != after")
 
     def _statuses(self) -> list[dict[str, str]]:
-        """One row for each variant and kind of change, the worst first."""
+        """One row for each kind of change, the worst first. Variants that changed in the same way share a row."""
         rows = self._changed_statuses().assign(in_both=lambda rows: rows.before.ne("") & rows.after.ne(""))
         rows = rows.sort_values(["newly_wrong", "in_both"], ascending=False)
-        groups = rows.groupby(["study", "experiment", "variant", "before", "after"], sort=False)
+        variants: dict[tuple, list[str]] = {}
+        for (*key, variant), group in rows.groupby(["study", "experiment", "before", "after", "variant"], sort=False):
+            inputs = tuple(map(self._label, group.itertuples()))
+            variants.setdefault((*key, inputs, group.message.iloc[0]), []).append(wording.quoted(variant))
         return [
             {
                 "place": f"{study}, {experiment}",
-                "variant": variant,
+                "variant": wording.listed(names, len(names)),
                 "before": before or "absent",
                 "after": after or "absent",
-                "inputs": wording.listed([self._label(row) for row in group.itertuples()]),
-                "message": group.message.iloc[0],
+                "inputs": wording.listed(inputs),
+                "message": message,
             }
-            for (study, experiment, variant, before, after), group in groups
+            for (study, experiment, before, after, inputs, message), names in variants.items()
         ]
 
     def _experiments(self) -> dict[str, list[Any]]:
