@@ -75,6 +75,7 @@ def test_a_wrong_output_stands_beside_its_input_and_an_error_has_its_traceback(m
         assert texts(view, ".fault td") == ["[-3, -1]", "[-3, -1]", "[0, -1]"]
         assert texts(view, ".traceback pre") == ["line 2, in <lambda>"]
     assert "line 2, in <lambda>" in repr(results)
+    assert texts(in_notebook, "[data-label=note]") == ["✗ fails on another input"]
 
 
 def test_a_page_says_which_experiments_were_reused(made_up):

@@ -75,6 +75,12 @@ def test_the_headline_gives_the_middle_case_and_not_the_best(made_up):
     assert (found.headline, found.evidence) == ("Use mine: 3.00× as fast as base", "At n 3; 95% interval 2.97–3.03.")
 
 
+def test_an_unclear_middle_case_gives_way_to_the_one_below_it(made_up):
+    noisy = [0.01, 0.1, 0.2, 0.4, 4.0]
+    found = answer(made_up({n: {"base": ONE, "mine": t} for n, t in enumerate([around(0.5), noisy, around(0.1)])}))
+    assert found.headline == "Use mine: 2.00× as fast as base"
+
+
 def test_advice_that_depends_on_size_says_where_it_stops_holding(made_up):
     times = {1: 2, 2: 1.25, 3: 0.1, 4: 0.05}
     results = made_up({n: {"base": ONE, "mine": around(seconds)} for n, seconds in times.items()})

@@ -198,10 +198,10 @@ def _gain(name: str, over: str, cases: Sequence[TimedCase]) -> Gain:
     verdicts = {case: case.times.verdict(name, over) for case in shared}
     scope = _scope(verdicts)
     wins = [case for case in shared if verdicts[case] == "faster"]
-    # The middle case, never the best one. Of two in the middle, the lesser.
+    # The middle case, or the next below it that has a clear verdict. Of two in the middle, the lesser.
     named = shared if scope is Scope.MOST_CASES or not wins else wins
-    upper_half = named[(len(named) - 1) // 2 :]
-    typical = next((case for case in upper_half if case in wins), upper_half[0] if named else None)
+    lower_half = named[: (len(named) + 1) // 2]
+    typical = next((case for case in reversed(lower_half) if case in wins or not wins), None)
     return Gain(over, shared, mean_speedup([case.times for case in shared], name, over), scope, typical)
 
 

@@ -54,8 +54,10 @@ def contrast(experiment: Experiment, variant: str, over: str, where: Mapping[str
     }.get(row.verdict, f"runs at {wording.ratio(speedup)} the speed of")
     times = f"{wording.seconds(row.seconds)} against {wording.seconds(row.over_seconds)}"
     ending = {"same": " They are within 5% of each other.", "unclear": " This run cannot tell which is faster."}
-    sentence = f"{place} {name} {relation} {other}: {times}.{ending.get(row.verdict, '')}"
     withheld = experiment.times[row.case].reason_withheld
+    if withheld:
+        ending["unclear"] = f" A {'smoke' if experiment.facts['workers'] == 1 else 'disturbed'} run gives no verdict."
+    sentence = f"{place} {name} {relation} {other}: {times}.{ending.get(row.verdict, '')}"
     return Contrast(speedup, row.verdict, row.seconds, row.over_seconds, sentence, withheld)
 
 

@@ -16,7 +16,7 @@ from opstudy.show import markup, wording
 
 _BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict"]
 _DEVICE_COLUMNS = ["device time", "device speed-up"]
-_MOST_ROWS = 400
+_MOST_ROWS = 2000
 _MOST_BRIEF_ROWS = 120
 
 
@@ -36,6 +36,11 @@ class Fault:
     actual: str
     traceback: str
     others: list[str] = field(default_factory=list)
+
+    @property
+    def is_failure(self) -> bool:
+        """A variant that declined an input, was spared it or fell back to the CPU has not failed."""
+        return self.status in FAULTS
 
 
 def table(experiment: Experiment, cases: Sequence[str] | None = None) -> list[dict[str, str]]:
@@ -63,7 +68,7 @@ def table(experiment: Experiment, cases: Sequence[str] | None = None) -> list[di
                 else wording.ratio(Estimate(row.device_speedup, row.device_speedup_low, row.device_speedup_high))
             ),
             "throughput": wording.rate(row.bytes / pair.seconds),
-            "plain copy": wording.rate(row.bytes / row.copy_seconds),
+            "plain copy": wording.rate(row.bytes / row.copy_seconds if row.status == "ok" else math.nan),
             "peak memory": wording.peak(row.peak_bytes),
             "page faults": wording.MISSING if math.isnan(row.page_faults) else f"{row.page_faults:,.0f}",
             "first call": wording.seconds(row.first_call_seconds),
@@ -77,11 +82,14 @@ def table(experiment: Experiment, cases: Sequence[str] | None = None) -> list[di
 def full_table(experiment: Experiment, *, brief: bool = False) -> Markup:
     cases, note = _first_cases(experiment, _MOST_BRIEF_ROWS if brief else _MOST_ROWS)
     rows: list[dict[str, str]] = []
+    failed = experiment.failed_variants
     for row in table(experiment, cases):
         # A shape is written as it is typed, so that a browser's search for 1024x1024 finds it.
         case = re.sub(r"(?<=\d)×(?=\d)", "x", row["case"])
         opens_case = row["variant"] == experiment.variants[0]
         row["case"] = Markup("<b>{}</b>").format(case) if opens_case else case
+        if row["variant"] in failed and row["status"] == "ok":
+            row["note"] = "; ".join(filter(None, ["✗ fails on another input", row["note"]]))
         row["status"] = markup.status(row["status"])
         rows.append({heading: "" if text == wording.MISSING else text for heading, text in row.items()})
     cells = pd.DataFrame(rows, columns=_brief_columns(experiment) if brief else None, dtype=object)
@@ -105,7 +113,7 @@ def faults(experiments: Sequence[Experiment]) -> list[Fault]:
         if twin := listing.get(row_key):
             fault = replace(fault, variant=f"{twin.variant}; {fault.variant}")
         listing[row_key] = fault
-    return sorted(listing.values(), key=lambda fault: fault.status not in FAULTS)
+    return sorted(listing.values(), key=lambda fault: not fault.is_failure)
 
 
 def _each_failure(experiment: Experiment) -> Iterator[Fault]:
@@ -206,7 +214,7 @@ def _note(row: Any, probed: str) -> str:
         probed,
         f"fell back to the CPU: {row.fallback}" if row.fallback else "",
         "launch-bound" if row.launch_bound else "",
-        "" if row.message == "matches the reference" else row.message,
+        "" if row.message in ("matches the reference", "agrees with the baseline") else row.message,
         "" if row.advice.startswith("not evidence") else row.advice,  # said once, above the table
         "another process disturbed a worker" if row.busy and not row.advice else "",
     ]

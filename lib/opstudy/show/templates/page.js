@@ -25,6 +25,9 @@ function filter(query) {
     fold.open = words.length > 0;
     total += found;
   }
+  for (const study of document.querySelectorAll("#all-results .results")) {
+    study.hidden = words.length > 0 && !study.querySelector("details.table[open]:not([hidden])");
+  }
   document.querySelector("#all-results output").value = words.length ? `${total} ${total === 1 ? "row" : "rows"}` : "";
 }
 
