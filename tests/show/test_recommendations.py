@@ -37,6 +37,17 @@ def test_a_failure_in_an_experiment_that_only_explains_stops_a_recommendation(ma
     assert found.headline == "Keep base: no other variant passed every check"
 
 
+def test_cold_times_get_a_card_of_their_own(made_up):
+    record = made_up({1: {"base": ONE, "mine": around(0.1)}}).studies["study"]
+    (cold,) = made_up({1: {"base": ONE, "mine": around(0.5)}}).experiments
+    cold.facts["cache"] = "cold"
+    record.experiments.append(cold)
+    assert [(each.operation, each.speeds[0].figure) for each in recommend.recommendations(record)] == [
+        ("operation", "10.0×"),
+        ("operation, cold cache", "2.00×"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("base", "headline"),
     [("error", "No advice: the outputs could not be checked"), (ONE, "Keep base: no other variant could be checked")],

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -62,7 +63,11 @@ class Experiment:
 
     def row(self, case: str, variant: str) -> pd.Series:
         require_choice("variant", variant, self.variants)
-        return self.rows[(self.rows["case"] == case) & (self.rows.variant == variant)].iloc[0]
+        return self.rows.iloc[self._positions[case, variant]]
+
+    @cached_property
+    def _positions(self) -> dict[tuple[str, str], int]:
+        return {key: place for place, key in enumerate(zip(self.rows["case"], self.rows.variant, strict=True))}
 
     def mean_speedup(self, variant: str, over: str, cases: Sequence[str] | None = None) -> Estimate:
         """Over those of the cases in which both were right."""

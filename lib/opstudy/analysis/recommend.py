@@ -94,12 +94,12 @@ def recommendations(study: StudyRecord) -> list[Recommendation]:
     aside = []
     for experiment in study.experiments:
         if experiment.times and experiment.name not in study.facts.get("explanatory", []):
-            groups.setdefault((_subject(experiment), experiment.variants[0]), []).append(experiment)
+            groups.setdefault((_subject(experiment), experiment.cache, experiment.variants[0]), []).append(experiment)
         else:
             aside.append(experiment)
     return [
         _recommend(timed, [each for each in aside if _subject(each) == subject])
-        for (subject, _), timed in groups.items()
+        for (subject, *_), timed in groups.items()
     ]
 
 
