@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from opstudy import store
+from opstudy import reuse, store
 from opstudy.errors import UsageError, require_choice, require_whole_number
 from opstudy.measure import interpreters, supervisor
 from opstudy.measure.checks import RULES
+from opstudy.measure.digest import digest
 from opstudy.measure.job import Job, PackedVariant, Task
 from opstudy.measure.pickling import pack
 from opstudy.results import Results
@@ -47,7 +48,10 @@ def compare(
     study: str = "comparison",
     experiment: str | None = None,
 ) -> Results:
-    """Check each variant, then time it against the first, in fresh processes. See docs/api.md."""
+    """Check each variant, then time it against the first, in fresh processes. docs/api.md explains each argument.
+
+    >>> compare({"sort": np.sort, "stable": stable_sort}, setup=lambda n: (np.random.rand(n),), cases=grid(n=[1000]))
+    """
     threads = machine.default_threads() if threads is None else threads
     check_settings(preset, threads, seed, cache)
     files.require_name("study", study)
@@ -65,10 +69,13 @@ def compare(
         if function is not None and not callable(function):
             raise UsageError(f"{name} must be a function, not {type(function).__name__}")
     setup = setup or _no_arguments
-    tasks = _case_tasks([{}] if cases is None else cases, setup) + _edge_tasks(edge_cases, op, backward, reference)
+    edges = _edge_cases(edge_cases, op, backward, reference)
+    tasks = _case_tasks([{}] if cases is None else cases, setup)
+    tasks += [Task(name, edge_case=pack(edge_case, f"edge case {name!r}")) for name, edge_case in edges.items()]
     if not tasks:
         raise UsageError("there is nothing to measure: cases is empty")
-    budget = machine.memory_budget(preset, memory_gib, devices.require(device, hpu_mode))
+    device_memory = devices.require(device, hpu_mode)
+    budget = machine.memory_budget(preset, memory_gib, device_memory)
     if op and setup is op.setup:
         require_fit(op, [task.case for task in tasks if task.case is not None], budget)
 
@@ -91,24 +98,44 @@ def compare(
         private=private,
     )
     experiment = str(experiment or (op.name if op else "comparison"))
-    started, clock = datetime.now(UTC), time.monotonic()
-    record, crowded = _run(job, experiment)
-    provenance = {
+    key = _digest(job, named, [setup, reference, check, edges, machine.identity(), device_memory])
+    rows, facts = reuse.find(key) or _measure(job, experiment, key)
+    facts |= {
         "operation": op.name if op else experiment,
         "variants": [
             {"name": name, "paste": variant.paste or snippets.paste(variant)} for name, variant in named.items()
         ],
-        "cases": [task.name for task in tasks if not task.edge_case],
-        "has_reference": reference is not None,
         "check": check if isinstance(check, str) else "custom",
-        "backward": backward,
         "preset": preset,
+    }
+    tables = store.build_tables(study, experiment, rows, facts)
+    reuse.keep(tables, facts)
+    return Results(tables)
+
+
+def _digest(job: Job, variants: Mapping[str, Variant], others: list[Any]) -> str:
+    """A job's functions are hashed as they were given, since their pickles differ from one process to the next."""
+    cases = [task for task in job.tasks if not task.edge_case]
+    settings = replace(job, variants={}, tasks=cases, setup=b"", reference=None, check=b"")
+    measured = {name: replace(variant, paste="", python=None) for name, variant in variants.items()}
+    pythons = [variant.python for variant in job.variants.values()]
+    return digest([settings, measured, pythons, others], filter(None, pythons))
+
+
+def _measure(job: Job, experiment: str, key: str) -> tuple[dict[str, list[dict]], dict[str, Any]]:
+    """The rows of each table, and the provenance."""
+    started, clock = datetime.now(UTC), time.monotonic()
+    record, crowded = _run(job, experiment)
+    facts = {
+        "cases": [task.name for task in job.tasks if not task.edge_case],
+        "has_reference": job.reference is not None,
+        "backward": job.backward,
         "workers": job.preset.workers,
-        "device": device,
-        "cache": cache,
-        "threads": threads,
-        "seed": seed,
-        "timeout": timeout,
+        "device": job.device,
+        "cache": job.cache,
+        "threads": job.threads,
+        "seed": job.seed,
+        "timeout": job.timeout,
         "memory_budget": job.memory_budget,
         "isolated_for_thread_pools": crowded,
         "started": started.isoformat(timespec="seconds"),
@@ -118,9 +145,9 @@ def compare(
         "processes": record.processes,
         "readings": record.readings,
         "modules": record.modules,
+        "digest": key if record.modules_complete else "",
     }
-    rows = {"samples": record.samples, "outcomes": record.outcomes, "checks": record.checks}
-    return Results(store.build_tables(study, experiment, rows, provenance))
+    return {"samples": record.samples, "outcomes": record.outcomes, "checks": record.checks}, facts
 
 
 def check_settings(preset: str, threads: int, seed: int, cache: str = "warm") -> None:
@@ -211,9 +238,9 @@ def _case_tasks(cases: Iterable[Case], setup: Function) -> list[Task]:
     return list(tasks.values())
 
 
-def _edge_tasks(
+def _edge_cases(
     given: Mapping[str, Any] | None, op: Op | None, backward: bool, reference: Function | None
-) -> list[Task]:
+) -> dict[str, EdgeCase]:
     if given is not None and not isinstance(given, Mapping):
         raise UsageError('edge_cases must be a dict of names and arguments, such as {"empty": (torch.ones(0),)}')
     edge_cases: dict[str, EdgeCase] = {}
@@ -225,7 +252,7 @@ def _edge_tasks(
         if reference and not callable(arguments := edge_case.arguments):
             arguments = arguments if type(arguments) is tuple else (arguments,)
             _require_call(f"the reference cannot take the edge case {name!r}", reference, arguments, {})
-    return [Task(name, edge_case=pack(edge_case, f"edge case {name!r}")) for name, edge_case in edge_cases.items()]
+    return edge_cases
 
 
 def _as_edge_cases(given: Mapping[str, Any], backward: bool) -> dict[str, EdgeCase]:

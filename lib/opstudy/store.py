@@ -1,7 +1,9 @@
 """Parquet in and out. The format is described in docs/format.md."""
 
+import contextlib
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ NOTEBOOK = "notebook.ipynb"
 _EXAMPLE = "example"  # the one run that is tracked
 _VERSION_KEY = b"opstudy_format"
 _FAILED_SUFFIX = ".failed"
+_FINISHED = ".finished"  # experiments whose study is not stored yet
 _LONGEST_MESSAGE = 1000
 
 
@@ -58,7 +61,7 @@ def folder_of(run: str) -> Path:
 def locate(run: str) -> Path:
     """The folder of a stored run, from its name or its path."""
     for folder in [folder_of(run), Path(run)] if files.is_name(run) else [Path(run)] * bool(run):
-        if study_folders(folder) or failures(folder):
+        if study_folders(folder) or failures(folder) or finished_experiments(folder):
             return folder
     names = [path.name for path in [*sorted(RESULTS.glob("[!.]*")), folder_of(_EXAMPLE)] if path.is_dir()]
     raise UsageError(f"no run is stored as {run!r}; choose from: {', '.join(names) or 'none yet'}")
@@ -84,9 +87,11 @@ def concatenate(parts: list[Tables]) -> Tables:
     return {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in SCHEMAS}
 
 
-def write_study(run: Path, study: str, tables: Tables, texts: Mapping[str, str] | None = None) -> None:
+def write_study(
+    run: Path, study: str, tables: Tables, texts: Mapping[str, str] | None = None, *, replace: bool = False
+) -> None:
     """Commit a study by one rename, so that it is there whole or not at all."""
-    if (run / study).exists():
+    if (run / study).exists() and not replace:
         raise UsageError(f"{run / study} is already stored and is never changed; use another folder or study name")
     with files.staging(run) as folder:
         for name, schema in SCHEMAS.items():
@@ -98,8 +103,23 @@ def write_study(run: Path, study: str, tables: Tables, texts: Mapping[str, str] 
         for path in folder.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        folder.rename(run / study)
+        with files.staging(run) as discarded:
+            if replace and (run / study).exists():
+                (run / study).rename(discarded / study)
+            folder.rename(run / study)
     (run / f"{study}{_FAILED_SUFFIX}").unlink(missing_ok=True)
+    shutil.rmtree(finished_folder(run, study), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (run / _FINISHED).rmdir()
+
+
+def finished_folder(run: Path, study: str) -> Path:
+    return run / _FINISHED / study
+
+
+def finished_experiments(run: Path, study: str = "*") -> list[Path]:
+    """Each is a folder like a study's, named by its digest."""
+    return sorted((run / _FINISHED).glob(f"{study}/[!.]*"))
 
 
 def mark_failed(run: Path, study: str, reason: str) -> None:

@@ -1,11 +1,12 @@
 """`Study`: a notebook's settings, experiments and findings, kept together until they are saved."""
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from opstudy import comparison, store
+from opstudy import comparison, reuse, store
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import require_choice
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from opstudy.show.figures import Captioned
 
 T = TypeVar("T")
+
+_saved_here: set[Path] = set()  # by this process, whose cells may run again
 
 
 class Study:
@@ -113,6 +116,9 @@ class Study:
         if messages and all(message.startswith((SETUP_FAILED, REFERENCE_FAILED)) for message in messages):
             raise RuntimeError(f"{experiment}: {messages[0]}")
         self._experiments[experiment] = results
+        if self._run_dir:
+            folder = store.finished_folder(Path(self._run_dir), self._name)
+            reuse.keep(results.tables, results.experiments[0].facts, folder)
         return results
 
     def plot(self, experiment: str, **options: Any) -> "Figure":
@@ -190,9 +196,11 @@ class Study:
         self._claims[claim] = findings.claim_row(claim, published, measured, holds, differs)
 
     def save(self) -> None:
-        """Store the results in `run_dir`. Without one, nothing is stored.
+        """Store the results in `run_dir`, if there is one. Only what this kernel saved is ever replaced.
 
         >>> study.save()
         """
         if self._run_dir:
-            self.results.save(self._run_dir)
+            run = Path(self._run_dir).absolute()
+            store.write_study(run, self._name, self.results.tables, replace=run / self._name in _saved_here)
+            _saved_here.add(run / self._name)

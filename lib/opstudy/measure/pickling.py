@@ -19,7 +19,7 @@ def pack(value: object, what: str) -> bytes:
     buffer = io.BytesIO()
     try:
         with contextlib.ExitStack() as cleanup:
-            _Pickler(buffer, cleanup).dump(value)
+            Pickler(buffer, cleanup).dump(value)
     except Exception as error:
         raise UsageError(
             f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). Build compiled functions, custom "
@@ -28,8 +28,8 @@ def pack(value: object, what: str) -> bytes:
     return buffer.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, cleanup: contextlib.ExitStack) -> None:
+class Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any, cleanup: contextlib.ExitStack) -> None:
         super().__init__(file)
         self._cleanup = cleanup
 

@@ -26,13 +26,18 @@ def source(*shown: Mapping[str, Variant | Function] | Variant | Function) -> str
 
 def paste(variant: Variant) -> str:
     """Its functions, with the imports, helpers and numbers that they use. Empty if they need anything else."""
-    if variant.function is None:
-        return ""
     snippet = _Snippet()
     try:
-        if variant.prepare:
-            snippet.add(variant.prepare, "prepare", comment="# Call this once, before the timed calls.\n")
-        snippet.add(variant.function, "variant")
+        if compiled := getattr(variant.prepare, "compiles", None):
+            name = snippet.add(compiled, "variant")
+            snippet.imports.add("import torch")
+            snippet.definitions[""] = f"{name} = torch.compile({name}, dynamic=False, fullgraph=True)"
+        elif variant.function is None:
+            return ""
+        else:
+            if variant.prepare:
+                snippet.add(variant.prepare, "prepare", comment="# Call this once, before the timed calls.\n")
+            snippet.add(variant.function, "variant")
     except (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError):
         return ""
     code = "\n\n".join(filter(None, ["\n".join(sorted(snippet.imports, reverse=True)), *snippet.definitions.values()]))
@@ -62,10 +67,11 @@ class _Snippet:
         self.definitions: dict[str, str] = {}
         self._seen: set[str] = set()
 
-    def add(self, function: Any, name_if_lambda: str, comment: str = "") -> None:
+    def add(self, function: Any, name_if_lambda: str, comment: str = "") -> str:
+        """Returns the name that the function has in the snippet."""
         if not isinstance(function, FunctionType) or _belongs_to_a_library(function):
             self._import(getattr(function, "__name__", ""), function)
-            return
+            return function.__name__
         definition = _definition(function, name_if_lambda)
         self._seen.add(definition.name)
         closure = inspect.getclosurevars(function).nonlocals
@@ -74,6 +80,7 @@ class _Snippet:
                 self._seen.add(name)
                 self._provide(name, closure[name] if name in closure else function.__globals__[name], function)
         self.definitions[definition.name] = comment + ast.unparse(definition)
+        return definition.name
 
     def _provide(self, name: str, value: Any, user: FunctionType) -> None:
         if isinstance(value, ModuleType):

@@ -23,4 +23,5 @@ def compiled(function: Function, *, paste: str = "") -> Variant:
         del output
         return ready
 
+    compile_for.compiles = function  # type: ignore[attr-defined]  # for the code that a page shows
     return Variant(prepare=compile_for, paste=paste)

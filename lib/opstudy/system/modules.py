@@ -3,6 +3,7 @@
 import hashlib
 import sys
 import sysconfig
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -29,7 +30,12 @@ def loaded() -> dict[str, str]:
     return found
 
 
-def current_digest(name: str, search_path: list[str]) -> str:
+def changed(digests: Mapping[str, str], search_path: list[str]) -> list[str]:
+    """The modules that are not what they were, or can no longer be found."""
+    return [name for name, digest in digests.items() if _current_digest(name, search_path) != digest]
+
+
+def _current_digest(name: str, search_path: list[str]) -> str:
     """Of the file that importing a module would now load, without importing it. Empty if there is none."""
     spec, folders = None, search_path
     for part in name.split("."):

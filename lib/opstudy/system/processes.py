@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+SCRATCH_PREFIX = "opstudy-scratch-"
 # The read ends when the parent does, however it dies. A shell still acts while the child hangs holding the GIL,
 # and killing the group takes the child's own children too.
 _GUARD = 'read line; [ -z "$1" ] || rm -rf -- "$1"; kill -s KILL 0'
@@ -34,7 +35,7 @@ def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: A
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder that goes even if this process is killed."""
-    with tempfile.TemporaryDirectory(prefix="opstudy-") as name, guarded(["true"], scratch=Path(name)):
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as name, guarded(["true"], scratch=Path(name)):
         yield Path(name)
 
 
