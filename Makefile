@@ -1,17 +1,17 @@
-# make report [STUDY="softmax cummax"] [PRESET=smoke|quick|full] [DEVICE=cpu] [RUN=name] [PARAMS="k=v ..."]
+# make report [STUDY="softmax cummax"] [PRESET=smoke|quick|full] [DEVICE=cpu] [RUN=name] [REUSE=name] [PARAMS="k=v ..."]
 # PYTHON=... uses an existing environment in place of .venv.
 
 # Settings reach the commands as variables, never as shell text, so that any character in them is safe.
-$(foreach name,STUDY PRESET DEVICE RUN PARAMS PYTHON,$(eval override $(name) := $$(value $(name))))
-export STUDY PRESET DEVICE RUN PARAMS PYTHON
+$(foreach name,STUDY PRESET DEVICE RUN REUSE PARAMS PYTHON,$(eval override $(name) := $$(value $(name))))
+export STUDY PRESET DEVICE RUN REUSE PARAMS PYTHON
 
 python = "$${PYTHON:-.venv/bin/python}"
 
-.PHONY: report render doctor lab test test-device test-extras lint bench calibrate install
+.PHONY: report render doctor lab test test-fast test-extras lint bench calibrate install test-device
 
 report: install
 	@set -f; exec $(python) -m opstudy report --preset="$${PRESET:-quick}" --device="$${DEVICE:-cpu}" \
-		$${RUN:+--run="$$RUN"} --params="$$PARAMS" $${STUDY:+--} $$STUDY
+		$${RUN:+--run="$$RUN"} $${REUSE:+--reuse="$$REUSE"} --params="$$PARAMS" $${STUDY:+--} $$STUDY
 
 render: install
 	@$(python) -m opstudy render -- "$$RUN"
@@ -25,6 +25,10 @@ lab: install
 
 test: install
 	@$(python) -m pytest
+
+# Leaves out what starts a worker, a notebook or a browser.
+test-fast: install
+	@$(python) -m pytest -m 'not slow and not extras'
 
 # The tests that need an accelerator. With PYTHON=... nothing is installed, and Jupyter is not needed.
 test-device: export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 import filelock
+import nbformat
 import psutil
 import pytest
 
 import opstudy
 from opstudy import cli, store
-from opstudy.run import forecast, notebooks, runs
+from opstudy.run import forecast, notebooks, parameters, runs
 from opstudy.system import machine
 
 ROOT = Path(__file__).parents[1]
@@ -59,6 +60,8 @@ def saving(made_up, tmp_path):
         ("render nothing", "no run is stored"),
         ("new ../up", "not a path"),
         ("new index", "choose another name"),
+        ("new mine --from softmx", "did you mean softmax"),
+        ("report --reuse nothing", "no run is stored"),
     ],
 )
 def test_bad_input_is_refused_in_one_line_before_anything_is_written(arguments, message, capsys, tmp_path):
@@ -69,11 +72,46 @@ def test_bad_input_is_refused_in_one_line_before_anything_is_written(arguments, 
 
 
 def test_parameters_arrive_with_their_types():
-    settings = notebooks.split_settings("sizes=[8, 16] compile=false shapes=2x3 memory_gib=1 hpu_mode='no way'")
+    settings = parameters.split_settings("sizes=[8, 16] compile=false shapes=2x3 memory_gib=1 hpu_mode='no way'")
     values = notebooks.assign([notebooks.find("softmax"), notebooks.find("layout")], settings)
     shared = {"memory_gib": 1.0, "hpu_mode": "no way"}
     assert values == {"softmax": {"sizes": [8, 16], "compile": False, "shapes": ["2x3"], **shared}, "layout": shared}
-    assert notebooks.as_setting("sizes", [8, 16]) == "sizes=[8,16]"
+    assert parameters.as_setting("sizes", [8, 16]) == "sizes=[8,16]"
+
+
+def tag(path, position, name):
+    written = nbformat.read(path, 4)
+    written.cells[position].metadata["tags"] = [name]
+    nbformat.write(written, path)
+
+
+def test_an_error_in_a_plan_is_reported_before_anything_runs(notebook, capsys):
+    tag(notebook("mine", "display(1); print('planning')", "sizes = [siez]"), 2, "plan")
+    assert cli.main(["report", "mine.ipynb"]) == 2
+    assert capsys.readouterr() == (
+        "",
+        "opstudy: cell 3 of mine.ipynb raises NameError(\"name 'siez' is not defined\")\n",
+    )
+    assert not Path("data").exists()
+
+
+@pytest.mark.slow
+def test_a_later_cell_of_parameters_is_set_and_planned_without_the_cells_between(notebook, saving):
+    cells = ["n = n + 1", "open('between', 'a').write('x')", "m = 1", "assert (n, m) == (6, 7)", saving]
+    path = notebook("mine", *cells, parameters="n = 1")
+    for position, name in {1: "plan", 3: "more-parameters", 4: "plan"}.items():
+        tag(path, position, name)
+    assert cli.main(["report", path, "-p", "n=5", "-p", "m=8"]) == 2
+    assert cli.main(["report", path, "-p", "n=5", "-p", "m=7"]) == 0
+    assert Path("between").read_text() == "x"
+
+
+@pytest.mark.parametrize("study", notebooks.built_in())
+def test_a_copy_of_a_built_in_study_has_its_own_name_and_its_code(study):
+    assert cli.main(["new", "mine", "--from", study]) == 0
+    code = "".join(cell.source for cell in notebooks.find("mine.ipynb").cells)
+    assert 'Study("mine"' in code
+    assert Path(f"{study}_support").is_dir() == (f"{study}_support" in code)
 
 
 def test_failed_studies_are_on_the_index_and_the_others_still_render(notebook, saving, tmp_path, monkeypatch, capsys):
@@ -162,9 +200,9 @@ def test_a_run_refuses_studies_made_in_another_way(notebook, saving, made_up, ca
 
 def test_private_parameters_are_used_and_never_stored(notebook, saving, capsys):
     Path("payroll.csv").write_text("1")
-    parameters = 'table = ""  # private: a file\nlabel = "# private"'
-    studies = [notebook("reads", "open(table).close()", saving, parameters=parameters)]
-    studies.append(notebook("fails", "raise KeyError(table)", parameters=parameters))
+    cell = 'table = ""  # private: a file\nlabel = "# private"\nfolder = "payrolls"  # private'
+    studies = [notebook("reads", "open(table).close()", saving, parameters=cell)]
+    studies.append(notebook("fails", "raise KeyError(table)", parameters=cell))
     arguments = ["report", *studies, "--run", "r", "-p", "table=payroll.csv", "-p", "label=shown"]
     assert cli.main(arguments) == 1
     assert "KeyError: 'payroll.csv'" in capsys.readouterr().err

@@ -26,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--preset", default="quick", help="smoke, quick (the default) or full")
     report.add_argument("--device", default="cpu", help="cpu (the default), cuda, hpu, xpu or mps, as in cuda:1")
     report.add_argument("--run", help="a name for the run; an existing run gets the studies that it lacks")
+    report.add_argument("--reuse", metavar="RUN", help="an earlier run; only what has changed since is measured")
     report.add_argument("-p", dest="settings", action="append", default=[], metavar="NAME=VALUE", help="a parameter")
     report.add_argument("--params", default="", metavar="'NAME=VALUE ...'", help="several parameters in one argument")
     report.add_argument(
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 
     new = commands.add_parser("new", help="write a notebook that runs as it is, to start a study from")
     new.add_argument("name", metavar="NAME", help="the study's name; the file is NAME.ipynb")
+    new.add_argument("--from", dest="source", default="template", metavar="STUDY", help="a built-in study to copy")
     new.set_defaults(command=_new)
 
     doctor = commands.add_parser("doctor", help="show devices, versions and whatever would skew a timing")
@@ -56,11 +58,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from opstudy.run import cluster, notebooks, runs
+    from opstudy.run import cluster, parameters, runs
 
-    settings = notebooks.split_settings(arguments.params) + arguments.settings
+    settings = parameters.split_settings(arguments.params) + arguments.settings
     request = (arguments.studies, arguments.preset, arguments.device, arguments.run, settings)
-    page, complete = runs.report(*request) if arguments.cluster is None else cluster.report(arguments.cluster, *request)
+    if arguments.cluster is None:
+        page, complete = runs.report(*request, arguments.reuse)
+    elif arguments.reuse:
+        raise UsageError("--reuse cannot be given with --cluster, since each host measures for itself")
+    else:
+        page, complete = cluster.report(arguments.cluster, *request)
     print(page)
     return 0 if complete else _FAILED
 
@@ -87,7 +94,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 def _new(arguments: argparse.Namespace) -> int:
     from opstudy.run import notebooks
 
-    print(notebooks.new(arguments.name))
+    print(*notebooks.new(arguments.name, arguments.source), sep="\n")
     return 0
 
 

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from opstudy.run import notebooks
+from opstudy.run.parameters import split_settings
 
 
 @pytest.fixture
@@ -47,4 +48,4 @@ def write(tmp_path):
 def as_params():
     """The values that PARAMS gives a study."""
     found = {name: notebooks.find(name) for name in ("layout", "cummax")}
-    return lambda study, text: notebooks.assign([found[study]], notebooks.split_settings(text))[study]
+    return lambda study, text: notebooks.assign([found[study]], split_settings(text))[study]

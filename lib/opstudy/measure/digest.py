@@ -32,7 +32,7 @@ _CODE_FIELDS = (
 
 def digest(value: object, interpreters: Iterable[str]) -> str:
     """Of a value, of opstudy's own code, and of what is installed for this interpreter and the others."""
-    folders = [Path(entry) for entry in sys.path]
+    folders = [Path(entry) for entry in sys.path if Path(entry).name != "_vendor"]  # setuptools adds it when imported
     for interpreter in interpreters:
         prefix = Path(interpreter).parents[1]
         folders += [prefix / "conda-meta", *prefix.glob("lib/python*/site-packages")]
@@ -45,7 +45,8 @@ def digest(value: object, interpreters: Iterable[str]) -> str:
 @functools.cache
 def _library_source() -> list[bytes]:
     paths = sorted(path.relative_to(modules.PACKAGE) for path in modules.PACKAGE.rglob("*.py"))
-    return [(modules.PACKAGE / path).read_bytes() for path in paths if path.parts[0] not in _CANNOT_CHANGE_A_MEASUREMENT]
+    measuring = [path for path in paths if path.parts[0] not in _CANNOT_CHANGE_A_MEASUREMENT]
+    return [(modules.PACKAGE / path).read_bytes() for path in measuring]
 
 
 def _installed(folders: list[Path]) -> list[str]:
@@ -95,7 +96,7 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
 
 
 def _number(value: object) -> int:
-    return xxhash.xxh3_128_intdigest(ascii(value))
+    return xxhash.xxh3_128_intdigest(ascii(value).encode())
 
 
 def _stamp(name: str) -> tuple[int, int] | None:

@@ -15,10 +15,13 @@ import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
+from papermill.translators import translate_parameters
 
 from opstudy import store
 from opstudy.run import notebooks
 from opstudy.run.sharing import KERNEL_ARGUMENT, make_shareable
+
+_INJECTED = "injected-parameters"
 
 
 class _ThisInterpreter(AsyncKernelManager):
@@ -30,11 +33,11 @@ class _ThisInterpreter(AsyncKernelManager):
 
 def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
     """Leave the executed notebook in `folder`, or return why not."""
+    found = notebooks.find(str(path))
     try:
         notebook = papermill.execute_notebook(
-            notebooks.read(path),
+            _with_values(found, values | {"run_dir": str(folder / "results")}, folder / notebooks.IMPORTED),
             None,
-            parameters=values | {"run_dir": str(folder / "results")},
             kernel_name="python3",
             language="python",
             progress_bar=False,
@@ -49,9 +52,26 @@ def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
         # papermill takes sys.exit(0) for success, and skips the remaining cells.
         if errors := [output for output in cell.get("outputs", []) if output.output_type == "error"]:
             return f"The notebook ended early, with {errors[0].ename}, in the cell:\n{cell.source}"
+    notebook.cells.pop()
     make_shareable(notebook)
     nbformat.write(notebook, folder / store.NOTEBOOK)
     return ""
+
+
+def _with_values(found: notebooks.Notebook, values: dict[str, Any], imported: Path) -> Any:
+    """papermill injects values after one cell only, and a later cell of parameters would undo them."""
+    notebook, cells = notebooks.read(found.path), []
+    first = next(cell for cell in notebook.cells if notebooks.tagged(cell, "parameters"))
+    for cell in notebook.cells:
+        if not notebooks.tagged(cell, _INJECTED):
+            cells.append(cell)
+        has_parameters = cell is first or notebooks.tagged(cell, notebooks.MORE_PARAMETERS)
+        if has_parameters and (given := found.given_to(cell, values)):
+            source = translate_parameters("python3", "python", given, "Parameters")
+            cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": [_INJECTED]}))
+    last = f"import opstudy.system.modules\nopstudy.system.modules.write_loaded({str(imported)!r})"
+    notebook.cells = [*cells, nbformat.v4.new_code_cell(last)]
+    return notebook
 
 
 def main(path: str, folder: str, values: str) -> int:

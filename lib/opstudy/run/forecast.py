@@ -51,9 +51,10 @@ def _last_time(study: str, facts: Mapping[str, Any], runs: Path) -> float:
     folders = [folder for run in runs.glob("[!.]*") if (folder := run / study).is_dir()]
     for folder in sorted(folders, key=lambda folder: -folder.stat().st_mtime)[:_RUNS_SEARCHED]:
         try:
-            held = Results(store.read_study(folder)).studies[study].facts
+            record = Results(store.read_study(folder)).studies[study]
         except (UsageError, KeyError):
             continue
-        if setting(held) == setting(store.as_stored(facts)) and "elapsed_seconds" in held:
-            return held["elapsed_seconds"]
+        if setting(record.facts) == setting(store.as_stored(facts)) and "elapsed_seconds" in record.facts:
+            measuring = sum(experiment.facts["elapsed_seconds"] for experiment in record.experiments)
+            return max(record.facts["elapsed_seconds"], measuring)  # the experiments may have been reused
     return 0

@@ -1,13 +1,10 @@
-"""Find a study's notebook, and check its parameters before anything is measured."""
+"""Find a study's notebook, copy it, and give it its parameters."""
 
-import ast
 import contextlib
 import hashlib
-import json
-import re
-import shlex
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,7 @@ from typing import Any
 import nbformat
 
 from opstudy.errors import UsageError, require_choice
+from opstudy.run.parameters import Parameter, declared_in
 from opstudy.system import files
 
 DEFAULT_STUDIES = ("softmax", "cummax", "layout", "conformance")
@@ -23,27 +21,8 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the notebooks in the package; a checkout holds them beside lib/.
 _BUILT_IN = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parents[1] / "notebooks"
 _TEMPLATE = "template"
-_TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
-
-
-@dataclass(frozen=True)
-class Parameter:
-    default: Any
-    kind: str  # int, float, bool, str, or list[...] of one of them
-    private: bool = False  # its value may be a path, or a name from the user's data
-
-    def parse(self, name: str, text: str) -> Any:
-        is_list = self.kind.startswith("list")
-        item = self.kind[5:-1] or "any" if is_list else self.kind
-        try:
-            if not is_list:
-                return _parse_scalar(item, text)
-            items = text.strip().removeprefix("[").removesuffix("]").split(",")
-            return [_parse_scalar(item, each.strip().strip("'\"") or None) for each in items]
-        except ValueError:
-            wanted = _TYPE_NAMES.get(item, "a value")
-            wanted = f"a list such as [a,b], each item {wanted}" if is_list else wanted
-            raise UsageError(f"parameter {name} must be {wanted}, not {text!r}") from None
+IMPORTED = "imported.json"  # in which a notebook's kernel leaves the digests of the user's modules
+MORE_PARAMETERS = "more-parameters"  # the tag of a later cell, for the parameters of one section
 
 
 @dataclass(frozen=True)
@@ -62,8 +41,21 @@ class Notebook:
         """Where it runs. As in JupyterLab, a user's notebook finds the modules and files that lie beside it."""
         return Path.cwd() if self.path.parent == _BUILT_IN else self.path.parent
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: parameter.default for name, parameter in self.parameters.items() if name != "run_dir"}
+
+    @property
+    def search_path(self) -> list[str]:
+        """Where its imports are looked for."""
+        return [str(self.path.resolve().parent), str(self.folder.resolve()), *sys.path]
+
     def private(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if self.parameters[name].private and value}
+
+    def given_to(self, cell: Any, values: dict[str, Any]) -> dict[str, Any]:
+        """The values that replace the defaults of one cell of parameters."""
+        return {name: values[name] for name in declared_in(self.path, cell.source) if name in values}
 
     def shareable(self, values: dict[str, Any]) -> dict[str, Any]:
         return values | dict.fromkeys(self.private(values), "(private)")
@@ -78,47 +70,26 @@ class Notebook:
                 parts.append(f"{status.st_size} {status.st_mtime_ns}")
         return _digest(part.encode() for part in parts) if hidden else ""
 
-    def check_plan(self, values: dict[str, Any]) -> None:
-        """Run the cells up to the one tagged `plan`, where a study refuses the values that it cannot use."""
-        code = [cell for cell in self.cells if cell.cell_type == "code"]
-        last = max((position for position, cell in enumerate(code) if _tagged(cell, "plan")), default=-1)
-        namespace: dict[str, Any] = {"__name__": "__plan__"}
-        for cell in code[: last + 1]:
-            try:
-                with contextlib.chdir(self.folder), _importing_from(self.path.resolve().parent):
-                    exec(compile(cell.source, self.path.name, "exec"), namespace)
-            except UsageError:
-                raise
-            except (Exception, SystemExit):
-                return  # a fault in the notebook, or IPython's syntax: running it will tell
-            if _tagged(cell, "parameters"):
-                namespace |= values
-
-
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-
 
 def built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_BUILT_IN.glob("*.ipynb"))}
 
 
-def new(name: str) -> Path:
-    """Write the template, under this name, into the working directory."""
+def new(name: str, source: str = _TEMPLATE) -> list[Path]:
+    """Copy a built-in study into the working directory, with the code that lies beside it. Returns what was made."""
     name = name.removesuffix(".ipynb")
     _require_study_name(name)
-    path, text = Path(f"{name}.ipynb"), built_in()[_TEMPLATE].read_text("utf-8")
+    require_choice("study", source, built_in())
+    path, text = Path(f"{name}.ipynb"), built_in()[source].read_text("utf-8")
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(text.replace(rf"Study(\"{_TEMPLATE}\"", rf"Study(\"{name}\""))
+            file.write(text.replace(rf"Study(\"{source}\"", rf"Study(\"{name}\""))
     except FileExistsError:
         raise UsageError(f"{path} already exists, and is left as it is; choose another name") from None
-    return path
+    support = Path(f"{source}_support")
+    if not (_BUILT_IN / support).is_dir() or support.exists():
+        return [path]
+    return [shutil.copytree(_BUILT_IN / support, support, ignore=shutil.ignore_patterns("__pycache__")), path]
 
 
 def choose(studies: list[str]) -> dict[str, Notebook]:
@@ -137,8 +108,9 @@ def find(study: str) -> Notebook:
     path = built_in().get(study, Path(study))
     _require_study_name(path.stem)
     cells = read(path).cells
-    tagged = [cell for cell in cells if _tagged(cell, "parameters")]
-    parameters = _parameters(path, tagged[0].source) if tagged else {}
+    first = [cell for cell in cells if tagged(cell, "parameters")][:1]
+    sources = [cell.source for cell in [*first, *(cell for cell in cells if tagged(cell, MORE_PARAMETERS))]]
+    parameters = declared_in(path, "\n".join(sources))
     if missing := [name for name in SET_BY_COMMAND if name not in parameters]:
         raise UsageError(f"{path} needs a cell tagged `parameters` that sets {', '.join(missing)}")
     return Notebook(path.stem, path, cells, parameters)
@@ -151,21 +123,6 @@ def read(path: Path) -> Any:
         raise UsageError(f"{path} is missing") from None
     except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
         raise UsageError(f"{path} is damaged, or not a notebook: {str(error).splitlines()[0]}") from None
-
-
-def split_settings(text: str) -> list[str]:
-    """Split "a=1 b=[2, 3]" as a shell would, but keep a list in one piece."""
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise UsageError(f"cannot read the parameters {text!r}: {error}") from None
-    settings: list[str] = []
-    for word in words:
-        if settings and re.fullmatch(r"\w+=\[[^]]*", settings[-1]):
-            settings[-1] += word
-        else:
-            settings.append(word)
-    return settings
 
 
 def assign(notebooks: list[Notebook], settings: list[str]) -> dict[str, dict[str, Any]]:
@@ -186,12 +143,6 @@ def assign(notebooks: list[Notebook], settings: list[str]) -> dict[str, dict[str
     return values
 
 
-def as_setting(name: str, value: Any) -> str:
-    if isinstance(value, list):
-        return f"{name}=[{','.join(as_setting('', item)[1:] for item in value)}]"
-    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
-
-
 def library_digest() -> str:
     return _digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
 
@@ -206,47 +157,5 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def _tagged(cell: Any, tag: str) -> bool:
+def tagged(cell: Any, tag: str) -> bool:
     return tag in cell.metadata.get("tags", [])
-
-
-def _parameters(path: Path, source: str) -> dict[str, Parameter]:
-    parameters = {}
-    try:
-        for statement in ast.parse(source).body:
-            comment = source.split("\n")[(statement.end_lineno or 1) - 1].encode()[statement.end_col_offset :]
-            private = comment.strip().startswith(b"# private")
-            match statement:
-                case ast.AnnAssign(target=ast.Name(id=name), annotation=annotation, value=ast.expr() as value):
-                    kind = ast.unparse(annotation).removesuffix(" | None")
-                    parameters[name] = Parameter(ast.literal_eval(value), kind, private)
-                case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                    default = ast.literal_eval(value)
-                    items = isinstance(default, list) and default
-                    kind = f"list[{type(items[0]).__name__}]" if items else type(default).__name__
-                    parameters[name] = Parameter(default, kind, private)
-                case _:
-                    raise ValueError
-    except (SyntaxError, ValueError):
-        raise UsageError(
-            f"the parameters cell of {path} may hold only lines such as `name = 1`, with literals"
-        ) from None
-    return parameters
-
-
-def _parse_scalar(kind: str, text: str | None) -> Any:
-    if text is None:
-        raise ValueError
-    if kind == "str":
-        return text
-    if kind == "bool":
-        return bool(["false", "true"].index(text.lower()))
-    if kind in ("int", "float"):
-        value = int(text) if kind == "int" else float(text)
-        if value != value or abs(value) == float("inf"):
-            raise ValueError
-        return value
-    try:  # the notebook declares no type
-        return json.loads(text)
-    except ValueError:
-        return text

@@ -1,6 +1,7 @@
 """A run: execute the studies that it lacks, store them, and render its pages."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -17,10 +18,11 @@ import filelock
 import pandas as pd
 import psutil
 
-from opstudy import store
+from opstudy import reuse, store
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import load_any
-from opstudy.run import forecast, notebooks
+from opstudy.run import forecast, notebooks, parameters, same_run
+from opstudy.run import plan as planning
 from opstudy.show import pages
 from opstudy.spec import PRESETS
 from opstudy.system import devices, files, machine, progress
@@ -46,27 +48,36 @@ def checked_name(run: str | None, preset: str, device: str) -> str:
     return run
 
 
-def report(studies: list[str], preset: str, device: str, run: str | None, settings: list[str]) -> tuple[Path, bool]:
-    """The index page, and whether every study asked for is in it."""
+def report(
+    studies: list[str], preset: str, device: str, run: str | None, settings: list[str], earlier: str | None = None
+) -> tuple[Path, bool]:
+    """The index page, and whether every study asked for is in it. `earlier` is a run whose experiments to reuse."""
+    reused = _run_to_reuse(earlier, run)
     run = checked_name(run, preset, device)
     folder, plans = store.folder_of(run), _plan(studies, preset, device, settings)
     with _writing(folder):
-        held = _require_same_run(folder, plans)
+        held = load_any(folder).studies
+        for study, plan in itertools.product(held.values(), plans):
+            same_run.require(run, study, plan.notebook, plan.facts)
         missing = [plan for plan in plans if plan.notebook.name not in held]
         if held:
             say(f"Run {run} already holds {', '.join(held)}.")
-        if missing:
+        if missing and reused:
+            say(f"Experiments that have not changed are taken from the run {reused.name}.")
+        elif missing:
             say(forecast.sentence({plan.notebook.name: plan.facts for plan in missing}, store.RESULTS))
-        if missing and not devices.is_accelerator(device):
+        if missing and not reused and not devices.is_accelerator(device):
             _mention_accelerators()
         files.clear_staging(folder)
         for plan in missing:  # written first, so that it stands even if this process is killed
             store.mark_failed(folder, plan.notebook.name, f"It did not finish. Run {run} again to complete it.")
         try:
-            failed = [plan for plan in missing if not _run_study(folder, plan)]
+            failed = [plan for plan in missing if not _run_study(folder, plan, reused)]
         except KeyboardInterrupt:
-            say(f"Stopped. Finished studies are kept: repeat the command with RUN={run} (--run {run}) for the rest.")
+            say(f"Stopped. Finished experiments are kept: repeat the command with --run {run} (RUN={run}).")
             raise
+        if failed and store.finished_experiments(folder):
+            say("The experiments that finished are kept. Fix the fault, and repeat the command.")
         return render(run), not failed
 
 
@@ -91,6 +102,16 @@ def render(run: str) -> Path:
     return target / "index.html"
 
 
+def _run_to_reuse(earlier: str | None, run: str | None) -> Path | None:
+    if earlier:
+        folder = store.locate(earlier)
+        load_any(folder)  # a damaged run is refused now, and not in the middle of a notebook
+        return folder
+    # A command that names no run gets a new name when it is repeated, so it picks up what the last one left unfinished.
+    latest = max(store.RESULTS.glob("[!.]*"), key=lambda folder: folder.stat().st_mtime, default=None)
+    return latest if latest and not run and store.finished_experiments(latest) else None
+
+
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
@@ -107,14 +128,13 @@ def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> 
     for given, notebook in chosen.items():
         values = {"preset": preset, "device": device, **assigned[notebook.name]}
         devices.require(device, values.get("hpu_mode", "eager"))
-        notebook.check_plan(values)
-        defaults = {name: parameter.default for name, parameter in notebook.parameters.items() if name != "run_dir"}
+        planning.check(notebook, values)
         command = ["opstudy", "report", Path(given).name, "--preset", preset, "--device", device]
         shown = notebook.shareable(assigned[notebook.name])
-        command += [word for pair in shown.items() for word in ("-p", notebooks.as_setting(*pair))]
+        command += [word for pair in shown.items() for word in ("-p", parameters.as_setting(*pair))]
         facts = {
-            "parameters": defaults | values | shown,
-            "private_digest": notebook.private_digest(values),
+            "parameters": notebook.shareable(notebook.defaults | values),
+            "private_digest": notebook.private_digest(notebook.defaults | values),
             "notebook_digest": notebook.digest,
             "library_digest": notebooks.library_digest(),
             "machine": machine.identity(),
@@ -124,60 +144,22 @@ def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> 
     return plans
 
 
-def _require_same_run(folder: Path, plans: list[_Planned]) -> list[str]:
-    """The studies that the run holds, provided that they were made as these would be."""
-    results = load_any(folder)
-    for study in results.studies:
-        held = results.studies[study].facts
-        for plan in plans:
-            wanted = store.as_stored(plan.facts)
-            before, now = (
-                _comparable(held, study == plan.notebook.name),
-                _comparable(wanted, study == plan.notebook.name),
-            )
-            if differences := [
-                f"{key} was {before.get(key)}, is now {now.get(key)}"
-                for key in before | now
-                if before.get(key) != now.get(key)
-            ]:
-                raise UsageError(
-                    f"run {folder.name} holds {study} with other settings: {'; '.join(differences)}; use a new run name"
-                )
-    return list(results.studies)
-
-
-def _comparable(facts: dict[str, Any], same_study: bool) -> dict[str, Any]:
-    parameters = facts.get("parameters", {})
-    if not same_study:
-        parameters = {name: parameters.get(name) for name in ("preset", "device")}
-    described = dict(facts.get("machine", {}))
-    return {
-        **{f"parameter {name}": value for name, value in parameters.items()},
-        **described.pop("versions", {}),
-        **described.pop("variables", {}),
-        **described,
-        "the library's source": facts.get("library_digest"),
-        "the notebook's source": facts.get("notebook_digest") if same_study else None,
-        "the digest of the private parameters and their files": facts.get("private_digest") if same_study else None,
-    }
-
-
 def _mention_accelerators() -> None:
     for kind, found in devices.survey().items():
         if found["count"]:
             say(f"Measuring the CPU. This machine also has {kind}: add DEVICE={kind} (--device {kind}) to measure it.")
 
 
-def _run_study(folder: Path, plan: _Planned) -> bool:
+def _run_study(folder: Path, plan: _Planned, reused: Path | None) -> bool:
     name, start = plan.notebook.name, time.monotonic()
     with files.staging(folder) as scratch:
-        reason = _execute(plan, scratch.resolve())
+        reason = _execute(plan, scratch.resolve(), reuse.environment(folder, name, reused))
         saved = [store.read_study(study) for study in store.study_folders(scratch / "results")]
         if not reason and not saved:
             reason = "The notebook saved no results. End it with study.save(), or results.save(run_dir)."
         if reason:
             say(f"{name}: failed: {reason.splitlines()[0]}")
-            if plan.notebook.private(plan.values):
+            if plan.notebook.private(plan.notebook.defaults | plan.values):
                 error = re.match(r"\w+(?=: )", reason)
                 reason = f"{error[0] if error else 'An error'}. It may quote private data, so only the terminal has it."
             store.mark_failed(folder, name, reason)
@@ -185,10 +167,14 @@ def _run_study(folder: Path, plan: _Planned) -> bool:
         if len(saved) > 1:  # they become one study, in which experiments of one name would be pooled
             saved = [{table: _prefix_experiments(rows) for table, rows in part.items()} for part in saved]
         facts = plan.facts | {"elapsed_seconds": round(time.monotonic() - start, 1)}
+        facts["modules"] = json.loads((scratch / notebooks.IMPORTED).read_text())
         tables = store.concatenate([*saved, store.build_tables(name, "", {}, facts)])
         tables = {table: rows.assign(study=name) for table, rows in tables.items()}
         store.write_study(folder, name, tables, {store.NOTEBOOK: (scratch / store.NOTEBOOK).read_text("utf-8")})
-    say(f"{name}: done in {time.monotonic() - start:.0f} s")
+    keys = tables["provenance"].key
+    reused_count, count = keys.eq("reused_from").sum(), keys.eq("operation").sum()
+    ending = f", with {reused_count} of {count} experiments reused" if reused else ""
+    say(f"{name}: done in {time.monotonic() - start:.0f} s{ending}")
     return True
 
 
@@ -196,11 +182,11 @@ def _prefix_experiments(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(experiment=rows.experiment.where(rows.experiment == "", rows.study + ": " + rows.experiment))
 
 
-def _execute(plan: _Planned, scratch: Path) -> str:
+def _execute(plan: _Planned, scratch: Path, variables: dict[str, str]) -> str:
     """Run a notebook in a child process, showing its progress. Returns why it failed, if it did."""
     status, name = scratch / "progress", plan.notebook.name
     command = module_command("opstudy.run.execute", plan.notebook.path.resolve(), scratch, json.dumps(plan.values))
-    environment = inherited_environment() | {progress.PROGRESS_FILE: str(status)}
+    environment = inherited_environment() | variables | {progress.PROGRESS_FILE: str(status)}
     environment["PYTHONPATH"] = os.pathsep.join([str(plan.notebook.path.resolve().parent), environment["PYTHONPATH"]])
     with (
         tempfile.TemporaryFile() as log,

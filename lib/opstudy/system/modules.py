@@ -1,6 +1,7 @@
 """The user's own modules, as against the installed libraries, whose versions speak for them."""
 
 import hashlib
+import json
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -28,6 +29,10 @@ def loaded() -> dict[str, str]:
         if name != "__main__" and file and Path(file).is_file() and not is_installed(file):
             found[name] = _digest(file)
     return found
+
+
+def write_loaded(path: str) -> None:
+    Path(path).write_text(json.dumps(loaded()))
 
 
 def changed(digests: Mapping[str, str], search_path: list[str]) -> list[str]:
