@@ -7,7 +7,7 @@ export STUDY PRESET DEVICE RUN REUSE PARAMS PYTHON
 
 python = "$${PYTHON:-.venv/bin/python}"
 
-.PHONY: report render doctor lab test test-fast test-extras lint bench calibrate install test-device
+.PHONY: report render doctor lab test test-fast test-device test-extras lint export bench calibrate install
 
 report: install
 	@set -f; exec $(python) -m opstudy report --preset="$${PRESET:-quick}" --device="$${DEVICE:-cpu}" \
@@ -49,6 +49,10 @@ lint: install
 	@$(python) -m ruff format --check
 	@$(python) -m mypy
 	@$(python) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache
+
+# After a change to a cell tagged `export`.
+export: install
+	@$(python) scripts/export.py
 
 bench: install
 	@$(python) benchmarks/kernels.py

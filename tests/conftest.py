@@ -1,11 +1,14 @@
+import ast
 import json
 import time
+from types import ModuleType
 
 import psutil
 import pytest
 
 from opstudy import store
 from opstudy.results import Results
+from opstudy.run import notebooks
 from opstudy.system import machine
 
 
@@ -58,6 +61,23 @@ def notebook(tmp_path, monkeypatch):
         return f"{name}.ipynb"
 
     return write
+
+
+@pytest.fixture(scope="session")
+def functions_of():
+    """The functions that a built-in notebook defines, without running the rest of it."""
+
+    def define(study, **names):
+        module = ModuleType(study)
+        vars(module).update(names)
+        for cell in notebooks.find(study).cells:
+            if cell.cell_type == "code":
+                kinds = ast.Import | ast.ImportFrom | ast.FunctionDef
+                definitions = [node for node in ast.parse(cell.source).body if isinstance(node, kinds)]
+                exec(compile(ast.Module(definitions, []), study, "exec"), vars(module))
+        return module
+
+    return define
 
 
 @pytest.fixture

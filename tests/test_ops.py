@@ -1,6 +1,8 @@
 """The references give the known answers, and the variants that should be right are."""
 
+import runpy
 from math import inf, nan
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from torch import tensor
 
 from opstudy import ops, tables
 from opstudy.measure import expect
-from opstudy.studies.layout import regression
+from opstudy.show import snippets
 
 SOFTMAX_ANSWERS = {
     "large values": [0.268941, 0.731059],
@@ -129,12 +131,36 @@ def test_the_sp500_drawdown_has_its_known_answer():
     assert tables.oil().isna().sum() == 290
 
 
-def test_the_rand_fit_learns_and_is_the_same_in_both_orders():
+def test_the_rand_fit_learns_and_is_the_same_in_both_orders(functions_of):
+    layout = functions_of("layout", seed=0)
     features, spent = tables.rand_health()
     assert (features.shape, spent.sum(), features.isna().any().sum()) == ((20_190, 31), 15_737, 4)
-    table, labels, batches = regression.with_batches(tables.standardised(features), spent.to_numpy(float), 100, 1000, 0)
-    weights = regression.fit_by_take(np.ascontiguousarray(table), labels, batches)
-    assert np.array_equal(weights, regression.fit_by_fancy_index(np.asfortranarray(table), labels, batches))
+    table, labels, batches = layout.with_batches(tables.standardised(features), spent.to_numpy(float), 100)
+    weights = layout.fit_by_take(np.ascontiguousarray(table), labels, batches)
+    assert np.array_equal(weights, layout.fit_by_fancy_index(np.asfortranarray(table), labels, batches))
     scores, base_rate = table @ weights[:-1] + weights[-1], labels.mean()
     loss_of_guessing = -(base_rate * np.log(base_rate) + (1 - base_rate) * np.log(1 - base_rate))
     assert np.mean(np.logaddexp(0, scores) - labels * scores) < 0.95 * loss_of_guessing
+
+
+@pytest.mark.parametrize("study", ["softmax", "cummax", "layout"])
+def test_the_rivals_are_those_that_the_notebook_defines(study):
+    export = runpy.run_path(Path(__file__).parents[1] / "scripts/export.py")
+    assert export["TARGETS"][study].read_text("utf-8") == export["exported"](study), "run make export"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ops.__all__)
+def test_every_snippet_runs_as_pasted_and_does_what_its_variant_does(name):
+    op = getattr(ops, name)
+    arguments = next(iter(op.edge_cases.values()))
+    for variant in op.variants.values():
+        exec(snippets.paste(variant), pasted := {})
+        given = pasted[variant.prepare.__name__](*arguments) if variant.prepare else arguments
+        expected = variant.function(*variant.prepare(*arguments) if variant.prepare else arguments)
+        np.testing.assert_array_equal(pasted[variant.function.__name__](*given), expected)
+    for variant in op.compiled.values():
+        exec(snippets.paste(variant), pasted := {})
+        with torch.compiler.set_stance("force_eager"):
+            found = pasted[variant.prepare.compiles.__name__](*arguments)
+        np.testing.assert_array_equal(found, variant.prepare.compiles(*arguments))

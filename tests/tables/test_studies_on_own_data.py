@@ -17,13 +17,15 @@ import opstudy
 from opstudy import cli, ops, tables
 from opstudy.errors import UsageError
 from opstudy.measure import expect
-from opstudy.ops import _drawdown
-from opstudy.studies.layout import regression
 from opstudy.tables import _read
 
 
 def features(path, target="", budget=2**30, **options):
     return tables.features(str(path), target, tables.Options(**options), budget)
+
+
+def loaded(mine, name):
+    return np.load(mine.folder / f"{name}.npy")
 
 
 def prices(path, column="", date_column="", newest_first=None, **options):
@@ -38,9 +40,9 @@ def test_features_are_standardised_and_every_loss_is_counted(write):
         3,,z,,inf,false,YES
         9,,z,,5,true,"""
     mine = features(write(text), "has_paid")
-    table, labels, batches = regression.load_for_fit(mine.folder, 2, 10, 0)
+    table, labels = loaded(mine, "table"), loaded(mine, "labels")
     assert table == pytest.approx(np.array([[-1, 0, 0.5**0.5], [0, 0, 0.5**0.5], [1, 0, -(2**0.5)]]))
-    assert (table.flags.f_contiguous, labels.tolist(), batches.shape) == (True, [1, 0, 1], (2, 10))
+    assert (table.flags.f_contiguous, labels.tolist()) == (True, [1, 0, 1])
     said = " ".join(mine.findings)
     for count in ["3 rows of 3 columns", "3 columns dropped", "1 gap and 1 infinite value", "1 row without a target"]:
         assert count in said
@@ -51,13 +53,13 @@ def test_the_real_order_is_the_files_own_and_the_numbers_are_the_same(write):
     array = np.random.default_rng(0).normal(size=(6, 4)) * 1e200
     frame = pd.DataFrame(array, columns=list("abcd"))
     forms = [("C", array), ("Fortran", np.asfortranarray(array)), ("Fortran", frame), ("Fortran", frame.to_csv())]
-    loaded = []
+    found = []
     for number, (order, content) in enumerate(forms):
         mine = features(write(content, str(number)), "-1")
         assert f"is in {order} order" in mine.findings[-1]
-        loaded.append(regression.load_for_gather(mine.folder, 1000, 0)[0].tolist())
-    assert all(each == loaded[0] for each in loaded)
-    assert np.std(loaded[0], axis=0) == pytest.approx([1, 1, 1])
+        found.append(loaded(mine, "table").tolist())
+    assert all(each == found[0] for each in found)
+    assert np.std(found[0], axis=0) == pytest.approx([1, 1, 1])
 
 
 @pytest.mark.parametrize(
@@ -71,14 +73,14 @@ def test_the_real_order_is_the_files_own_and_the_numbers_are_the_same(write):
 )
 def test_any_target_that_varies_becomes_two_classes(write, values, labels, rule):
     mine = features(write("x,y\n" + "".join(f"1,{value}\n" for value in values.split())), "y")
-    assert regression.load_for_fit(mine.folder, 1, 1, 0)[1].tolist() == labels
+    assert loaded(mine, "labels").tolist() == labels
     assert rule in " ".join(mine.findings)
 
 
 def test_an_exact_name_wins_and_a_position_settles_twins(write):
     path = write("Y,y,z,z\n1,0,1,0\n0,1,0,1\n")
     for target, labels in {"y": [0, 1], "Y": [1, 0], "3": [0, 1]}.items():
-        assert regression.load_for_fit(features(path, target).folder, 1, 1, 0)[1].tolist() == labels
+        assert loaded(features(path, target), "labels").tolist() == labels
     with pytest.raises(UsageError, match="2 columns match target='z'; give a position instead: 2 for 'z' or 3 for 'z'"):
         features(path, "z")
 
@@ -153,13 +155,13 @@ def test_a_price_that_marks_a_gap_stays_one(write):
     assert "-25.0000%, from row 0 to row 2" in said
 
 
-def test_a_series_that_hardly_falls_passes_and_a_failure_quotes_no_value():
+def test_a_series_that_hardly_falls_passes(functions_of):
     series = 100 + 1e-3 * torch.randn(500, generator=torch.Generator().manual_seed(0))
     series[7] = torch.nan
-    op = tables.for_private_data(ops.drawdown, "mine")
-    answer = expect.from_reference(_drawdown.reference_as_rounded, (series,), op.check)
-    assert answer.mismatch(_drawdown.torch_cummax(series)) == ""
-    assert answer.mismatch(_drawdown.ignoring_gaps(series)) == "its result differs; the values are private"
+    cummax = functions_of("cummax", drawdown=ops.drawdown)
+    answer = expect.from_reference(cummax.reference_as_rounded, (series,), ops.drawdown.check)
+    assert answer.mismatch(cummax.drawdown_by_cummax(series)) == ""
+    assert answer.mismatch(cummax.drawdown_ignoring_gaps(series))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,9 @@
-"""Operations for `compare(op=...)`: each has its rivals, reference, inputs and edge cases."""
+"""Operations for `compare(op=...)`: each has its rivals, reference, inputs and edge cases.
+
+The rivals are written in the notebooks, from which `make export` copies them.
+
+>>> compare({"mine": my_softmax}, op=ops.safe_softmax)
+"""
 
 from opstudy.ops._attention import OP as attention_softmax
 from opstudy.ops._corner_pooling import OP as corner_pooling

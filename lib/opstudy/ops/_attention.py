@@ -5,23 +5,11 @@ from math import inf
 import torch
 from torch import Tensor, tensor
 
-import opstudy
 from opstudy.ops import _softmax
-from opstudy.ops._common import compiled, footprint, kernel, parse_shape
-from opstudy.spec import Op, Variant, grid
-
-
-def stock_steps(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return torch.ops.aten._safe_softmax.default((scores * scale).masked_fill_(~mask, -inf), -1)
-
-
-def added_mask(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
-    bias = torch.where(mask, 0.0, -inf).to(scores.dtype)
-    return torch.ops.aten._safe_softmax.default(torch.add(bias, scores, alpha=scale), -1)
-
-
-def our_kernel(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return opstudy.kernels.safe_softmax(scores, -1, mask=mask, scale=scale)
+from opstudy.ops._common import footprint, parse_shape
+from opstudy.ops._from_softmax import attention_variants, stock_steps
+from opstudy.spec import Op, grid
+from opstudy.system.compiling import compiled
 
 
 def reference(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -36,20 +24,10 @@ def setup(shape: str, dtype: str = "float32") -> tuple[Tensor, Tensor, float]:
     return (8 * torch.randn(sizes)).to(getattr(torch, dtype)), mask, 0.125
 
 
-_PASTE = "torch.ops.aten._safe_softmax((scores * scale).masked_fill(~mask, -inf), -1)"
-
 OP = Op(
     name="scale, mask and softmax",
-    variants={
-        "aten._safe_softmax": Variant(stock_steps, paste=_PASTE),
-        "aten._safe_softmax, mask added": Variant(
-            added_mask,
-            paste="bias = torch.where(mask, 0.0, -inf).to(scores.dtype)\n"
-            "torch.ops.aten._safe_softmax(torch.add(bias, scores, alpha=scale), -1)",
-        ),
-        "opstudy": kernel(our_kernel, "safe_softmax", "safe_softmax(scores, -1, mask=mask, scale=scale)"),
-    },
-    compiled=compiled(stock_steps, f"softmax = torch.compile(lambda scores, mask: {_PASTE})"),
+    variants=attention_variants(),
+    compiled={"torch.compile": compiled(stock_steps)},
     reference=reference,
     check="relative",
     setup=setup,

@@ -1,6 +1,5 @@
 """What the operations share."""
 
-import inspect
 import math
 import re
 from collections.abc import Callable
@@ -9,8 +8,6 @@ from typing import Any
 import torch
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.spec import Function, Variant
-from opstudy.system import compiling, devices
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 
@@ -38,18 +35,3 @@ def awkward(*shape: int) -> torch.Tensor:
     """Ties, infinities and NaN, in bulk: a kernel may hand small inputs to the stock op, and so pass their checks."""
     values = torch.tensor([-math.inf, -2, -1, 0, 1, 2] * 5 + [math.inf, math.nan])
     return values[torch.randint(len(values), shape, generator=torch.Generator().manual_seed(0))]
-
-
-def pasted_whole(function: Function, memory: Callable[..., float] | None = None) -> Variant:
-    """A variant that takes more than a line to paste."""
-    return Variant(function, memory=memory, paste=f"from torch import Tensor\n\n{inspect.getsource(function)}")
-
-
-def kernel(function: Function, name: str, call: str, prepare: Function | None = None) -> Variant:
-    """One of opstudy's kernels. Elsewhere than on a CPU they call the stock op, which has its own row."""
-    paste = f"from opstudy.kernels import {name}\n{call}"
-    return Variant(function, prepare=prepare, needs=["numba"], devices=[devices.HOST], paste=paste)
-
-
-def compiled(function: Function, paste: str) -> dict[str, Variant]:
-    return {"torch.compile": compiling.compiled(function, paste=paste)}

@@ -1,64 +1,15 @@
 """The running maximum and its indices. Ties take the last index, and a NaN stays."""
 
-from collections.abc import Callable
 from math import inf, nan
 
 import numpy as np
 import torch
 from torch import Tensor, tensor
 
-import opstudy
 from opstudy.errors import require_choice
-from opstudy.ops._common import FLOATS, awkward, footprint, kernel, parse_shape, pasted_whole
-from opstudy.spec import EdgeCase, Op, Variant, grid
-
-
-def torch_cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return torch.cummax(x, dim)
-
-
-def cpu_round_trip(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    values, indices = torch.cummax(x.cpu(), dim)
-    return values.to(x.device), indices.to(x.device)
-
-
-def mask_as_posted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    rows = x.movedim(dim, -1)
-    n = rows.shape[-1]
-    tiled = rows.unsqueeze(-2).expand(*rows.shape, n)
-    values, indices = torch.max(tiled * torch.ones(n, n, device=x.device).tril(), -1)
-    return values.movedim(-1, dim), indices.movedim(-1, dim)
-
-
-def mask_corrected(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    if x.numel() <= 1:
-        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
-    rows = x.movedim(dim, -1)
-    positions = torch.arange(rows.shape[-1], device=x.device)
-    seen, tiled = positions <= positions[:, None], rows.unsqueeze(-2)
-    # What lies ahead is replaced by the row's first value, which cannot change a maximum, in any dtype.
-    peaks = torch.where(seen, tiled, tiled[..., :1]).amax(-1, keepdim=True)
-    indices = torch.where(seen & ((tiled == peaks) | tiled.isnan()), positions, 0).amax(-1)
-    return rows.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)
-
-
-def log_step_scan(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    if x.numel() <= 1:
-        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
-    n, step = x.shape[dim], 1
-    positions = torch.arange(n, device=x.device).reshape(n, *[1] * (x.ndim - 1 - dim % x.ndim))
-    scan = x.clone(), positions.expand_as(x).clone()
-    while step < n:
-        earlier, later = scan[0].narrow(dim, 0, n - step), scan[0].narrow(dim, step, n - step)
-        wins = (later >= earlier) | later.isnan()
-        tails = [torch.where(wins, t.narrow(dim, step, n - step), t.narrow(dim, 0, n - step)) for t in scan]
-        values, indices = (torch.cat([t.narrow(dim, 0, step), tail], dim) for t, tail in zip(scan, tails, strict=True))
-        scan, step = (values, indices), 2 * step
-    return scan
-
-
-def our_kernel(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return opstudy.kernels.cummax(x, dim)
+from opstudy.ops._common import FLOATS, awkward, footprint, parse_shape
+from opstudy.ops._from_cummax import cummax_variants
+from opstudy.spec import EdgeCase, Op, grid
 
 
 def reference(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -85,21 +36,9 @@ def setup(shape: str, dim: int = -1, dtype: str = "float32", values: str = "pric
     return x.to(getattr(torch, dtype)), dim
 
 
-def _squared(bytes_per_pair: int) -> Callable[[Tensor, int], float]:
-    """The tiled rows, and the n × n mask itself."""
-    return lambda x, dim: (x.numel() + x.shape[dim]) * x.shape[dim] * bytes_per_pair if x.ndim else 0
-
-
 OP = Op(
     name="cummax",
-    variants={
-        "torch.cummax": Variant(torch_cummax, paste="torch.cummax(x, dim)"),
-        "CPU round trip": Variant(cpu_round_trip, paste="[t.to(x.device) for t in torch.cummax(x.cpu(), dim)]"),
-        "mask as posted": Variant(mask_as_posted, memory=_squared(8)),
-        "mask corrected": pasted_whole(mask_corrected, memory=_squared(12)),
-        "log-step scan": pasted_whole(log_step_scan),
-        "opstudy": kernel(our_kernel, "cummax", "values, indices = cummax(x, dim)"),
-    },
+    variants=cummax_variants(),
     reference=reference,
     check="exact",
     setup=setup,

@@ -5,40 +5,11 @@ from math import inf, nan
 import torch
 from torch import Tensor, tensor
 
-import opstudy
 from opstudy.errors import require_choice
-from opstudy.ops._common import compiled, footprint, kernel, parse_shape
-from opstudy.spec import EdgeCase, Op, Variant, grid
-
-
-def decomposition(x: Tensor, dim: int) -> Tensor:
-    return torch._decomp.decompositions.safe_softmax(x, dim)
-
-
-def aten_safe_softmax(x: Tensor, dim: int) -> Tensor:
-    return torch.ops.aten._safe_softmax.default(x, dim)
-
-
-def plain_softmax(x: Tensor, dim: int) -> Tensor:
-    return torch.softmax(x, dim)
-
-
-def naive(x: Tensor, dim: int) -> Tensor:
-    exp = x.exp()
-    return exp / exp.sum(dim, keepdim=True)
-
-
-def max_subtracted(x: Tensor, dim: int) -> Tensor:
-    exp = (x - x.amax(dim, keepdim=True)).exp()
-    return exp / exp.sum(dim, keepdim=True)
-
-
-def nan_to_num(x: Tensor, dim: int) -> Tensor:
-    return torch.softmax(x, dim).nan_to_num()
-
-
-def our_kernel(x: Tensor, dim: int) -> Tensor:
-    return opstudy.kernels.safe_softmax(x, dim)
+from opstudy.ops._common import footprint, parse_shape
+from opstudy.ops._from_softmax import aten_safe_softmax, softmax_variants
+from opstudy.spec import EdgeCase, Op, grid
+from opstudy.system.compiling import compiled
 
 
 def reference(x: Tensor, dim: int) -> Tensor:
@@ -66,16 +37,8 @@ def setup(shape: str, dtype: str = "float32", dim: int = -1, mask: str = "no mas
 
 OP = Op(
     name="safe softmax",
-    variants={
-        "decomposition": Variant(decomposition, paste="torch._decomp.decompositions.safe_softmax(x, dim)"),
-        "aten._safe_softmax": Variant(aten_safe_softmax, paste="torch.ops.aten._safe_softmax(x, dim)"),
-        "torch.softmax": Variant(plain_softmax, paste="torch.softmax(x, dim)"),
-        "naive exp/sum": Variant(naive),
-        "max subtracted": Variant(max_subtracted),
-        "nan_to_num": Variant(nan_to_num),
-        "opstudy": kernel(our_kernel, "safe_softmax", "safe_softmax(x, dim)"),
-    },
-    compiled=compiled(aten_safe_softmax, "softmax = torch.compile(lambda x: torch.ops.aten._safe_softmax(x, dim))"),
+    variants=softmax_variants(),
+    compiled={"torch.compile": compiled(aten_safe_softmax)},
     reference=reference,
     check="relative",
     setup=setup,

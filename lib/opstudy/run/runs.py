@@ -20,7 +20,7 @@ import psutil
 
 from opstudy import reuse, store
 from opstudy.errors import UsageError, require_choice
-from opstudy.results import load_any
+from opstudy.results import Results, load_any
 from opstudy.run import forecast, notebooks, parameters, same_run
 from opstudy.run import plan as planning
 from opstudy.show import pages
@@ -78,14 +78,21 @@ def report(
             raise
         if failed and store.finished_experiments(folder):
             say("The experiments that finished are kept. Fix the fault, and repeat the command.")
-        return render(run), not failed
+        results = load_any(folder)
+        page = _write_pages(folder, results)
+        for headline in pages.headlines(list(results.studies.values())):
+            say(headline)
+        return page, not failed
 
 
 def render(run: str) -> Path:
     """Write a run's pages from what is stored, executing nothing. `run` is a name, or a folder."""
     folder = store.locate(run)
+    return _write_pages(folder, load_any(folder))
+
+
+def _write_pages(folder: Path, results: Results) -> Path:
     failures, folders = store.failures(folder), store.study_folders(folder)
-    results = load_any(folder)
     views = []
     for study in results.studies:
         path = (folder if folders == [folder] else folder / study) / store.NOTEBOOK

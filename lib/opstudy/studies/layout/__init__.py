@@ -1,1 +1,0 @@
-"""The layout study: what it times besides the gather in `ops`, and its findings."""
