@@ -8,7 +8,6 @@ import pytest
 
 from opstudy import store
 from opstudy.results import Results
-from opstudy.run import notebooks
 from opstudy.system import machine
 
 
@@ -66,6 +65,7 @@ def notebook(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def functions_of():
     """The functions that a built-in notebook defines, without running the rest of it."""
+    from opstudy.run import notebooks  # make test-device runs without Jupyter
 
     def define(study, **names):
         module = ModuleType(study)

@@ -8,7 +8,6 @@ from scipy import stats
 
 from opstudy.analysis.intervals import Estimate
 from opstudy.show import findings, wording
-from opstudy.studies.layout import findings as layout
 
 ONE = [1.0] * 5
 JITTER = np.array([0.99, 1.0, 1.01, 1.0, 1.0])
@@ -79,14 +78,21 @@ def test_a_label_keeps_the_number_that_tells_a_case_from_its_twin():
     assert list(wording.case_labels(map(json.dumps, cases)).values()) == ["2×3", "4×4, dim 1", "4×4, dim 0"]
 
 
-def test_converting_pays_when_the_savings_reach_its_cost(made_up):
+def test_converting_pays_when_the_savings_reach_its_cost(made_up, functions_of):
     results = made_up({1: {"take, Fortran": [3.0, 3.0], "take, C": [1.0, 1.0]}})
     results.tables["outcomes"]["prepare_seconds"] = [np.nan, np.nan, 20.0, 22.0]
     results = type(results)(results.tables)
     expected = np.exp(stats.ttest_1samp(np.log([10, 11]), 0).confidence_interval())
-    assert layout._batches_to_pay(results.experiments[0], '{"n": 1}', "take") == "10.5 ({:.2f}–{:.1f})".format(
-        *expected
-    )
+    (row,) = functions_of("layout").break_even(results).itertuples()
+    assert [row.batches, row.batches_low, row.batches_high] == pytest.approx([110**0.5, *expected])
+
+
+def test_converting_never_pays_where_c_order_is_no_faster(made_up, functions_of):
+    results = made_up({1: {"take, Fortran": [1.0, 1.0], "take, C": [0.99, 0.99]}})
+    results.tables["outcomes"]["prepare_seconds"] = [np.nan, np.nan, 20.0, 22.0]
+    row = functions_of("layout").break_even(type(results)(results.tables)).iloc[0]
+    assert row["C order is"] == "same"
+    assert np.isnan(row.batches)
 
 
 @pytest.mark.parametrize(

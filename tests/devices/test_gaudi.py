@@ -14,7 +14,6 @@ import conformance_support as conformance
 import opstudy
 from opstudy import cli, ops
 from opstudy.errors import UsageError
-from opstudy.ops._common import compiled
 from opstudy.run import runs
 from opstudy.system import devices
 from opstudy.system.processes import inherited_environment
@@ -121,7 +120,7 @@ def eager_run(gaudi):
         return torch.cummax(x.cpu(), dim)
 
     variants = {"slow": lambda x, dim: slow(x, dim)[0], "one transfer": never_sent_back}
-    variants |= compiled(ops.cummax.variants["log-step scan"].function, "")
+    variants["torch.compile"] = opstudy.compiled(ops.cummax.variants["log-step scan"].function)
     op = dataclasses.replace(ops.cummax.only("torch.cummax", "CPU round trip", "opstudy"), edge_cases={})
     cases = opstudy.grid(shape="16x64", dtype=["float32", "float64"])
     edge_cases = {"gaps": (torch.arange(12.0)[::2], -1), "64 bits": (torch.tensor([2**53, 2**53 + 1]), -1)}

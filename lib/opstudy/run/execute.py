@@ -24,7 +24,7 @@ from opstudy.run.sharing import KERNEL_ARGUMENT, make_shareable
 _INJECTED = "injected-parameters"
 
 
-class _ThisInterpreter(AsyncKernelManager):
+class ThisInterpreter(AsyncKernelManager):
     """With no folders to search, the only kernel is the running interpreter's, whatever the user has registered."""
 
     def __init__(self, **options: Any) -> None:
@@ -41,7 +41,7 @@ def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
             kernel_name="python3",
             language="python",
             progress_bar=False,
-            kernel_manager_class=_ThisInterpreter,
+            kernel_manager_class=ThisInterpreter,
             extra_arguments=[KERNEL_ARGUMENT],
         )
     except papermill.PapermillExecutionError as error:

@@ -1,6 +1,5 @@
 """A user's file as a DataFrame or as arrays for a study, and the real example data."""
 
-# ruff: noqa: F401
 from opstudy.tables._examples import oil, rand_health, sp500, standardised
 from opstudy.tables._features import features
 from opstudy.tables._options import Options
