@@ -45,16 +45,11 @@ def bundle(figure: "Figure", caption: str = "") -> Bundle:
     from opstudy.show import drawing
 
     about = {"alt": scrub(getattr(figure, "alt", "") or caption), "caption": scrub(caption)}
-    return output_data(drawing.svg(figure), about), {SVG: about | {"narrow": drawing.svg(figure, narrow=True)}}
-
-
-def output_data(svg: str, about: Mapping[str, str]) -> dict[str, str]:
-    """JupyterLab shows no metadata, so a caption needs HTML."""
-    data = {SVG: svg, "text/plain": about["alt"]}
-    if about.get("caption"):
+    data = {SVG: drawing.svg(figure), "text/plain": about["alt"]}
+    if caption:  # JupyterLab shows no metadata, so a caption needs HTML
         layout = Markup('<figure style="margin: 0; max-width: 720px">{}<figcaption>{}</figcaption></figure>')
-        data["text/html"] = str(layout.format(picture(data, {SVG: {"alt": about["alt"]}}), about["caption"]))
-    return data
+        data["text/html"] = str(layout.format(picture(data, {SVG: about}), about["caption"]))
+    return data, {SVG: about | {"narrow": drawing.svg(figure, narrow=True)}}
 
 
 def picture(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Markup:

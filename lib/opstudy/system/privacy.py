@@ -16,8 +16,10 @@ _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|PROXY", re.IGNORECA
 _SHORTEST_SECRET = 8
 
 # A password may hold a slash or an @, so this runs to the last @. Digits and a slash after the colon are a port.
-_URL_LOGIN = re.compile(r'://(?:[^\s/:"<>]*:(?!\d+/)[^\s"]*|[^\s/"<>]*)@')
-_URL_SECRET = re.compile(r"""([?&;][\w-]*(?:token|secret|passw|pwd|key|credential|sig)[\w-]*=)[^\s&'"<>)]+""", re.I)
+_URL_LOGIN = re.compile(r'://(?:[^\s/:"<>]*:(?!\d+/)[^\s"]{0,2000}|[^\s/"<>]*)@')
+_URL_SECRET = re.compile(
+    r"""([?&;][\w-]{0,40}(?:token|secret|passw|pwd|key|credential|sig)[\w-]*=)[^\s&'"<>)]+""", re.I
+)
 
 # A slash that follows a name or a bracket divides, and one that follows "<" closes a tag.
 _PATH_START = r"(?:(?<![\w.:/<~…)\]-])|(?<=file://)|(?<=:)(?!//)|(?<=\s-[A-Z]))"
