@@ -35,8 +35,7 @@ import opstudy, pathlib
 study = opstudy.Study("mine", run_dir, preset, threads=1)
 def counted(name):
     def setup():
-        with open("measured.log".replace("log", name), "a") as log:
-            log.write("x")
+        pathlib.Path("measured." + name).touch()
         return (3,)
     return setup
 def by_module(x):

@@ -24,6 +24,7 @@ from opstudy.system import modules, processes
 _CANNOT_CHANGE_A_MEASUREMENT = {"analysis", "notebooks", "run", "show"}
 _CLASS_ID = re.compile("[0-9a-f]{32}")
 _LONGEST_PATH = 1024
+_PLAIN_TYPES = (str, int, float, bool, type(None))
 _CODE_FIELDS = (
     *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags", "co_name"),
@@ -67,11 +68,15 @@ class _RepeatablePickler(Pickler):
     """It leaves out what differs between processes: addresses, the order of sets, and the places of lines."""
 
     def persistent_id(self, value: Any) -> int | None:
-        # Pickle writes equal texts differently if they are one object, which depends on the process's history.
-        if type(value) is str:
+        # Pickle writes equal values differently if they are one object, which depends on the process's history.
+        kind = type(value)
+        if kind is bytes:
+            return xxhash.xxh3_128_intdigest(value)
+        if kind is str:
             return _number((value, _stamp(value)))
-        if type(value) in (set, frozenset) and all(type(item) in (str, int, float, bytes) for item in value):
-            return _number((type(value).__name__, sorted(map(repr, value))))
+        if kind in (tuple, set, frozenset) and all(type(item) in _PLAIN_TYPES for item in value):
+            items = [ascii((item, type(item) is str and _stamp(item))) for item in value]
+            return _number((kind.__name__, items if kind is tuple else sorted(items)))
         if isinstance(value, Path):
             return _number(_path_state(value))
         return None

@@ -39,7 +39,7 @@ def sentence(studies: Mapping[str, Mapping[str, Any]], earlier_runs: Path) -> st
     known = " and ".join(dict.fromkeys(filter(None, sources.values())))
     parts = [f"This should take about {duration(seconds)}, going by {known}."] if known else []
     if new := [study for study, source in sources.items() if not source]:
-        parts.append(f"No time is known yet for {', '.join(new)}: each experiment shows its own as it starts.")
+        parts.append(f"No time is known yet for {', '.join(new)}.")
     return " ".join(parts)
 
 
