@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,9 @@ from numba.core.codegen import get_host_cpu_features
 
 import opstudy.kernels
 from opstudy.kernels import _threads, cummax, safe_softmax
+from opstudy.kernels._compile import compile_task
+
+pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has used OpenMP")
@@ -159,6 +163,20 @@ print(_cummax_loops.scan_task("float32", "int64", 1, False, False).compiled.cach
     blocker = package / "__pycache__"
     blocker.touch()
     assert cache_hits(HOME=str(blocker), XDG_CACHE_HOME=str(blocker)) == 0
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("share_left", [0, 0.5])
+def test_a_damaged_cache_file_is_compiled_again(suffix, share_left, tmp_path, monkeypatch):
+    def do_nothing(begin, end, arguments):
+        pass
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert compile_task(do_nothing).cache_hits == 0
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    os.truncate(file, int(file.stat().st_size * share_left))
+    assert compile_task(do_nothing).cache_hits == 0
+    assert compile_task(do_nothing).cache_hits == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)

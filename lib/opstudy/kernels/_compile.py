@@ -1,12 +1,14 @@
 """Compile kernels with Numba, and cache them on disk."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 
 from ._target import VECTOR_BITS
 
@@ -34,6 +36,15 @@ def compile_task(task: Callable[..., None], *variant: object) -> Any:
     # the helpers' files; the variant keeps two processes that compile different dtypes out of each other's files.
     task.__qualname__ = "_".join(map(str, (task.__name__, *variant, VECTOR_BITS, _SOURCE_DIGEST)))
     try:
-        return numba.cfunc(_TASK, cache=True, error_model="numpy")(task)
+        return _compile_with_cache(task)
     except (RuntimeError, OSError):  # no cache folder can be written
         return numba.cfunc(_TASK, error_model="numpy")(task)
+
+
+def _compile_with_cache(task: Callable[..., None]) -> Any:
+    compile_cached = numba.cfunc(_TASK, cache=True, error_model="numpy")
+    try:
+        return compile_cached(task)
+    except (EOFError, pickle.UnpicklingError):  # a crash or a full disk left a cache file empty or cut short
+        FunctionCache(task).flush()
+        return compile_cached(task)
