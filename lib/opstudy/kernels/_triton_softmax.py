@@ -1,0 +1,60 @@
+"""Launch safe softmax's Triton kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._routing import dense
+from ._triton_mask import with_layout
+from ._triton_softmax_backward import backward_looped, backward_whole, summarize_gradient
+from ._triton_softmax_forward import softmax_looped, softmax_whole, summarize_logits
+from ._triton_tiles import HUGE, Tile, Tiling, Tuning, launch, plan, power_of_two
+
+ROWS = Tuning(16384, Tile(2048, 16), Tile(4096, 16), enough_programs=512, programs_when_cut=1024)
+COLUMNS = Tuning(512, Tile(2048, 16, 32), Tile(4096, 16, 32), enough_programs=512, programs_when_cut=1024)
+
+
+def forward(x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Tensor:
+    x = dense(x)
+    tiling, mask_and_scale = _prepare(x, dim, mask, scale, ROWS, COLUMNS)
+    out = torch.empty_like(x)
+    if tiling.is_whole:
+        launch(softmax_whole, tiling, 1, x, *mask_and_scale, out)
+        return out
+    summaries = None
+    if tiling.parts > 1:
+        summaries = x.new_empty((2, tiling.parts, tiling.lines), dtype=torch.float64)
+        arguments = x, *mask_and_scale, summaries, tiling.blocks
+        launch(summarize_logits, tiling, tiling.parts, *arguments)
+    arguments = x, *mask_and_scale, summaries, out, tiling.blocks, power_of_two(tiling.parts)
+    launch(softmax_looped, tiling, tiling.parts, *arguments)
+    return out
+
+
+def backward(output: Tensor, grad: Tensor, dim: int, keep: Tensor | None, scale: float | None) -> Tensor:
+    """The gradient of `x`. Of the two kinds of mask, only a boolean one changes it."""
+    output, grad = dense(output), dense(grad)
+    tiling, mask_and_scale = _prepare(output, dim, keep, scale, ROWS, COLUMNS)
+    out = torch.empty_like(output)
+    if tiling.is_whole:
+        launch(backward_whole, tiling, 1, output, grad, *mask_and_scale, out)
+        return out
+    summaries = None
+    if tiling.parts > 1:
+        summaries = output.new_empty((tiling.parts, tiling.lines), dtype=torch.float64)
+        launch(summarize_gradient, tiling, tiling.parts, output, grad, summaries, tiling.blocks)
+    arguments = output, grad, *mask_and_scale, summaries, out, tiling.blocks, power_of_two(tiling.parts)
+    launch(backward_looped, tiling, tiling.parts, *arguments)
+    return out
+
+
+def _prepare(
+    x: Tensor, dim: int, mask: Tensor | None, scale: float | None, for_rows: Tuning, for_columns: Tuning
+) -> tuple[Tiling, tuple[Any, ...]]:
+    """The tiling, and the kernels' arguments `mask`, `layout` and `scale`."""
+    is_huge, layout = x.numel() >= HUGE, None
+    if mask is not None:
+        mask, layout = with_layout(mask, x.shape, dim)
+        is_huge |= mask.untyped_storage().nbytes() >= HUGE  # a small view can reach far into its storage
+    return plan(x.shape, dim, for_rows, for_columns, is_huge), (mask, layout, 1.0 if scale is None else float(scale))
