@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from opstudy.kernels import _cummax, _stock, cummax, cummax_values
+from opstudy.kernels import _cummax, _numba_cummax, _stock, cummax, cummax_values
+
+pytestmark = pytest.mark.slow
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -16,7 +18,8 @@ OPTIONS = [(False, False), (True, False), (False, True), (True, True)]
 @pytest.fixture(autouse=True)
 def small_inputs_reach_the_kernels(monkeypatch):
     monkeypatch.setattr(_cummax, "_SMALL", 0)
-    monkeypatch.setattr(_cummax, "_SMALLEST_PART", 16)
+    monkeypatch.setattr(_cummax, "_SMALL_FOR_AUTOGRAD", 0)
+    monkeypatch.setattr(_numba_cummax, "_SMALLEST_PART", 16)
 
 
 def series(shape, dim, dtype, seed):
@@ -85,6 +88,38 @@ def test_values_alone(reverse, skip_nan, set_threads):
         x = series(shape, 1, torch.float32, seed)
         expected = _stock.cummax(x, 1, reverse, skip_nan).values
         assert_same(cummax_values(x, 1, reverse=reverse, skip_nan=skip_nan), expected)
+
+
+def assert_is_gradient(x, dim, **options):
+    """Sums of small integers are exact in any order, and are rounded once."""
+    upstream = torch.randint(-9, 10, x.shape).to(x.dtype)
+    upstream[torch.rand(x.shape) < 0.002] = inf
+    values, indices = cummax(x.requires_grad_(), dim, **options)
+    expected = torch.zeros(x.shape, dtype=torch.float64).scatter_add(dim, indices, upstream.double())
+    assert_close(torch.autograd.grad(values, x, upstream)[0], expected.to(x.dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_gradient_in_every_dtype_and_tail(dtype):
+    for size in [*range(1, 42), 257]:
+        assert_is_gradient(series((30, size), 1, dtype, size), 1)
+        assert_is_gradient(series((3, 19, size + 7), 1, dtype, size), 1)
+
+
+@pytest.mark.parametrize(("reverse", "skip_nan"), OPTIONS)
+def test_the_gradient_with_options_and_threads(reverse, skip_nan, set_threads):
+    for threads in (1, 3):
+        set_threads(threads)
+        for seed, shape in enumerate([(9, 3001, 1), (2, 45, 3), (1, 301, 200), (2, 5, 5003)] * 3):
+            assert_is_gradient(series(shape, 1, torch.float32, seed), 1, reverse=reverse, skip_nan=skip_nan)
+
+
+def test_a_float16_gradient_rounds_as_pytorch_does():
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    upstream = torch.stack([halves, halves * 0.3])  # their sums are of either sign, subnormal, too large and NaN
+    x = torch.tensor([[1], [0]], dtype=torch.float16).repeat(1, len(halves)).requires_grad_()
+    cummax_values(x, 0).backward(upstream)
+    assert_close(x.grad[0], upstream.float().sum(0).half(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_skip_nan_is_numpys_fmax():

@@ -33,7 +33,7 @@ TARGETS = {
     "SSE2 only, which converts float16 without F16C": (
         "+sse2",
         {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
-        "(row_length or dtype_and_tail) and torch.float16",
+        "((row_length or test_every_dtype) and torch.float16) or a_float16_gradient",
     ),
     "512-bit vectors": (None, {"OPSTUDY_VECTOR_BITS": "512"}, "test_softmax and test_every and float32"),
 }
@@ -177,6 +177,22 @@ def test_a_damaged_cache_file_is_compiled_again(suffix, share_left, tmp_path, mo
     os.truncate(file, int(file.stat().st_size * share_left))
     assert compile_task(do_nothing).cache_hits == 0
     assert compile_task(do_nothing).cache_hits == 1
+
+
+def test_stock_ops_stand_in_when_numba_is_disabled():
+    script = """
+import numpy as np, torch
+from opstudy.kernels import cummax, cummax_values, safe_softmax, take_rows
+x = torch.randn(300, 300)
+rows = np.arange(299, -1, -1)
+print(
+    torch.equal(safe_softmax(x, 1), x.softmax(1)),
+    torch.equal(cummax(x, 1).indices, x.cummax(1).indices),
+    torch.equal(cummax_values(x, 0), x.cummax(0).values),
+    all(np.array_equal(take_rows(table, rows), table[::-1]) for table in (x.numpy(), x.numpy().T)),
+)
+"""
+    assert run_python("-c", script, NUMBA_DISABLE_JIT="1") == "True True True True"
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 from opstudy.kernels import _cummax, _softmax, _stock, cummax, cummax_values, safe_softmax
 
+pytestmark = pytest.mark.slow
+
 stock_softmax = torch.ops.aten._safe_softmax
 
 
@@ -15,6 +17,7 @@ stock_softmax = torch.ops.aten._safe_softmax
 def small_inputs_reach_the_kernels(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_cummax, "_SMALL", 0)
+    monkeypatch.setattr(_cummax, "_SMALL_FOR_AUTOGRAD", 0)
     monkeypatch.setattr(_softmax, "_SMALL_FOR_AUTOGRAD", 0)
 
 
@@ -56,7 +59,7 @@ def test_gradcheck(dim):
         (lambda bias: safe_softmax(x.detach(), dim, mask=bias, scale=0.3), (bias,)),
         (lambda x: cummax(x, dim, reverse=True, skip_nan=True).values, (x,)),
     ]:
-        assert gradcheck(function, inputs)
+        assert gradcheck(function, inputs, check_batched_grad=True)
         assert gradgradcheck(function, inputs, fast_mode=True)
 
 
@@ -126,6 +129,21 @@ def test_tracers_record_the_work():
         assert_close(traced(x, keep), stock_model(x, keep))
     if hasattr(torch.compiler, "is_exporting"):
         assert "opstudy" not in exported.code
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_takes_the_custom_ops_and_refuses_the_functions():
+    def with_ops(x):
+        weights = torch.ops.opstudy.safe_softmax(x, -1, None, 0.5)
+        return torch.ops.opstudy.cummax(weights, -1, False, False)[0]
+
+    def with_function(x):
+        return safe_softmax(x, -1)
+
+    x = torch.randn(5, 12)
+    assert_close(torch.jit.script(with_ops)(x), stock_softmax(x * 0.5, -1).cummax(-1).values)
+    with pytest.raises(torch.jit.frontend.NotSupportedError, match="keyword-only"):
+        torch.jit.script(with_function)
 
 
 def test_other_devices_and_subclasses_use_stock_ops():

@@ -6,13 +6,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from opstudy.kernels import safe_softmax
+from opstudy.kernels import _softmax, safe_softmax
+
+pytestmark = pytest.mark.slow
 
 stock = torch.ops.aten._safe_softmax
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 # Every tail of a vector and of a block, on both sides of the switch from short rows to long ones.
 LENGTHS = [*range(1, 70), 127, 128, 129, *range(1020, 1092), 2048, 5001]
 MOST_ULPS = {torch.float32: 8, torch.float64: 24, torch.bfloat16: 0.51, torch.float16: 0.51}
+
+
+@pytest.fixture(autouse=True)
+def small_gradients_reach_the_kernels(monkeypatch):
+    monkeypatch.setattr(_softmax, "_SMALL_FOR_AUTOGRAD", 0)
 
 
 def logits(shape, dim, dtype, seed):
@@ -50,6 +57,23 @@ def assert_is_softmax(actual, x, dim):
     assert ulps(actual, exact) <= MOST_ULPS[actual.dtype]
 
 
+def checked_gradient(x, dim, mask=None, scale=None, upstream=None):
+    """Each element may be off by a few roundings of the terms that it is the difference of."""
+    x = x.detach().requires_grad_()
+    upstream = torch.randn_like(x) if upstream is None else upstream
+    output = safe_softmax(x, dim, mask=mask, scale=scale)
+    (actual,) = torch.autograd.grad(output, x, upstream)
+    weights, upstream, scale = output.detach().double(), upstream.double(), scale or 1
+    exact = weights * (upstream - (weights * upstream).sum(dim, keepdim=True)) * scale
+    exact = exact if mask is None else exact.where(mask, 0)
+    terms = weights * (upstream.abs() + (weights * upstream.abs()).sum(dim, keepdim=True)) * abs(scale)
+    info = torch.finfo(x.dtype)
+    allowed = MOST_ULPS[x.dtype] * info.eps * (terms.nan_to_num(0) + info.tiny)
+    assert torch.equal(actual.isnan(), exact.isnan())
+    assert ((actual - exact).abs().nan_to_num(0) <= allowed).all()
+    return actual
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_row_length(dtype):
     for length in LENGTHS:
@@ -58,6 +82,7 @@ def test_every_row_length(dtype):
             out = safe_softmax(x, -1)
             assert out.dtype == dtype
             assert_is_softmax(out, x, -1)
+        checked_gradient(x, -1)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -66,6 +91,7 @@ def test_every_column_count(dtype):
         for outer, length in [(1, 1), (3, 5), (2, 17), (1, 64), (2, 77)]:
             x = logits((outer, length, inner), 1, dtype, seed=inner * length)
             assert_is_softmax(safe_softmax(x, 1), x, 1)
+            checked_gradient(x, 1)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +102,12 @@ def test_the_thread_count_changes_no_bit(shape, dim, set_threads):
     set_threads(1)
     serial = safe_softmax(x, dim)
     assert_is_softmax(serial, x, dim)
+    upstream = torch.randn(shape)
+    serial_gradient = checked_gradient(x, dim, upstream=upstream)
     for threads in (2, 3, 5):
         set_threads(threads)
         assert_close(safe_softmax(x, dim), serial, rtol=0, atol=0, equal_nan=True)
+        assert_close(checked_gradient(x, dim, upstream=upstream), serial_gradient, rtol=0, atol=0, equal_nan=True)
 
 
 def test_any_rank_dim_and_strides():
@@ -104,6 +133,7 @@ def test_a_long_sum_does_not_drift(shape):
     x = torch.full(shape, -0.40625)
     x[0] = 0
     assert ulps(safe_softmax(x, 0), stock(x.double(), 0)) <= 12
+    checked_gradient(x, 0, upstream=torch.tensor(0.7).expand(shape))
 
 
 @pytest.mark.parametrize(
@@ -199,6 +229,21 @@ def test_mask_and_scale(dtype, mask_dtype, scale, lengths):
                     out = safe_softmax(x, dim, mask=view, scale=scale)
                     assert out.dtype == dtype
                     assert_is_softmax(out, expected, dim)
+
+
+@pytest.mark.parametrize("dim", [-1, 2])
+def test_the_gradient_with_mask_and_scale(dim):
+    for n in (1, 5, 37, 1100):
+        x = logits((3, 2, 7, n), dim, torch.float32, seed=n)
+        for shape in [x.shape, (3, 1, 1, n), (7, n), (3, 1, 7, 1), ()]:
+            checked_gradient(x, dim, torch.rand(shape) < 0.7, -0.25)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_infinite_gradient_spreads_as_in_pytorch(dim):
+    upstream = torch.ones(70, 70)
+    upstream[3, 5] = inf
+    assert checked_gradient(torch.zeros(70, 70), dim, upstream=upstream).isinf().sum() == 69
 
 
 def test_it_matches_scaled_dot_product_attention():

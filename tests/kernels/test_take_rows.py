@@ -5,6 +5,8 @@ import pytest
 
 from opstudy.kernels import take_rows
 
+pytestmark = pytest.mark.slow
+
 
 def layouts(table):
     read_only = np.asfortranarray(table).view()

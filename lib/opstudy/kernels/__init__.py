@@ -1,4 +1,4 @@
-"""Fast CPU replacements for PyTorch's safe softmax and cummax, and for NumPy's row gather."""
+"""Fast replacements for PyTorch's safe softmax and cummax, and for NumPy's row gather."""
 
 from ._cummax import cummax, cummax_values
 from ._softmax import safe_softmax

@@ -10,6 +10,10 @@ from ._vector import F32, I16, I32, Vector, constant, primitive, retyped
 HALVES = ("bfloat16", "float16")
 
 
+def working_dtype(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
 def _widen_bfloat16(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
     words = retyped(half, I32)
     return builder.bitcast(builder.shl(builder.zext(half, words), constant(words, 16)), retyped(half, F32))
@@ -46,10 +50,14 @@ def _narrow_float16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     words, floats, halves = retyped(value, I32), value.type, retyped(value, I16)
     if CONVERTS_FLOAT16:
         return builder.bitcast(builder.fptrunc(value, retyped(value, ir.HalfType())), halves)
-    normal = _drop_bits(builder, builder.sub(builder.bitcast(value, words), constant(words, 112 << 23)), 13)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, words), constant(words, 16)), constant(words, 0x8000))
+    magnitude = builder.bitcast(builder.and_(builder.bitcast(value, words), constant(words, 0x7FFFFFFF)), floats)
+    normal = _drop_bits(builder, builder.sub(builder.bitcast(magnitude, words), constant(words, 112 << 23)), 13)
     # Floats just above 0.5 are spaced as float16's subnormals are, so this sum rounds to one of them.
-    subnormal = builder.bitcast(builder.fadd(value, constant(floats, 0.5)), words)
-    bits = builder.select(builder.fcmp_ordered("<", value, constant(floats, 2.0**-14)), subnormal, normal)
+    subnormal = builder.bitcast(builder.fadd(magnitude, constant(floats, 0.5)), words)
+    bits = builder.select(builder.fcmp_ordered("<", magnitude, constant(floats, 2.0**-14)), subnormal, normal)
+    overflows = builder.fcmp_ordered(">=", magnitude, constant(floats, 2.0**16))
+    bits = builder.or_(builder.select(overflows, constant(words, 0x7C00), bits), sign)
     is_nan = builder.fcmp_unordered("uno", value, value)
     return builder.trunc(builder.select(is_nan, constant(words, 0x7E00), bits), halves)
 
@@ -64,7 +72,7 @@ def widen(vector: Vector) -> Any:
 
 @primitive
 def round_for(pointer: Any, vector: Vector) -> Any:
-    """Probabilities (0 to 1, or NaN) rounded to the element that `pointer` holds."""
+    """A vector rounded to the element that `pointer` holds."""
     if pointer.element not in HALVES:
         return vector, lambda _builder, _pointer, value: value
     narrow = _narrow_bfloat16 if pointer.element == "bfloat16" else _narrow_float16

@@ -20,7 +20,7 @@ if _ASK_FOR_HUGE_PAGES:
 def new_output(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor shaped as the contiguous `like`. A large one asks for huge pages, as NumPy's do."""
     out = torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
-    if out.nbytes >= _FRESH_BYTES and _ASK_FOR_HUGE_PAGES:
+    if out.nbytes >= _FRESH_BYTES and _ASK_FOR_HUGE_PAGES and out.is_cpu:
         skipped = -out.data_ptr() % mmap.PAGESIZE
         _madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)  # a refusal is harmless
     return out

@@ -13,7 +13,7 @@ from typing import Any
 
 from ._compile import compile_task, inlined
 from ._exp import scaled_exp
-from ._halves import round_for, widen
+from ._halves import round_for, widen, working_dtype
 from ._pointer import advance, filled, is_half, pad, pointer_to, prefetch, span, span_until, stack_array
 from ._target import VECTOR_BITS
 from ._threads import Task
@@ -36,10 +36,10 @@ LANES = VECTOR_BITS // 32
 SHORT_ROW = 1024  # the terms of four such rows fit in the first-level cache
 MAX_TILE = 1024
 
-_BLOCK = 4 * LANES  # four independent vectors hide the latency of the polynomial
+BLOCK = 4 * LANES  # four independent vectors hide the latency of the polynomial
 _SCRATCH = 4 * SHORT_ROW
-_SUM_RUN = 32 * _BLOCK  # rounding errors grow over this many terms only; the runs are added in float64
-_PREFETCHED = _BLOCK * 3 // 2  # more than a block, to keep up when the masked end of a row is skipped
+SUM_RUN = 32 * BLOCK  # rounding errors grow over this many terms only; the runs are added in float64
+_PREFETCHED = BLOCK * 3 // 2  # more than a block, to keep up when the masked end of a row is skipped
 
 
 @inlined
@@ -66,7 +66,7 @@ def _factors(totals: Any) -> Any:
 
 
 @inlined
-def _row(first: Any, number: int, length: int, mask_axes: int, mask_layout: Any) -> Any:
+def nth_row(first: Any, number: int, length: int, mask_axes: int, mask_layout: Any) -> Any:
     x, scale, keep, bias = first
     offset, rest = 0, number
     if mask_layout is not None:
@@ -78,7 +78,7 @@ def _row(first: Any, number: int, length: int, mask_axes: int, mask_layout: Any)
 
 @inlined
 def _prefetch_block(x: Any, out: Any, start: int) -> None:
-    for line in range(0, _BLOCK, 16):
+    for line in range(0, BLOCK, 16):
         prefetch(x, start + line)
         prefetch(out, start + line)
 
@@ -107,14 +107,14 @@ def _four_short_rows(rows: Any, outs: Any, length: int, terms: Any) -> None:
     if ends_masked:  # as padding and causal masks do; that end needs no arithmetic
         while live > 0 and not any_lane(_four_logits(rows, span(live - LANES, LANES)) != -inf):
             live -= LANES
-    peaks = maximum(ending, filled(terms, _BLOCK, -inf))
+    peaks = maximum(ending, filled(terms, BLOCK, -inf))
     for i in range(0, live, LANES):
         logits = _four_logits(rows, span(i, LANES))
-        terms[span(4 * i, _BLOCK)] = logits
+        terms[span(4 * i, BLOCK)] = logits
         peaks = maximum(logits, peaks)
     shifts = stretch(_shifts(quarter_maxima(peaks)), LANES)
 
-    sums = filled(terms, _BLOCK, 0.0)
+    sums = filled(terms, BLOCK, 0.0)
     if ends_masked:
         ending = sums
     else:
@@ -123,13 +123,13 @@ def _four_short_rows(rows: Any, outs: Any, length: int, terms: Any) -> None:
         sums = where(join(columns, columns, columns, columns) >= ragged, ending, 0.0)
     for i in range(0, live, LANES):
         _prefetch_block(rows[0][0], outs[0], 4 * (length + i))
-        block = scaled_exp(terms[span(4 * i, _BLOCK)] - shifts)
-        terms[span(4 * i, _BLOCK)] = block
+        block = scaled_exp(terms[span(4 * i, BLOCK)] - shifts)
+        terms[span(4 * i, BLOCK)] = block
         sums = sums + block
     factors = stretch(_factors(quarter_sums(sums)), LANES)
 
     for i in range(0, live, LANES):
-        _store_four(outs, span(i, LANES), terms[span(4 * i, _BLOCK)] * factors)
+        _store_four(outs, span(i, LANES), terms[span(4 * i, BLOCK)] * factors)
     ending = ending * factors  # when masked, zeros; but NaN in a row of NaN
     for i in range(live, last_start, LANES):
         _prefetch_block(rows[0][0], outs[0], 4 * (length + i))
@@ -154,46 +154,42 @@ def _normalise(row: Any, out: Any, at: Any, shift: Any, factor: Any) -> None:
 
 @inlined
 def _long_row(row: Any, out: Any, length: int) -> None:
-    live = ragged = (length - 1) & -_BLOCK
-    last_start = length - _BLOCK
-    ending = span(last_start, _BLOCK)  # it overlaps the block before it
+    live = ragged = (length - 1) & -BLOCK
+    last_start = length - BLOCK
+    ending = span(last_start, BLOCK)  # it overlaps the block before it
     peaks = _logits(*row, ending)
     if not any_lane(peaks != -inf):  # a masked end needs no arithmetic
-        while live > 0 and not any_lane(_logits(*row, span(live - _BLOCK, _BLOCK)) != -inf):
-            live -= _BLOCK
+        while live > 0 and not any_lane(_logits(*row, span(live - BLOCK, BLOCK)) != -inf):
+            live -= BLOCK
     peaks = maximum(peaks, full_like(peaks, -inf))
-    for i in range(0, live, _BLOCK):
-        peaks = maximum(_logits(*row, span(i, _BLOCK)), peaks)
+    for i in range(0, live, BLOCK):
+        peaks = maximum(_logits(*row, span(i, BLOCK)), peaks)
     peak = lane_max(peaks)
     shift = full_like(peaks, 0.0 if peak == -inf else peak)
 
     last_terms = scaled_exp(_logits(*row, ending) - shift)
     total = 0.0 + lane_sum(where(lane_numbers(last_terms) >= ragged - last_start, last_terms, 0.0))
-    ahead, pace = 0, min(_PREFETCHED, _BLOCK * length // max(live, 1))
-    for start in range(0, live, _SUM_RUN):
+    ahead, pace = 0, min(_PREFETCHED, BLOCK * length // max(live, 1))
+    for start in range(0, live, SUM_RUN):
         sums = full_like(peaks, 0.0)
-        for i in range(start, min(start + _SUM_RUN, live), _BLOCK):
+        for i in range(start, min(start + SUM_RUN, live), BLOCK):
             for line in range(0, _PREFETCHED, 16):
                 prefetch(row[0], length + ahead + line)
-                prefetch(out, _SUM_RUN + ahead + line)
+                prefetch(out, SUM_RUN + ahead + line)
             ahead += pace
-            sums = sums + _exponentiate(row, out, span(i, _BLOCK), shift)
+            sums = sums + _exponentiate(row, out, span(i, BLOCK), shift)
         total += lane_sum(sums)
     factor = 0.0 if total == 0 else 1 / total
 
-    for i in range(0, live, _BLOCK):
-        _normalise(row, out, span(i, _BLOCK), shift, factor)
+    for i in range(0, live, BLOCK):
+        _normalise(row, out, span(i, BLOCK), shift, factor)
     masked = round_for(out, full_like(peaks, 0.0) * factor)  # zeros; but NaN in a row of NaN
-    for i in range(live, last_start, _BLOCK):
-        out[span(i, _BLOCK)] = masked
+    for i in range(live, last_start, BLOCK):
+        out[span(i, BLOCK)] = masked
     out[ending] = round_for(out, last_terms * factor)
 
 
-def _working_dtype(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
-
-
-def _option_dtypes(scaled: bool, mask_dtype: str | None) -> tuple[str | None, ...]:
+def option_dtypes(scaled: bool, mask_dtype: str | None) -> tuple[str | None, ...]:
     """The elements of scale, keep, bias and the mask's layout; None for each that is not used."""
     keep, bias = (mask_dtype, None) if mask_dtype == "bool" else (None, mask_dtype)
     return "float64" if scaled else None, keep, bias, "int64" if mask_dtype else None
@@ -202,8 +198,8 @@ def _option_dtypes(scaled: bool, mask_dtype: str | None) -> tuple[str | None, ..
 @functools.cache
 def short_rows_task(dtype: str, scaled: bool, mask_dtype: str | None) -> Task:
     """Softmax along a last axis of at most SHORT_ROW. An item is a row."""
-    working = _working_dtype(dtype)
-    scale, keep, bias, layout = _option_dtypes(scaled, mask_dtype)
+    working = working_dtype(dtype)
+    scale, keep, bias, layout = option_dtypes(scaled, mask_dtype)
 
     def softmax_short_rows(begin: int, end: int, arguments: Any) -> None:
         x, out, length = pointer_to(dtype, arguments[0]), pointer_to(dtype, arguments[1]), arguments[2]
@@ -212,7 +208,12 @@ def short_rows_task(dtype: str, scaled: bool, mask_dtype: str | None) -> Task:
         terms = stack_array(working, _SCRATCH)
         for a in range(begin, end, 4):
             b, c, d = min(a + 1, end - 1), min(a + 2, end - 1), min(a + 3, end - 1)  # the last row may repeat
-            rows = _row(first, a, *shape), _row(first, b, *shape), _row(first, c, *shape), _row(first, d, *shape)
+            rows = (
+                nth_row(first, a, *shape),
+                nth_row(first, b, *shape),
+                nth_row(first, c, *shape),
+                nth_row(first, d, *shape),
+            )
             outs = (
                 advance(out, a * length),
                 advance(out, b * length),
@@ -227,14 +228,14 @@ def short_rows_task(dtype: str, scaled: bool, mask_dtype: str | None) -> Task:
 @functools.cache
 def long_rows_task(dtype: str, scaled: bool, mask_dtype: str | None) -> Task:
     """Softmax along a last axis. An item is a row."""
-    scale, keep, bias, layout = _option_dtypes(scaled, mask_dtype)
+    scale, keep, bias, layout = option_dtypes(scaled, mask_dtype)
 
     def softmax_long_rows(begin: int, end: int, arguments: Any) -> None:
         x, out, length = pointer_to(dtype, arguments[0]), pointer_to(dtype, arguments[1]), arguments[2]
         first = x, pointer_to(scale, arguments[3]), pointer_to(keep, arguments[4]), pointer_to(bias, arguments[4])
         shape = length, arguments[5], pointer_to(layout, arguments[6])
         for number in range(begin, end):
-            _long_row(_row(first, number, *shape), advance(out, number * length), length)
+            _long_row(nth_row(first, number, *shape), advance(out, number * length), length)
 
     return Task(compile_task(softmax_long_rows, dtype, scaled, mask_dtype))
 
@@ -273,7 +274,7 @@ def _normalise_columns(x: Any, out: Any, size: int, stride: int, width: int, shi
 
 
 @inlined
-def _merge_stacked(results: Any, width: int, columns: int, add: bool) -> None:
+def merge_stacked(results: Any, width: int, columns: int, add: bool) -> None:
     """Give each repeat of a column the sum, or the maximum, of them all."""
     for column in range(columns):
         merged = results[column]
@@ -290,7 +291,7 @@ def columns_task(dtype: str) -> Task:
     Arguments: x, out, length, inner, the columns in a tile, and how many rows to stack side by side.
     Stacking fills the vectors when there are few columns; the tile must then hold all of them.
     """
-    working = _working_dtype(dtype)
+    working = working_dtype(dtype)
 
     def softmax_columns(begin: int, end: int, arguments: Any) -> None:
         length, inner, tile, stacked = arguments[2], arguments[3], arguments[4], arguments[5]
@@ -306,13 +307,13 @@ def columns_task(dtype: str) -> Task:
                 peaks[span(j, LANES)], totals[span(j, LANES)], errors[span(j, LANES)] = -inf, 0.0, 0.0
             _column_peaks(x, size, stride, width, peaks)
             if stacked > 1:
-                _merge_stacked(peaks, width, inner, False)
+                merge_stacked(peaks, width, inner, False)
             shifts, factors = peaks, totals
             for j in range(0, width, LANES):
                 shifts[span(j, LANES)] = _shifts(peaks[span(j, LANES)])
             _column_totals(x, out, size, stride, width, shifts, totals, errors)
             if stacked > 1:
-                _merge_stacked(totals, width, inner, True)
+                merge_stacked(totals, width, inner, True)
             for j in range(0, width, LANES):
                 factors[span(j, LANES)] = _factors(totals[span(j, LANES)])
             _normalise_columns(x, out, size, stride, width, shifts, factors)

@@ -20,6 +20,13 @@ def safe_softmax(x: Tensor, dim: int, mask: Tensor | None = None, scale: float |
     return torch.ops.aten._safe_softmax.default(logits(x, mask, scale), dim).to(x.dtype)
 
 
+def softmax_backward(output: Tensor, grad: Tensor, dim: int, keep: Tensor | None, scale: float | None) -> Tensor:
+    logits_grad = torch.ops.aten._softmax_backward_data(grad, output, dim, output.dtype)
+    if keep is not None:
+        logits_grad = torch.where(keep, logits_grad, 0)
+    return logits_grad if scale is None else logits_grad * scale
+
+
 def cummax(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> torch.return_types.cummax:
     if x.ndim == 0 or x.numel() == 0:
         return torch.cummax(x, dim)
@@ -36,3 +43,7 @@ def cummax(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> torch.return_t
     if reverse:
         values, indices = values.flip(dim), x.shape[dim] - 1 - indices.flip(dim)
     return torch.return_types.cummax((values, indices))
+
+
+def cummax_backward(indices: Tensor, grad: Tensor, dim: int) -> Tensor:
+    return grad.new_zeros(grad.shape).scatter_add_(dim, indices, grad)

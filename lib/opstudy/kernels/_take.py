@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ._compile import compile_task, inlined
 from ._pointer import advance, pointer_to, prefetch, span, stack_array
+from ._target import CAN_COMPILE
 from ._threads import Task
 
 _WORDS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
@@ -30,6 +31,11 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
     """A new array of the rows `table[indices]`. Unlike `table.take`, it never copies a table that is not in C order.
 
     Negative indices count from the end; one out of range raises IndexError.
+
+    >>> table = np.asfortranarray([[0, 1], [10, 11], [20, 21]])
+    >>> take_rows(table, [-1, 0])
+    array([[20, 21],
+           [ 0,  1]])
     """
     rows = np.asarray(indices)
     if rows.size == 0 and not isinstance(indices, np.ndarray):
@@ -37,13 +43,13 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
     if type(table) not in (np.ndarray, np.memmap) or table.ndim == 0 or rows.dtype.kind not in "iu":
         return table[rows]
     flags, row_bytes = table.flags, table.nbytes // (len(table) or 1)
-    is_plain_data = table.dtype.kind in "biufcmM"
+    suits_numba = CAN_COMPILE and table.dtype.kind in "biufcmM"
     if flags.c_contiguous:
-        if is_plain_data and row_bytes >= _RUN and rows.size * row_bytes >= _TINY_BYTES:
+        if suits_numba and row_bytes >= _RUN and rows.size * row_bytes >= _TINY_BYTES:
             return _gather(_runs_task(), table, rows, (row_bytes, row_bytes, 1), rows.size * row_bytes // 8)
         if flags.aligned and rows.dtype == np.intp:  # `take` is quicker, and has nothing to copy or convert
             return table.take(rows, 0)
-    elif is_plain_data and table.ndim == 2 and table.itemsize in _WORDS:
+    elif suits_numba and table.ndim == 2 and table.itemsize in _WORDS:
         elements = rows.size * table.shape[1]
         if elements >= _TINY_ELEMENTS and len(table):
             layout = table.strides[0], table.shape[1], table.strides[1]

@@ -1,4 +1,4 @@
-"""What the processor that Numba compiles for can do."""
+"""Whether Numba compiles, and what the processor that it compiles for can do."""
 
 import os
 import platform
@@ -8,6 +8,9 @@ from numba.core.codegen import get_host_cpu_features
 
 _chosen_features = vars(config)["CPU_FEATURES"]
 _FEATURES = (get_host_cpu_features() if _chosen_features is None else _chosen_features).split(",")
+
+# The loops are made of LLVM intrinsics, so under NUMBA_DISABLE_JIT they cannot run as Python either.
+CAN_COMPILE = not vars(config)["DISABLE_JIT"]
 
 # Elsewhere LLVM converts float16 by calling a runtime library that Numba does not link.
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
