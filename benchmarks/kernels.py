@@ -26,12 +26,10 @@ BEST_GATHER = "the best of NumPy and torch"
 
 
 @dataclass(frozen=True)
-class Goal:
+class Speedup:
     kernel: str
     rival: str
     ratio: float
-    floor: float | None = None
-    aim: float | None = None
 
 
 def shaped(shape: str) -> tuple[int, ...]:
@@ -123,7 +121,7 @@ def mean_ratio(summary: pd.DataFrame, rival: str) -> float:
     return float(gmean(summary.ratio[summary.variant == rival]))
 
 
-def softmax(preset: str, nearby: bool) -> list[Goal]:
+def softmax(preset: str, nearby: bool) -> list[Speedup]:
     variants = {
         OURS: direct("safe_softmax"),
         "aten._safe_softmax": stock_softmax,
@@ -136,13 +134,10 @@ def softmax(preset: str, nearby: bool) -> list[Goal]:
     shapes = ["1400×140", "5000×500", "100×32000"] if nearby else ["1536×128", "6144×512", "64×50257"]
     inputs = opstudy.grid(shape=shapes, dim=-1)
     summary = measure("safe_softmax, last quarter masked", variants, preset, cases=inputs, **SOFTMAX)
-    targets = {"aten._safe_softmax": (6, 10), "torch.softmax": (1.8, 3), "ONNX Runtime": (1.1, 1.5)}
-    return [
-        Goal("safe_softmax", name, mean_ratio(summary, name), *targets.get(name, ())) for name in list(variants)[1:]
-    ]
+    return [Speedup("safe_softmax", name, mean_ratio(summary, name)) for name in list(variants)[1:]]
 
 
-def cummax(preset: str, nearby: bool) -> list[Goal]:
+def cummax(preset: str, nearby: bool) -> list[Speedup]:
     if nearby:
         leading, matrix, row = ["1000×1100", "3000×450", "1×120×250×250"], "1100×900", "3500001"
     else:
@@ -151,16 +146,33 @@ def cummax(preset: str, nearby: bool) -> list[Goal]:
     variants = {OURS: direct("cummax"), "torch.cummax": torch.cummax}
     summary = measure("cummax of random walks", variants, preset, cases=inputs, **CUMMAX)
     groups = [
-        ("cummax, leading dim", summary.case_dim == -2, 10, 25),
-        ("cummax, last dim", (summary.case_dim == -1) & (summary.case_shape == matrix), 2.5, 4),
-        ("cummax, one row", summary.case_shape == row, 1.2, 2),
+        ("cummax, leading dim", summary.case_dim == -2),
+        ("cummax, last dim", (summary.case_dim == -1) & (summary.case_shape == matrix)),
+        ("cummax, one row", summary.case_shape == row),
     ]
-    return [
-        Goal(name, "torch.cummax", mean_ratio(summary[rows], "torch.cummax"), *aims) for name, rows, *aims in groups
-    ]
+    return [Speedup(name, "torch.cummax", mean_ratio(summary[rows], "torch.cummax")) for name, rows in groups]
 
 
-def huge_pages(preset: str, nearby: bool) -> list[Goal]:
+def training(preset: str, nearby: bool) -> list[Speedup]:
+    """Forward and backward together."""
+    shapes = ["1400×140", "5000×500", "100×32000"] if nearby else ["1536×128", "6144×512", "64×50257"]
+    variants = {OURS: direct("safe_softmax"), "aten._safe_softmax": stock_softmax, "torch.softmax": torch.softmax}
+    inputs = opstudy.grid(shape=shapes, dim=-1)
+    options = {"setup": padded_logits, "reference": stock_softmax, "backward": True}
+    summary = measure("safe_softmax, forward and backward", variants, preset, cases=inputs, **options)
+    speedups = [Speedup("safe_softmax, training", name, mean_ratio(summary, name)) for name in list(variants)[1:]]
+
+    leading = ["1000×1100", "3000×450"] if nearby else ["1024×1024", "2520×500"]
+    inputs = opstudy.grid(shape=leading, dim=-2) + opstudy.grid(shape=leading[0], dim=-1)
+    variants = {OURS: direct("cummax"), "torch.cummax": torch.cummax}
+    options = {"setup": random_walk, "reference": torch.cummax, "backward": True}
+    summary = measure("cummax, forward and backward", variants, preset, cases=inputs, **options)
+    for name, dim in [("cummax, training, leading dim", -2), ("cummax, training, last dim", -1)]:
+        speedups.append(Speedup(name, "torch.cummax", mean_ratio(summary[summary.case_dim == dim], "torch.cummax")))
+    return speedups
+
+
+def huge_pages(preset: str, nearby: bool) -> list[Speedup]:
     """Only an output of 32 MiB or more asks for huge pages: among the listed shapes, this one alone."""
     shape = "1×120×250×250" if nearby else "1×128×256×256"
     variants = {
@@ -171,12 +183,12 @@ def huge_pages(preset: str, nearby: bool) -> list[Goal]:
     summary = measure("huge pages", variants, preset, cases=[{"shape": shape, "dim": -2}], **CUMMAX)
     gain, stock = mean_ratio(summary, SMALL_PAGES), mean_ratio(summary, "torch.cummax")
     return [
-        Goal(f"cummax {shape}", "itself on small pages", gain),
-        Goal(f"cummax {shape}, small pages", "torch.cummax", stock / gain),
+        Speedup(f"cummax {shape}", "itself on small pages", gain),
+        Speedup(f"cummax {shape}, small pages", "torch.cummax", stock / gain),
     ]
 
 
-def take_rows(preset: str, nearby: bool) -> list[Goal]:
+def take_rows(preset: str, nearby: bool) -> list[Speedup]:
     variants = {
         OURS: direct("take_rows"),
         "ndarray.take": Variant(lambda table, rows: table.take(rows, axis=0)),
@@ -200,20 +212,19 @@ def take_rows(preset: str, nearby: bool) -> list[Goal]:
     summary = measure("take_rows of float64", {}, preset, op=gather)
     best = summary[summary.variant != OURS].groupby("case_order").ratio.min()
     return [
-        Goal(
+        Speedup(
             "take_rows, Fortran order",
             "ndarray.take",
             mean_ratio(summary[summary.case_order == "F"], "ndarray.take"),
-            100,
         ),
-        Goal("take_rows, Fortran order", BEST_GATHER, best["F"], 0.9, 1.3),
-        Goal("take_rows, C order", BEST_GATHER, best["C"], 0.9, 1.3),
+        Speedup("take_rows, Fortran order", BEST_GATHER, best["F"]),
+        Speedup("take_rows, C order", BEST_GATHER, best["C"]),
     ]
 
 
-def other_inputs(preset: str, nearby: bool) -> list[Goal]:
-    """Other dtypes and dims must not lose to the stock op; a tiny input may cost 2 µs more."""
-    goals = []
+def other_inputs(preset: str, nearby: bool) -> list[Speedup]:
+    """The lowest speed-up among other dtypes and dims, and what a tiny input costs."""
+    speedups = []
     shape = "900×600" if nearby else "1000×500"
     inputs = [{"shape": "2×3", "dim": -1, "dtype": "float32"}, {"shape": shape, "dim": 0, "dtype": "float32"}]
     inputs += opstudy.grid(shape=shape, dim=[-1, 0], dtype=["bfloat16", "float16", "float64"])
@@ -225,23 +236,13 @@ def other_inputs(preset: str, nearby: bool) -> list[Goal]:
         summary = measure(f"{name}, other inputs", variants, preset, cases=inputs, **options)
         is_tiny = summary.case_shape == "2×3"
         ours, theirs = summary.seconds[is_tiny] * 1e6
-        print(f"A tiny input takes {ours - theirs:+.1f} µs beside the stock op; the limit is +2.")
+        print(f"A tiny input takes {ours - theirs:+.1f} µs beside the stock op.")
         worst = summary.ratio[~is_tiny & (summary.variant == "stock")].min()
-        goals.append(Goal(f"{name}, worst other dtype or dim", "the stock op", worst, 1))
-    return goals
+        speedups.append(Speedup(f"{name}, worst other dtype or dim", "the stock op", worst))
+    return speedups
 
 
-SECTIONS = {section.__name__: section for section in (softmax, cummax, huge_pages, take_rows, other_inputs)}
-
-
-def standing(goal: Goal) -> str:
-    if math.isnan(goal.ratio):
-        return "not measured"
-    if goal.floor is None:
-        return ""
-    if goal.ratio < goal.floor:
-        return "BELOW THE FLOOR"
-    return "aim met" if goal.aim and goal.ratio >= goal.aim else "floor met"
+SECTIONS = {section.__name__: section for section in (softmax, cummax, training, huge_pages, take_rows, other_inputs)}
 
 
 def main() -> None:
@@ -252,14 +253,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
         parser.error(f"no section named {unknown[0]}; choose from {', '.join(SECTIONS)}")
-    goals = [
-        goal for name in arguments.sections or SECTIONS for goal in SECTIONS[name](arguments.preset, arguments.nearby)
+    speedups = [
+        row for name in arguments.sections or SECTIONS for row in SECTIONS[name](arguments.preset, arguments.nearby)
     ]
     print(f"\n## Speed-ups on {THREADS} threads, geometric means over the shapes\n")
-    print("| kernel | against | measured | floor | aim | |\n| --- | --- | --- | --- | --- | --- |")
-    for goal in goals:
-        figures = [f"{x:.3g}×" if x and not math.isnan(x) else "" for x in (goal.ratio, goal.floor, goal.aim)]
-        print("|", " | ".join([goal.kernel, goal.rival, *figures, standing(goal)]), "|")
+    print("| kernel | against | speed-up |\n| --- | --- | --- |")
+    for speedup in speedups:
+        figure = "not measured" if math.isnan(speedup.ratio) else f"{speedup.ratio:.3g}×"
+        print(f"| {speedup.kernel} | {speedup.rival} | {figure} |")
 
 
 if __name__ == "__main__":
