@@ -5,15 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from nbclient import NotebookClient
 
 import opstudy
 from opstudy import cli, store
 from opstudy.measure.digest import digest
 from opstudy.run import runs
+from opstudy.run.execute import ThisInterpreter
 from opstudy.system.processes import scratch_folder
 
 DEFINITIONS = """
@@ -126,8 +129,8 @@ def test_only_what_changed_is_measured_again(notebook, monkeypatch, capsys):
 def test_a_study_stored_by_hand_can_be_saved_again_rendered_and_reused(notebook, monkeypatch):
     monkeypatch.setattr(runs, "_mention_accelerators", lambda: None)
     cells = [STUDY, SECOND, "study.save()", "study.conclude('Adding works.')", "study.save()"]
-    by_hand = "\n".join(['run_dir, preset = "data/results/lab", "smoke"', *cells])
-    subprocess.run([sys.executable, "-c", by_hand], check=True)
+    by_hand = map(nbformat.v4.new_code_cell, ['run_dir, preset = "data/results/lab", "smoke"', *cells])
+    NotebookClient(nbformat.v4.new_notebook(cells=[*by_hand]), kernel_manager_class=ThisInterpreter).execute()
     assert "Adding works." in runs.render("lab").read_text()
     with pytest.raises(opstudy.UsageError, match="already stored"):
         opstudy.Study("mine", "data/results/lab").save()

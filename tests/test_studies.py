@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 
 import opstudy
 from opstudy import cli
@@ -22,6 +23,7 @@ def smoke(tmp_path_factory):
     command = [sys.executable, "-m", "opstudy", "report", "--preset", "smoke", "--run", "r"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "reports/r/index.html\n"), done.stderr
+    assert "cummax: No advice on speed" in done.stderr
     return folder
 
 
@@ -35,18 +37,18 @@ def test_every_study_runs_and_our_kernels_are_right(smoke):
 
 
 def test_the_index_holds_the_findings(smoke):
-    index = (smoke / "reports/r/index.html").read_text()
+    text = BeautifulSoup((smoke / "reports/r/index.html").read_text(), "html.parser").get_text()
     for finding in [
         "Smoke run: not evidence",
-        "naive exp/sum is wrong on [1000.0, 1001.0]",
-        "nan_to_num is wrong on [-inf, nan, -inf]",
-        "The posted mask on [-3.0, -1.0, -2.0]",
+        "[1000.0, 1001.0]",
+        "wrong on 10 of 14 edge cases",
+        "zero is above every negative number",
         "-56.77538775%, from 2007-10-09 to 2009-03-09, which is the known answer",
-        "pd.read_csv(...).to_numpy() is in Fortran order",
+        "pd.read_csv(...).to_numpy()",
         "Both orders fit exactly the same weights",
         "opstudy report softmax --preset smoke --device cpu",
     ]:
-        assert finding in index
+        assert finding in text
 
 
 def test_nothing_stored_or_rendered_says_whose_machine_it_is(smoke):

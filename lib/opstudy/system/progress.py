@@ -73,7 +73,7 @@ def following(name: str, path: Path) -> Iterator[Callable[[], None]]:
 def _display() -> AbstractContextManager[_Show]:
     if path := os.environ.get(PROGRESS_FILE):
         return _in_file(Path(path))
-    if "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+    if "ipykernel.zmqshell" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
         return _in_notebook()
     return _in_terminal() if sys.stderr.isatty() else _in_log()
 
