@@ -16,6 +16,7 @@ import filelock
 
 from opstudy.measure import interpreters
 from opstudy.spec import Function, Variant
+from opstudy.system import files
 from opstudy.system.privacy import scrub
 from opstudy.system.processes import describe_exit, guarded
 from opstudy.system.progress import progress
@@ -26,24 +27,43 @@ _ALONE = {"PYTHONNOUSERSITE": "1"}  # or a NumPy in ~/.local would stand in for 
 
 @dataclass(frozen=True)
 class Environment:
-    python: str = ""
+    """Another Python for variants to run in, or the reason why there is none.
+
+    >>> mkl = from_conda("numpy-mkl", ["numpy", "libblas=*=*_mkl"])
+    >>> print(mkl.missing or mkl.python)
+    """
+
+    python: str = ""  # the interpreter's path
     missing: str = ""  # why it could not be built
 
     def variant(self, function: Function | None = None, **options: Any) -> Variant:
-        """A variant that runs here, or else is `unsupported`, with the reason."""
+        """A `Variant` that runs here. If the environment is missing, it is `unsupported`, with the reason.
+
+        >>> compare({"here": multiply, "MKL": mkl.variant(multiply)}, setup=two_matrices)
+        """
         if self.missing:
             return unavailable(self.missing)
         options["env"] = _ALONE | options.get("env", {})
         return Variant(function, python=self.python, **options)
 
     def run(self, code: str, *arguments: object) -> str:
-        """What the code prints. It raises RuntimeError if the code fails."""
+        """Run Python code here, and return what it prints. `arguments` become `sys.argv[1:]`, as text.
+
+        It raises RuntimeError if the code fails or the environment is missing.
+
+        >>> mkl.run("import numpy; print(numpy.__version__)")
+        """
         if self.missing:
             raise RuntimeError(self.missing)
         return _run("Python", [*interpreters.command(self.python, code), *map(str, arguments)])
 
 
 def unavailable(reason: str) -> Variant:
+    """A variant that keeps its place in the results, as `unsupported`, with the reason.
+
+    >>> variants["AVX-512"] = unavailable("this CPU has no AVX-512")
+    """
+
     def decline(*_: object) -> None:
         raise NotImplementedError(f"not measured: {reason}")
 
@@ -51,7 +71,12 @@ def unavailable(reason: str) -> Variant:
 
 
 def with_packages(name: str, requirements: Sequence[str], *, inherit: bool = True) -> Environment:
-    """A venv. With `inherit` it also sees this interpreter's packages, and so needs no torch of its own."""
+    """A venv with these pip requirements, built on first use.
+
+    With `inherit` it also sees this interpreter's packages, and keeps their versions of torch and NumPy.
+
+    >>> older = with_packages("numpy-1", ["numpy==1.26.4"], inherit=False)
+    """
     kept = [f"{package}=={importlib.metadata.version(package)}" for package in ("torch", "numpy") if inherit]
     shared = [folder for folder in sys.path if folder in _site_folders() and inherit]
 
@@ -68,7 +93,10 @@ def with_packages(name: str, requirements: Sequence[str], *, inherit: bool = Tru
 
 
 def from_conda(name: str, packages: Sequence[str]) -> Environment:
-    """An environment from conda-forge alone."""
+    """An environment with these packages from conda-forge, built on first use by micromamba, mamba or conda.
+
+    >>> blis = from_conda("numpy-blis", ["numpy", "libblas=*=*_blis"])
+    """
     packages = ["python={}.{}".format(*sys.version_info), *packages]
 
     def build(folder: Path) -> None:
@@ -84,6 +112,7 @@ def from_conda(name: str, packages: Sequence[str]) -> Environment:
 
 def _cached(name: str, recipe: Sequence[str], build: Callable[[Path], None]) -> Environment:
     """Neither kind can be moved once built, so a marker, not a rename, says that one is whole."""
+    files.require_name("environment", name)
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opstudy"
     folder = root / f"{name}-{hashlib.sha256(repr([sys.version, *recipe]).encode()).hexdigest()[:12]}"
     python, complete = folder / "bin/python", folder / ".complete"

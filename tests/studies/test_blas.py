@@ -4,36 +4,51 @@ import json
 import os
 from pathlib import Path
 
+import nbformat
 import numpy as np
+import pandas as pd
 import pytest
+from nbclient import NotebookClient
 
 import opstudy
-from opstudy import cli, store
-from opstudy.results import Results
-from opstudy.studies.blas import findings, kernels, variants, work
+from blas_support import frames, kernels, libraries, operations
+from opstudy import Results, Study, UsageError, cli, environments, store
+from opstudy.measure import checks
 from opstudy.system import machine
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_one_wrong_element_of_a_product_is_found(dtype):
     np.random.seed(0)
-    a, b = work.two_matrices(300, dtype)
-    product, expected = a @ b, work.product_on_signs(a, b).astype(dtype)
-    work.is_the_product(product, expected)
+    a, b = operations.two_matrices(300, dtype)
+    product, expected = a @ b, operations.product_on_signs(a, b).astype(dtype)
+    operations.is_the_product(product, expected)
     product[123, 45] += 0.01 * product.std()
-    for wrong in (product, np.zeros_like(product), b @ a, (a @ b).astype("float16")):
+    for wrong in (product, np.zeros_like(product), b @ a, (a @ b).astype("float16"), a @ b * np.nan, a[1:]):
         with pytest.raises(AssertionError):
-            work.is_the_product(wrong, expected)
+            operations.is_the_product(wrong, expected)
+
+
+def test_the_checks_have_the_tolerances_of_the_scaled_rule():
+    assert {dtype: checks._PRECISIONS[dtype].scaled for dtype in ("float32", "float64")} == operations.TOLERANCES
+
+
+@pytest.mark.parametrize("side", [7, 8.5, "64", True])
+def test_a_bad_side_is_refused(side):
+    with pytest.raises(UsageError, match="side must be a whole number of at least 8"):
+        Study("blas").plan(operations.MATMUL, [{"n": side, "dtype": "float32"}])
 
 
 def test_only_the_lower_factor_passes():
     np.random.seed(0)
-    (a,) = work.positive_definite(8, "float64")
-    lower, expected = work.cholesky(a), work.matrix_on_signs(a)
-    work.is_the_factor(lower, expected)
+    (a,) = operations.positive_definite(8, "float64")
+    lower, expected = np.linalg.cholesky(a), operations.matrix_on_signs(a)
+    operations.is_the_factor(lower, expected)
     for wrong in (lower.T, lower[:, ::-1], np.diag(np.diag(lower))):
         with pytest.raises(AssertionError):
-            work.is_the_factor(wrong, expected)
+            operations.is_the_factor(wrong, expected)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +90,7 @@ def lopsided(made_up):
     tables = made_up({8: timings}).tables
     chosen = {"OpenBLAS": "SkylakeX", "MKL": "default", "BLIS": "generic"}
     readings = [
-        {"case": json.dumps({"n": 8}), "variant": name, "values": {"kernel": kernel, "note": kernel}}
+        {"case": json.dumps({"n": 8}), "variant": name, "worker": 0, "values": {"kernel": kernel, "note": kernel}}
         for name in timings
         if (kernel := chosen.get(name.partition(",")[0]))
     ]
@@ -84,43 +99,132 @@ def lopsided(made_up):
 
 
 def test_a_gap_is_split_into_its_factors(lopsided):
-    _, _, mkl, blis = findings.split(lopsided).text.splitlines()
-    assert [word for word in blis.split() if "×" in word] == ["24.0×", "2.00×", "10.0×", "1.20×"]
-    assert [word for word in mkl.split() if "×" in word] == ["2.50×", "1.00×", "2.00×", "1.25×"]
-    assert "with the kernel of MKL, which could not be held" in mkl
+    split = frames.split(lopsided, "matmul")
+    assert list(split.libraries) == ["OpenBLAS over MKL", "OpenBLAS over BLIS"]
+    np.testing.assert_allclose(split[frames.FACTORS], [[2.5, 1, 2, 1.25], [24, 2, 10, 1.2]])
+    assert split["not held to AVX2"].fillna("").tolist() == ["MKL", ""]
 
 
-def test_findings_follow_the_figures(lopsided):
-    flagged = [note.partition(" (")[0] for note in findings.warnings(lopsided) if note.startswith("Generic")]
-    assert flagged == ["Generic kernel in MKL", "Generic kernel in BLIS"]
-    assert "“OpenBLAS, AVX-512” is 2.00× (2.00–2.00) as fast as “OpenBLAS, AVX2”" in findings.widths(lopsided)[1]
-    assert "24.0× (24.0–24.0): OpenBLAS (SkylakeX) over BLIS (generic)" in findings.widest_gap(lopsided)
-    claim = findings.tenfold(lopsided)
-    assert (claim["measured"][:14], claim["holds"]) == ("At most 0.400×", False)
-    gains = findings.gain_of_avx512(lopsided)["measured"]
-    assert gains == "operation in OpenBLAS 2.00× (2.00–2.00); operation in BLIS 2.00× (2.00–2.00)"
-    assert variants.GIGAFLOPS["matmul"](n=1000) == 2
+def test_the_frames_follow_the_figures(lopsided):
+    kernel = frames.as_read(lopsided, "matmul").kernel.dropna()
+    assert {name.partition(",")[0] for name in kernel[kernel.map(kernels.is_generic)].index} == {"MKL", "BLIS"}
+    gaps = frames.gaps(lopsided, ["matmul"])
+    widest = frames.widest(gaps)
+    assert (widest.variant, widest.over) == ("OpenBLAS, all threads", "BLIS, all threads")
+    assert gaps.query("library == 'MKL' and over_library == 'OpenBLAS'").speedup.tolist() == pytest.approx([0.4, 0.4])
+    gains = frames.width_gains(lopsided, {"matmul": "matmul"}).dropna(subset="speedup")
+    assert gains.operation.tolist() == ["matmul in OpenBLAS"] * 2 + ["matmul in BLIS"] * 2
+    assert gains.speedup.tolist() == pytest.approx([4, 2, 5, 2])
+    assert frames.cautions(lopsided, "matmul").startswith("Not drawn, with the status unsupported: MKL, AVX2;")
 
 
+def test_a_disturbed_run_is_named_in_captions_even_without_its_baseline(made_up):
+    results = made_up({8: {"OpenBLAS, 1 thread": "unsupported", "torch, 1 thread": [1, 1]}}, busy_workers=[0, 1])
+    assert frames.cautions(results, "experiment").startswith("Do not rely on these figures (other processes used")
+    assert frames.split(results, "experiment").empty
+
+
+def test_the_claim_is_judged_on_the_case_that_could_bear_it_out():
+    cases = {
+        "bears it out": (5, 4, 6, "faster", True),
+        "too wide": (9, 0.5, 160, "unclear", True),
+        "large but disturbed": (12, 11, 13, "unclear", False),
+        "widest lead": (1.5, 1.4, 1.6, "faster", True),
+        "slower": (0.5, 0.4, 0.6, "slower", True),
+        "small and disturbed": (2, 1.9, 2.1, "unclear", False),
+    }
+    pairs = pd.DataFrame(cases, ["speedup", "speedup_low", "speedup_high", "verdict", "is_evidence"]).T.infer_objects()
+    assert [frames.best_case_for(10, pairs.iloc[start:]).name for start in range(len(cases))] == list(cases)
+
+
+def test_a_width_is_timed_only_if_the_cpu_has_it_and_the_library_confirms_it(monkeypatch):
+    monkeypatch.setattr(libraries, "cpu_flags", lambda: {"sse4_2", "avx2", "fma"})
+    reading = {"library": "OpenBLAS", "kernel": "Haswell", "note": "as read"}
+
+    def prepare(name, setting):
+        library = libraries.Library(name, lambda *_: reading, environments.Environment("python"))
+        return library.variant(abs, setting).prepare(1)
+
+    assert prepare("OpenBLAS", "AVX2") == (1,)
+    for name, setting, reason in [
+        ("OpenBLAS", "AVX-512", "this CPU has no AVX-512"),
+        ("OpenBLAS", "no AVX", "the switch to no AVX was not confirmed"),
+        ("MKL", "1 thread", "NumPy loaded OpenBLAS in place of MKL"),
+    ]:
+        with pytest.raises(NotImplementedError, match=reason):
+            prepare(name, setting)
+
+
+def run_all(*, before, after):
+    """As JupyterLab would, with a cell added after the parameters and one at the end."""
+    notebook = nbformat.read(ROOT / "notebooks/blas.ipynb", as_version=4)
+    notebook.cells.insert(2, nbformat.v4.new_code_cell(before))
+    notebook.cells.append(nbformat.v4.new_code_cell(after))
+    NotebookClient(notebook, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    return json.loads(outputs[-1].text)
+
+
+NO_INSTALLER = """
+from opstudy import environments
+environments.from_conda = lambda *_: environments.Environment(missing="there is no installer")
+"""
+PRINT_FACTS = """
+facts = study.results.provenance.query("experiment == ''").set_index("key").value.map(json.loads).to_dict()
+print(json.dumps(facts | {"rates": rates("matmul").rate.tolist()}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_the_released_timings_give_the_released_findings():
+    replay = f"""
+import opstudy.comparison
+stored = opstudy.load({str(ROOT / "tests/released/example/blas")!r}).tables
+opstudy.comparison.compare = lambda variants, experiment, **_: opstudy.Results(
+    {{name: rows[rows.experiment == experiment] for name, rows in stored.items()}}
+)
+"""
+    facts = run_all(before=NO_INSTALLER + replay, after=PRINT_FACTS)
+    tenfold, avx512 = facts["claims"]
+    assert (tenfold["outcome"], tenfold["measured"][:18]) == ("not reproduced", "1.15× (0.784–1.68)")
+    assert (avx512["outcome"], avx512["measured"]) == ("not measured", "not measured: this CPU has no AVX-512")
+    assert "“torch, all threads” is 58.4× (35.2–96.7) as fast as “BLIS, all threads”" in facts["conclusion"]
+    assert facts["rates"][0] == pytest.approx(10.9, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_without_an_installer_torch_is_still_measured():
+    facts = run_all(before=NO_INSTALLER + "preset, sides = 'smoke', [16]", after=PRINT_FACTS)
+    assert facts["claims"][0]["outcome"] == "not measured"
+    assert "there is no installer" in facts["claims"][0]["measured"]
+    assert "fewer than two libraries ran" in facts["conclusion"]
+    assert np.isfinite(facts["rates"]).tolist() == ([False] * 6 + [True] * 2) * 2
+
+
+@pytest.mark.slow
 @pytest.mark.extras
 def test_with_the_real_libraries(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BLIS_ARCH_TYPE", "penryn")
     assert cli.main(["report", "blas", "--preset", "smoke", "--run", "r"]) == 0
-    results, page = opstudy.load("data/results/r"), Path("reports/r/index.html").read_text()
+    results, page = opstudy.load("data/results/r"), Path("reports/r/blas.html").read_text()
     if "needs micromamba" in page and not os.environ.get("CI"):
         pytest.skip("needs micromamba, mamba or conda")
     assert set(results.summary.status) <= {"ok", "unsupported"}
     assert "This shell sets BLIS_ARCH_TYPE=penryn" in page
-    for name in variants.GIGAFLOPS:
-        experiment = results._experiment(name, None)
-        assert set(experiment.rows.status) == {"ok"}
-        for row in experiment.rows.itertuples():
-            (reading,), (library, setting) = experiment.readings(row.case, row.variant), row.variant.split(", ")
-            assert reading["library"] == library or library == "torch"
-            assert reading["threads"] == (1 if setting == "1 thread" else machine.default_threads())
-            assert reading["kernel"] not in ("penryn", "unnamed")
-            assert reading["note"] in page
+    readings = frames.with_libraries(results.readings.query("experiment in ['matmul', 'matrix-vector', 'Cholesky']"))
+    assert (len(readings), set(readings.status)) == (8 * (4 + 2 + 2), {"ok"})
+    for row in readings.itertuples():
+        assert row.probe_library == row.library or row.library == "torch"
+        assert row.probe_threads == (1 if row.setting == "1 thread" else machine.default_threads())
+        assert row.probe_kernel not in ("penryn", "unnamed")
+        assert row.probe_note in page
+    released = opstudy.load(ROOT / "tests/released/example/blas").summary
+    names = [set(zip(rows.experiment, rows.variant, strict=True)) for rows in (results.summary, released)]
+    assert names[0] == names[1]
 
     flags, status = machine.identity()["cpu_flags"], results.summary.set_index(["experiment", "variant"]).status
     held = {"matmul kernels": ["OpenBLAS", "BLIS"], "softmax": ["torch", "NumPy"], "inference": ["oneDNN"]}

@@ -1,16 +1,15 @@
-"""Inside a worker: ask each library which of its kernels it chose."""
+"""Inside a worker: ask each library which of its kernels it chose. Each function that asks is a `Variant`'s probe."""
 
 import ctypes
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import threadpoolctl
-
-from opstudy.spec import Function
 
 NO_AVX, AVX2, AVX512 = "no AVX", "AVX2", "AVX-512"
 MKL_DEFAULT = "default"  # it names no instruction set, as on other makers' CPUs
@@ -23,10 +22,15 @@ _WIDTHS = {
 
 
 def width_of(kernel: str) -> str:
-    """Empty where the name does not say."""
+    """The vector width that a kernel's name implies. It is empty where the name does not say."""
     if kernel == MKL_DEFAULT:
         return ""
     return next((width for width, pattern in _WIDTHS.items() if re.search(pattern, kernel, re.IGNORECASE)), "")
+
+
+def is_generic(kernel: str) -> bool:
+    """Whether the kernel is one that a library falls back on when it does not know the CPU."""
+    return kernel == MKL_DEFAULT or width_of(kernel) == NO_AVX or kernel.lower() == "armv8"
 
 
 def numpy_blas(*_: Any) -> dict[str, Any]:
@@ -66,7 +70,7 @@ def numpy_exp(*_: Any) -> dict[str, Any]:
     return _reading("NumPy", np.__version__, loop["current"], 1)
 
 
-def onednn(function: Function, *arguments: Any) -> dict[str, Any]:
+def onednn(function: Callable, *arguments: Any) -> dict[str, Any]:
     """From the log of a call, which oneDNN writes to the C library's standard output."""
     import torch
 

@@ -1,0 +1,109 @@
+"""Run a function in one library, on a given number of threads or held to one vector width."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blas_support import kernels
+from blas_support.kernels import AVX2, AVX512, NO_AVX
+from opstudy import Variant, environments
+
+ALL_THREADS, ONE_THREAD = "all threads", "1 thread"
+THREADS = (ALL_THREADS, ONE_THREAD)
+WIDTHS = (AVX2, AVX512, NO_AVX)
+
+_SWITCHES = {
+    "OPENBLAS_CORETYPE": {NO_AVX: "Prescott", AVX2: "Haswell", AVX512: "SkylakeX"},
+    "BLIS_ARCH_TYPE": {NO_AVX: "generic", AVX2: "haswell", AVX512: "skx"},
+    "MKL_ENABLE_INSTRUCTIONS": {NO_AVX: "SSE4_2", AVX2: "AVX2", AVX512: "AVX512"},
+    "ATEN_CPU_CAPABILITY": {NO_AVX: "default", AVX2: "avx2", AVX512: "avx512"},
+    "ONEDNN_MAX_CPU_ISA": {NO_AVX: "SSE41", AVX2: "AVX2", AVX512: "AVX512_CORE"},
+}
+# Every variable that would choose for a library. The workers run without them.
+OVERRIDES = (
+    *_SWITCHES,
+    *("OPENBLAS_L2_SIZE", "MKL_CBWR", "MKL_DEBUG_CPU_TYPE", "MKL_DOMAIN_NUM_THREADS", "MKL_THREADING_LAYER"),
+    *("DNNL_MAX_CPU_ISA", "NPY_DISABLE_CPU_FEATURES", "NPY_ENABLE_CPU_FEATURES", "BLIS_JC_NT", "BLIS_IC_NT"),
+)
+# A forced kernel is not checked against the CPU, and would die on its first instruction.
+_NEEDED_FLAGS = {NO_AVX: {"sse4_2"}, AVX2: {"avx2", "fma"}, AVX512: {"avx512f", "avx512bw", "avx512dq", "avx512vl"}}
+
+
+@dataclass(frozen=True)
+class Library:
+    """A library, and how to ask it which kernel it runs.
+
+    >>> Library("torch", kernels.torch_blas, takes_tensors=True).variant(torch.matmul, "1 thread")
+    """
+
+    name: str
+    probe: Callable[..., dict[str, Any]]  # one of kernels.py
+    environment: environments.Environment | None = None  # None: the notebook's own
+    install: str = ""  # the shell command that gives a reader this library
+    takes_tensors: bool = False  # arrays become tensors before the call, untimed
+
+    def variant(self, function: Callable, setting: str) -> Variant:
+        """`setting` is one of THREADS, or one of WIDTHS, which run on one thread."""
+        variables: dict[str, str | None] = dict.fromkeys(OVERRIDES)
+        if setting != ALL_THREADS:
+            variables["OMP_NUM_THREADS"] = "1"
+        if setting in WIDTHS:
+            if not _NEEDED_FLAGS[setting] <= cpu_flags():
+                return environments.unavailable(f"this CPU has no {'SSE4.2' if setting == NO_AVX else setting}")
+            variables |= {name: values[setting] for name, values in _SWITCHES.items()}
+            variables["NPY_DISABLE_CPU_FEATURES"] = None if self.environment else _wider_numpy_features(setting)
+        make = self.environment.variant if self.environment else Variant
+        prepare = self._confirmation(function, setting)
+        return make(function, prepare=prepare, probe=self.probe, env=variables, paste=self._paste(setting))
+
+    def _confirmation(self, function: Callable, setting: str) -> Callable:
+        """A prepare step that declines unless the worker has the library and the width that its name promises."""
+        # The step must not hold `self`, or a worker would have to import this module's dependencies.
+        name, probe, takes_tensors, is_numpy_build = self.name, self.probe, self.takes_tensors, bool(self.environment)
+
+        def confirm(*arguments: Any) -> tuple:
+            if takes_tensors:
+                import torch
+
+                arguments = tuple(map(torch.from_numpy, arguments))
+            found = probe(function, *arguments)
+            if setting in WIDTHS and set(map(kernels.width_of, found["kernel"].split(" and "))) != {setting}:
+                raise NotImplementedError(f"not measured: the switch to {setting} was not confirmed ({found['note']})")
+            if is_numpy_build and found["library"] != name:
+                raise NotImplementedError(f"not measured: NumPy loaded {found['library']} in place of {name}")
+            return arguments
+
+        return confirm
+
+    def _paste(self, setting: str) -> str:
+        """Shell commands for a NumPy build, and Python for torch."""
+        if self.install:
+            return self.install + ("\nexport OMP_NUM_THREADS=1" if setting == ONE_THREAD else "")
+        if self.takes_tensors:
+            threads = "torch.set_num_threads(1)\n" if setting == ONE_THREAD else ""
+            return (
+                f"import torch\n\n{threads}# Call torch on tensors: torch.from_numpy(array) makes one without a copy."
+            )
+        return ""
+
+
+def across(libraries: Iterable[Library], function: Callable, settings: tuple[str, ...]) -> dict[str, Variant]:
+    """A variant for each library and setting, with a name such as "MKL, 1 thread"."""
+    return {f"{each.name}, {setting}": each.variant(function, setting) for each in libraries for setting in settings}
+
+
+def cpu_flags() -> set[str]:
+    """Those of an x86 CPU under Linux. Elsewhere there are none, so no width is forced."""
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = re.search(r"^flags\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    return set(flags[1].split()) if flags else set()
+
+
+def _wider_numpy_features(width: str) -> str:
+    features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    wider = {AVX512: (), AVX2: (AVX512,), NO_AVX: (AVX512, AVX2)}[width]
+    return " ".join(feature for feature in features if kernels.width_of(feature) in wider)

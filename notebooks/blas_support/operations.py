@@ -1,0 +1,96 @@
+"""Inputs, and references that use no BLAS. Workers that have only NumPy import this."""
+
+from typing import Any
+
+import numpy as np
+
+from opstudy import Op, UsageError
+
+# Those of opstudy's `scaled` rule, which a check of one's own does not get.
+TOLERANCES = {"float32": 2.0**-15, "float64": 2.0**-40}
+
+
+def noise(*shape: int, dtype: str) -> np.ndarray:
+    """Uniform, with mean 0 and variance 1."""
+    return ((np.random.random_sample(shape) - 0.5) * 12**0.5).astype(dtype)
+
+
+def two_matrices(n: int, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    return noise(n, n, dtype=dtype), noise(n, n, dtype=dtype)
+
+
+def matrix_and_vector(n: int, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    return noise(n, n, dtype=dtype), noise(n, dtype=dtype)
+
+
+def positive_definite(n: int, dtype: str) -> tuple[np.ndarray]:
+    """The noise's eigenvalues lie within 2√(2n) of zero."""
+    half = noise(n, n, dtype=dtype)
+    return (half + half.T + 4 * (2 * n) ** 0.5 * np.eye(n, dtype=dtype),)
+
+
+def scores(rows: int, cols: int) -> tuple[np.ndarray]:
+    return (noise(rows, cols, dtype="float32"),)
+
+
+def softmax_by_definition(x: np.ndarray) -> np.ndarray:
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def times(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """By einsum's own loop, in float64."""
+    return np.einsum("ij,...j->...i", matrix.astype(np.float64, copy=False), vectors)
+
+
+# Without a BLAS, a large product would take seconds in every worker. Freivalds' check reads every element too, but
+# compares what the two sides do to a few vectors of signs.
+def _signs(n: int) -> np.ndarray:
+    return np.random.default_rng(0).choice([-1.0, 1.0], (4, n))
+
+
+def product_on_signs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return times(a, times(b, _signs(len(b))))
+
+
+def matrix_on_signs(a: np.ndarray) -> np.ndarray:
+    return times(a, _signs(len(a)))
+
+
+def is_the_product(output: Any, expected: np.ndarray) -> None:
+    _require_close(matrix_on_signs(_square_matrix(output, expected)), expected)
+
+
+def is_the_factor(output: Any, expected: np.ndarray) -> None:
+    lower = _square_matrix(output, expected)
+    if np.triu(lower, 1).any():
+        raise AssertionError("the factor is not lower triangular")
+    _require_close(product_on_signs(lower, lower.T), expected)
+
+
+def _square_matrix(output: Any, expected: np.ndarray) -> np.ndarray:
+    matrix, shape = np.asarray(output), (expected.shape[-1],) * 2
+    if (matrix.dtype, matrix.shape) != (expected.dtype, shape):
+        raise AssertionError(f"got {matrix.dtype} {matrix.shape}, expected {expected.dtype} {shape}")
+    return matrix
+
+
+def _require_close(actual: np.ndarray, expected: np.ndarray) -> None:
+    allowed = TOLERANCES[expected.dtype.name] * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
+    wrong = ~(np.abs(actual - expected) <= allowed)
+    if wrong.any():
+        first = f"got {actual[wrong][0]:.9g}, expected {expected[wrong][0]:.9g}"
+        raise AssertionError(f"applied to random signs, {first} ({wrong.sum():,} of {wrong.size:,} values differ)")
+
+
+def _footprint(n: int, dtype: str) -> float:
+    if not isinstance(n, int) or n < 8:
+        raise UsageError(f"a matrix's side must be a whole number of at least 8, not {n!r}")
+    if dtype not in TOLERANCES:
+        raise UsageError(f"unknown dtype {dtype!r}; choose from: {', '.join(TOLERANCES)}")
+    return 64 * n**2
+
+
+MATMUL = Op("matmul", setup=two_matrices, reference=product_on_signs, check=is_the_product, footprint=_footprint)
+MATRIX_VECTOR = Op("matrix-vector", setup=matrix_and_vector, reference=times, footprint=_footprint)
+CHOLESKY = Op("Cholesky", setup=positive_definite, reference=matrix_on_signs, check=is_the_factor, footprint=_footprint)
+SOFTMAX = Op("softmax", setup=scores, reference=softmax_by_definition, check="relative")
