@@ -10,6 +10,7 @@ dependencies:
   - python>=3.11,<3.14
   - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
   - arch-py
+  - chardet>=7.7
   - cloudpickle>=3
   - filelock
   - ipykernel

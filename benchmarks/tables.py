@@ -21,13 +21,14 @@ import opstudy
 from opstudy.show import wording
 
 COLUMNS = 50
-LARGEST_CSV = 200_000
+LARGEST_CSV = 1_000_000
 READ = """
 import re, sys, time
+from pandas import read_csv
 from opstudy.tables import read_table
 def status(key): return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before, start = status("VmRSS"), time.perf_counter()
-read_table(sys.argv[1])
+globals()[sys.argv[1]](sys.argv[2])
 print(time.perf_counter() - start, status("VmHWM") - before)
 """
 
@@ -46,9 +47,13 @@ def write_files(folder: Path, rows: int) -> list[Path]:
     return paths
 
 
-def time_reading(path: Path) -> str:
-    """In a fresh process, without the imports."""
-    seconds, peak = map(float, subprocess.check_output([sys.executable, "-c", READ, path]).split())
+def time_reading(path: Path, reader: str = "read_table") -> tuple[float, float]:
+    """The seconds and the peak bytes of the median of three reads. Each has a fresh process, and omits the imports."""
+    outputs = [subprocess.check_output([sys.executable, "-c", READ, reader, path]).split() for _ in range(3)]
+    return sorted((float(seconds), float(peak)) for seconds, peak in outputs)[1]
+
+
+def describe(seconds: float, peak: float) -> str:
     return f"{wording.seconds(seconds)}, {wording.size(peak)}"
 
 
@@ -68,7 +73,7 @@ def time_study(path: Path, preset: str) -> str:
     seconds = time.perf_counter() - start
     if len(failed := opstudy.load(path.parent / "data/results/r").summary.query("status != 'ok'")):
         sys.exit(f"a study that drops variants is no measure of the whole: {set(failed.message)}")
-    return f"{wording.seconds(seconds)}, {wording.size(peak)}"
+    return describe(seconds, peak)
 
 
 def main() -> None:
@@ -76,15 +81,23 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[60_000, 600_000, 6_000_000])
     parser.add_argument("--preset", default="smoke", help="of the layout study")
     parser.add_argument("--study-on", default="parquet", choices=["parquet", "npy"], help="the file that it reads")
+    parser.add_argument("--no-study", action="store_true", help="time only the reading")
     arguments = parser.parse_args()
-    print(f"| rows × {COLUMNS} | in memory | npy | parquet | CSV | layout study, `{arguments.preset}` |")
-    print("| --- " * 6 + "|")
+    print(f"| rows × {COLUMNS} | in memory | npy | parquet | CSV | `pandas.read_csv` | CSV ÷ pandas | layout study |")
+    print("| --- " * 8 + "|")
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
             paths = write_files(Path(folder), rows)
-            reads = [*map(time_reading, paths), wording.MISSING][:3]
-            study = time_study(Path(folder, f"table.{arguments.study_on}"), arguments.preset)
-        print(f"| {rows:,} | {wording.size(8 * COLUMNS * rows)} | {' | '.join(reads)} | {study} |", flush=True)
+            reads = [time_reading(path) for path in paths]
+            cells = [describe(*read) for read in reads]
+            if rows > LARGEST_CSV:
+                cells += [wording.MISSING] * 3
+            else:
+                by_pandas = time_reading(paths[2], "read_csv")
+                cells += [describe(*by_pandas), f"{reads[2][0] / by_pandas[0]:.2f}×"]
+            study_file = Path(folder, f"table.{arguments.study_on}")
+            cells.append(wording.MISSING if arguments.no_study else time_study(study_file, arguments.preset))
+        print(f"| {rows:,} | {wording.size(8 * COLUMNS * rows)} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

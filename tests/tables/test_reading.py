@@ -13,6 +13,7 @@ import zipfile
 from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -59,11 +60,14 @@ SAVED = {
     "French": FRENCH,
     **{name: CLEAN.encode(name) for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]},
     **{module.__name__: module.compress(GERMAN.encode("utf-16")) for module in (gzip, bz2, lzma)},
+    **{f"bzip2 level {level}": bz2.compress(CLEAN.encode(), level) for level in range(1, 9)},
+    "NULs": CLEAN + "\0" * 10,
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "bars": CLEAN.replace(",", "|"),
     "spaces": CLEAN.replace(",", " , "),
     "title": "Sales, by city\n\n" + GERMAN,
+    "title as wide as the table": "Sales,by city,first quarter,final\n\n" + CLEAN,
     "padded details": "Report,,,\nExported,2024-04-01,,\nRows,4,,\n,,,\n" + CLEAN,
     "sep line": "sep=;\n" + GERMAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n  \n,,,\n"),
@@ -140,6 +144,9 @@ def test_npy_may_be_one_column_or_have_fields(write):
         ("a,b\n1.2.3,0x10\n1.2.4,0x11\n", {"a": ["1.2.3", "1.2.4"], "b": ["0x10", "0x11"]}),
         ("a,b\n1,2\n2,4\n3,6\n", {"a": [1, 2, 3], "b": [2, 4, 6]}),
         ("a,,c\nx,y,1\n", {"a": ["x"], "1": ["y"], "c": [1]}),
+        ("BZh9,b\n1,2\n", {"BZh9": [1], "b": [2]}),
+        ("Title\n\nt\n1\n", {"t": [1]}),
+        ("a,b\n1,2\nNA,NA\n,\n\n3,4", {"a": [1, None, 3], "b": [2, None, 4]}),
         ("a,b\nx,y\nz,w\n", {"a": ["x", "z"], "b": ["y", "w"]}),
     ],
 )
@@ -151,7 +158,9 @@ def test_values(write, text, expected):
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        ("2024-01-31T09:30:00+01:00", "2024-01-31 08:30"),
+        ("2024-01-31T09:30:00+01:00", "2024-01-31 08:30Z"),
+        ("1/31/2024 9:30 PM GMT-3:30", "2024-02-01 01:00Z"),
+        ("2024-01-31 00:00:00+01:00", "2024-01-31"),
         ("1/31/2024 1:05 PM", "2024-01-31 13:05"),
         ("31.1.2024 23:59:58", "2024-01-31 23:59:58"),
         ("Wed, 31 Jan 2024", "2024-01-31"),
@@ -187,6 +196,11 @@ SUMS = "a,b\n1,10\n2,20\n4,40\n7,70\n"
         ("a,b\n1,x\n2,x\nu,x\nu,x\nu,x\n", "line 4", "missing=['u']", [1, 2, None, None, None]),
         ("a,b\n007,1\nSW1,2\n", "line 3, column 'a': 'SW1'", "text_columns=['a']", ["007", "SW1"]),
         ("a,b\nkg,m\n1,2\n3,4\n", "line 2, column 'a': 'kg'", "skip_lines=[2]", [1, 3]),
+        ("a,b\n\nkg,m\n1,2\n3,4\n", "line 3, column 'a': 'kg'", "skip_lines=[3]", [1, 3]),
+        ("a,b,c\n\n[ft],USD,count\n1,2,3\n", "line 3, column 'a': '[ft]'", "skip_lines=[3]", [1]),
+        ("a,b\n\ncrates,crates\n1,2\n3,4\n", "line 3, column 'a': 'crates'", "skip_lines=[3]", [1, 3]),
+        ({"s": [["a", "b"], [], ["s", "m"], [1, 2]]}, "line 3, column 'a': 's'", "skip_lines=[3]", [1]),
+        ("Title\nSubtitle\na\n1\n2\n3\n", "line 2", "skip_lines=[2]", [1, 2, 3]),
         ("size,size\na,b\n1,2\n3,4\n", "line 2", "header_line=2", [1, 3]),
         ("1.5,2\n3.5,4\n", "line 1 looks like data", "header_line=0", [1.5, 3.5]),
         (";2\n3;4\n5;6\n", "line 1 looks like data", "header_line=0", [None, 3, 5]),
@@ -198,9 +212,7 @@ SUMS = "a,b\n1,10\n2,20\n4,40\n7,70\n"
         ("a,b\nx,1\nTotal,1\n", "line 3, column 'a': 'Total'", "keep_totals=True", ["x", "Total"]),
         (SUMS, "line 5, column 'a': '7'", "skip_lines=[5]", [1, 2, 4]),
         (SUMS, "line 5, column 'a': '7'", "keep_totals=True", [1, 2, 4, 7]),
-        ("a,b\nИжд,1\n".encode("cp1251"), "line 2", "encoding='cp1251'", ["Ижд"]),
-        ("a,b\nŁódź,1\nŚląsk,2\n".encode("cp1250"), "line 2", "encoding='cp1250'", ["Łódź", "Śląsk"]),
-        ("a,b\n東京,1\n".encode("shift_jis"), "line 2", "encoding='shift_jis'", ["東京"]),
+        ("a,b\n神戸ビール,1\n".encode("shift_jis"), "line 2", "encoding='shift_jis'", ["神戸ビール"]),
         ({"Q 1": [["a"], [1]], "Q 2": [["a"], [2]]}, "'Q 1', 'Q 2'", "sheet='Q 1'", [1]),
         ({"s": [["a"], [1], ["=A2*2"]]}, "cell A3", "skip_lines=[3]", [1]),
     ],
@@ -216,6 +228,72 @@ def test_a_doubt_is_refused_with_a_remedy_that_works_in_params(write, as_params,
     assert as_params("layout", remedy) == as_params("cummax", remedy)
     found = read_table(path, **as_params("layout", remedy)).iloc[:, 0]
     assert found.astype(object).where(found.notna(), None).tolist() == column
+
+
+def test_following_each_hint_in_turn_reads_the_file(write, as_params):
+    path, options = write("a,b\nkg,m\nnet,gross\n1,2\n3,4\n5,6\n"), {}
+    for hint in ("skip_lines=[2]", "skip_lines=[2,3]"):
+        with pytest.raises(UsageError, match=re.escape(hint)):
+            read_table(path, **options)
+        options = as_params("layout", hint)
+    assert read_table(path, **options).a.tolist() == [1, 3, 5]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize("level_names", [["Price", "Ticker"], None])
+@pytest.mark.parametrize(
+    ("levels", "names"),
+    [
+        ([["Close", "Open"], ["AAA"]], ["Close", "Open"]),
+        ([["AAA"], ["Close", "Open"]], ["Close", "Open"]),
+        ([["Close", "Open"], ["AAA", "BBB"]], ["Close AAA", "Close BBB", "Open AAA", "Open BBB"]),
+    ],
+)
+def test_two_levels_of_columns_as_pandas_writes_them(tmp_path, suffix, level_names, levels, names):
+    days = pd.date_range("2024-01-02", periods=3, name="Date")
+    values = np.arange(3 * len(names)).reshape(3, -1) + 0.5
+    frame = pd.DataFrame(values, days, pd.MultiIndex.from_product(levels, names=level_names))
+    path = tmp_path / f"prices.{suffix}"
+    frame.to_csv(path) if suffix == "csv" else frame.to_excel(path)
+    for options in ({}, {"header_line": 1}):
+        same(read_table(path, **options), pd.DataFrame(values, days, names).reset_index())
+
+
+def test_days_with_an_offset_stay_the_days_that_were_written(write):
+    path = write("day,p\n2024-01-02 00:00:00+01:00,4\n2024-07-02 00:00:00+02:00,2\n")
+    assert read_table(path).day.tolist() == [pd.Timestamp("2024-01-02"), pd.Timestamp("2024-07-02")]
+    assert "from 2024-01-02 to 2024-07-02." in prices(str(path), "", "", None, Options(), 2**30).private[-1]
+
+
+def test_times_keep_their_offset_or_are_labelled_as_utc(write):
+    assert str(read_table(write("t,p\n2024-01-02 00:30+01:00,1\n")).t[0]) == "2024-01-02 00:30:00+01:00"
+    # Summer time ends between these two, so the later one has the earlier time on the clock.
+    path = write("t,p\n2024-10-27 02:45+02:00,4\n2024-10-27 02:15+01:00,2\n")
+    assert list(map(str, read_table(path).t)) == ["2024-10-27 00:45:00+00:00", "2024-10-27 01:15:00+00:00"]
+    drawdown = prices(str(path), "", "", None, Options(), 2**30).private[-1]
+    assert "-50.0000%, from 2024-10-27 02:45+02:00 to 2024-10-27 02:15+01:00" in drawdown
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Ижд", "cp1251"), ("Łódź", "cp1250"), ("東京", "shift_jis")])
+def test_other_code_pages_give_their_numbers_and_need_a_name_for_their_text(write, text, encoding):
+    path = write(f"a,b\n{text},1.5\n".encode(encoding))
+    assert read_table(path).b.tolist() == [1.5]
+    assert read_table(path, encoding=encoding).a.tolist() == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_be_in_the_last_line(write, encoding):
+    text = "a,b\n" + f"1,{'x' * 100}\n" * 20_000 + "2,café\n"
+    assert read_table(write(text.encode(encoding))).b.iloc[-1] == "café"
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [("1.5,x", 1.5), ("+3,x", 3), ('"1,000",x', 1000), ("9007199254740993,x", 2**53 + 1), ('4,"x\ny"', 4)],
+)
+def test_a_row_far_below_the_sample_may_differ_from_it(write, last, expected):
+    table = read_table(write("a,b\n" + "1,x\n" * 300 + last), decimal=".")
+    assert (len(table), table.a.tolist()[-1]) == (301, expected)
 
 
 def test_lines_that_may_each_be_one_number_need_a_delimiter(write):
@@ -235,6 +313,27 @@ def test_a_formula_gives_the_value_that_it_last_had(write, tmp_path):
             )
             target.writestr(name, text.replace('<dimension ref="A2:B6"', '<dimension ref="A1:A1"'))
     assert read_table(tmp_path / "saved").to_dict("list") == {"a": [1, 2, 3], "b": [3.5, 5, 6.5]}
+
+
+def test_a_formula_whose_result_is_empty_text_is_a_gap(write, tmp_path):
+    rows = [["a", "b"], [1, 1e20], [2, '=""']]
+    with zipfile.ZipFile(write({"s": rows})) as source, zipfile.ZipFile(tmp_path / "saved", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b'<c r="B3">', b'<c r="B3" t="str">'))
+    same(read_table(tmp_path / "saved"), pd.DataFrame({"a": [1, 2], "b": [1e20, np.nan]}))
+
+
+def test_a_sheet_is_judged_by_its_farthest_value_and_not_by_its_formatting(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["a"])
+    book.active.append([1])
+    book.active["XFD2000"].number_format = "0.0"
+    book.save(tmp_path / "t.xlsx")
+    assert read_table(tmp_path / "t.xlsx", memory_gib=0.1).a.tolist() == [1]
+    book.active["XFD2000"] = "stray"
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(UsageError, match="reach to row 2,000 and column 16,384"):
+        read_table(tmp_path / "t.xlsx", memory_gib=0.1)
 
 
 def test_gap_marks_and_text_columns_work_on_typed_files(write):
@@ -343,6 +442,21 @@ def test_a_table_over_the_budget_is_refused_before_it_is_loaded(write, tmp_path)
     for content in (gzip.compress(text[:10_000]), {"s": [["a"], *[[1]] * 1000]}):
         with pytest.raises(UsageError, match="over the memory budget"):
             read_table(write(content), memory_gib=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cells", "megabytes", "message"),
+    [(b"1,", 200, "a line of over 16 MiB"), (b"x", 200, "a line of over 16 MiB"), (b"1,", 1, "limit is 100,000 col")],
+)
+def test_a_very_long_line_is_refused_before_it_fills_the_memory(write, cells, megabytes, message):
+    path = write(gzip.compress(cells * (2**20 // len(cells))) * megabytes)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match=message):
+            read_table(path)
+        assert tracemalloc.get_traced_memory()[1] < 64 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_files_for_workers_depend_only_on_the_data_and_the_options(write):

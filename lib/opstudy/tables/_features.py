@@ -1,6 +1,5 @@
 """A user's table for the layout study: its numbers as one standardised array, and a target of two classes."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,15 +46,10 @@ def features(path: str, target: str, options: Options, budget: float) -> Feature
             raise UsageError("target names a column of your table, so it needs table=FILE")
         return None
 
-    def prepare(folder: Path) -> dict[str, Any]:
-        facts = _prepare(_read.read(file, options, Budget(budget, _BYTES_PER_VALUE)), target, folder)
-        facts["private"].insert(0, f"The table is {file.name}.")
-        print(*facts["private"], file=sys.stderr)  # it reaches the terminal, and is never stored
-        return facts
+    def prepare(file: Path, folder: Path) -> dict[str, Any]:
+        return _prepare(_read.read(file, options, Budget(budget, _BYTES_PER_VALUE)), target, folder)
 
-    with _read.naming(path):
-        file = _read.existing(path)
-        return Features(**_handover.once(file, ("features", target, options, budget), prepare))
+    return Features(**_handover.once(path, (target, options, budget), "table", prepare))
 
 
 def _prepare(table: Table, target: str, folder: Path) -> dict[str, Any]:

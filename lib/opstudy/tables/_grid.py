@@ -1,9 +1,8 @@
-"""Rows of text, from a CSV file or a sheet, to a table: find the header, and refuse what is not a row of data."""
+"""The cells of a text file or a sheet as a table. It refuses a row that is not a row of data."""
 
 import itertools
 import re
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -11,157 +10,82 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opstudy.errors import UsageError
-from opstudy.tables import _dates, _numbers
+from opstudy.tables import _numbers
+from opstudy.tables._header import Layout
 from opstudy.tables._options import Budget, Options
-from opstudy.tables._table import Places, Table, as_frame, holds_numbers, quoted
+from opstudy.tables._table import TYPED, Cells, Places, Row, Table, as_frame, counted, holds_numbers, quoted
 
-Row = tuple[int, list[str]]  # its line, and its cells
+Block = tuple[np.ndarray, list[Cells]]  # the lines of some rows, and their columns
 
-SAMPLE_ROWS = 200
-_CHUNK_CELLS = 200_000
-_NUMBER_OR_DATE = [re.compile(pattern) for pattern in (*_numbers.PATTERNS.values(), _dates.PATTERN)]
-_DIGITS_WITHOUT_LETTERS = re.compile(r"(?=.*\d)[\W\d]+$|(?i:true|false)$")
+_BLOCK_CELLS = 200_000
 _TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|totale|sum|summe|gesamt|average|mean|合计|合計|итого)(:| \(.*\))?$")
 
 
-def read(
-    rows: Iterator[Row],
-    options: Options,
-    budget: Budget,
-    *,
-    share_read: Callable[[], float] = lambda: 1.0,
-    usual_decimal: str = "",
-    is_sheet: bool = False,
-) -> Table:
-    """`share_read` tells how much of the file the rows so far took, which gives the size of the whole."""
-    rows = (row for row in rows if any(map(str.strip, row[1])))
-    sample = list(itertools.islice(rows, SAMPLE_ROWS))
-    if not sample:
-        raise UsageError("it is empty" + (f" from line {options.header_line} on" if options.header_line else ""))
-    start = _find_header(sample, options.header_line)
-    header, sample = [] if start is None else sample[start][1], sample[0 if start is None else start + 1 :]
-    if header and sample and set("".join(sample[0][1])) <= set("-– "):  # a rule, or a row of units that has none
-        del sample[0]
-    if not sample:
-        raise UsageError("it has a header, and no rows of data")
-    lengths = [len(cells) for _, cells in sample]
-    if is_sheet:
-        width = max(len(header), *lengths)
-    else:  # one of the two may end in a separator that the other lacks
-        width = statistics.mode(lengths)
-        if header and not _used(header) <= width <= len(header) + 1:
-            width = len(header)
-    data = itertools.chain(sample, rows)
-    columns, lines = _gather(data, width, is_sheet, budget, share_read)
+def as_blocks(rows: Iterator[Row], layout: Layout, options: Options) -> Iterator[Block]:
+    width = layout.width
+    while some_rows := list(itertools.islice(rows, max(_BLOCK_CELLS // width, 100))):
+        for line, cells in some_rows:
+            if len(cells) > width or (len(cells) < width and not layout.is_sheet):
+                raise UsageError(
+                    f"line {line} has {counted(len(cells), 'field')} where the table has {width}: "
+                    f"{quoted(' | '.join(cells))}; mend it, or set {options.adding('skip_lines', line)}"
+                    + ("" if layout.is_sheet else ", or header_line or delimiter if they were mistaken")
+                )
+            cells += [""] * (width - len(cells))
+        lines, texts = zip(*some_rows, strict=True)
+        flat = pc.utf8_trim_whitespace(pa.array(texts, pa.list_(pa.string())).flatten())
+        yield np.array(lines), [pa.chunked_array([flat[at::width]]) for at in range(width)]
 
-    given = [" ".join(name.replace(_numbers.TYPED, "").split()) for name in [*header, *[""] * width][:width]]
-    kept = [at for at, name in enumerate(given) if name or not _is_filler(columns[at], bool(header) and at == 0)]
-    if header and not is_sheet and kept[-1] >= len(header):
+
+def to_table(
+    blocks: Iterable[Block], layout: Layout, options: Options, budget: Budget, usual_decimal: str = ""
+) -> Table:
+    lines, columns = _concatenate(blocks, budget)
+    header, width = layout.names, layout.width
+    names = [" ".join(name.replace(TYPED, "").split()) for name in [*header, *[""] * width][:width]]
+    kept = [at for at, name in enumerate(names) if name or not _is_filler(columns[at], bool(header) and at == 0)]
+    if header and not layout.is_sheet and kept[-1] >= len(header):
         row = pc.index(pc.not_equal(columns[kept[-1]], ""), True).as_py()
         raise UsageError(
             f"line {lines[row]} has {width} fields where the header has {len(header)}; name every column, quote "
             "values that hold the separator, or set delimiter"
         )
-    places = Places([given[at] or str(position) for position, at in enumerate(kept)], lines)
+    places = Places([names[at] or str(position) for position, at in enumerate(kept)], options, lines)
     columns = [columns[at] for at in kept]
     if not options.keep_totals:
         _refuse_named_total(columns, places)
-    converted, faults = _numbers.convert(columns, places, options, usual_decimal)
+    converted, faults = _numbers.convert(columns, places, usual_decimal)
     if not options.keep_totals:
         _refuse_sums(converted, places)
     return Table(as_frame(places.names, converted), places, faults)
 
 
-def is_value(cell: str) -> bool:
-    return any(pattern.match(cell) for pattern in (_DIGITS_WITHOUT_LETTERS, *_NUMBER_OR_DATE))
+def _concatenate(blocks: Iterable[Block], budget: Budget) -> Block:
+    found, values, text_bytes = [], 0, 0
+    for lines, columns in blocks:
+        found.append((lines, columns))
+        values += len(lines) * len(columns)
+        text_bytes += sum(column.nbytes for column in columns if column.type == pa.string())
+        budget.require(values, text_bytes + 8 * values)
+    all_lines, all_columns = zip(*found, strict=True)
+    chunks = [[chunk for part in parts for chunk in part.chunks] for parts in zip(*all_columns, strict=True)]
+    return np.concatenate(all_lines), [pa.chunked_array(each) for each in chunks]
 
 
-def _used(cells: list[str]) -> int:
-    return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)
-
-
-def _find_header(sample: list[Row], header_line: int | None) -> int | None:
-    """The row with the most names, among those above the first row of data."""
-    if header_line is not None:
-        if header_line and sample[0][0] != header_line:
-            raise UsageError(f"header_line is {header_line}, but no row starts on that line")
-        return 0 if header_line else None
-    rows = [
-        {at: cell.strip() for at, cell in enumerate(cells) if cell.strip() not in ("", _numbers.TYPED)}
-        for _, cells in sample
-    ]
-    values = [{at for at, cell in row.items() if is_value(cell)} for row in rows]
-    words = [
-        {at for at, cell in row.items() if cell.lower() not in _numbers.GAPS_AMONG_VALUES} - held
-        for row, held in zip(rows, values, strict=True)
-    ]
-    lower = slice(len(rows) // 2, None)
-    of_values = {
-        at
-        for at in set().union(*values[lower])
-        if sum(at in held for held in values[lower]) >= sum(at in held for held in words[lower])
-    }
-    typical = statistics.median_low(map(len, rows[lower]))
-    is_data = [
-        len(row) >= typical and len(held & of_values) > len(named & of_values)
-        for row, held, named in zip(rows, values, words, strict=True)
-    ]
-    first_data = is_data.index(True) if any(is_data) else len(rows)
-    # pandas and R leave the first column unnamed.
-    wide = [at for at in range(first_data) if 2 * len(rows[at].keys() | {0}) > typical]
-
-    def merit(at: int) -> tuple[int, bool, bool]:
-        is_comment = rows[at].get(0, "").startswith("#")
-        follows_blank = at > 0 and (sample[at][0] > sample[at - 1][0] + 1 or not rows[at - 1])
-        return len((rows[at].keys() | {0}) - values[at]), not is_comment, follows_blank
-
-    if wide and not any(is_data):
-        return wide[0]
-    if naming := [at for at in wide if words[at] & of_values]:
-        return max(naming, key=merit)
-    line, cells = sample[next((at for at in wide if values[at]), first_data)]
-    shown = quoted(", ".join(cells).replace(_numbers.TYPED, ""))
-    raise UsageError(
-        f"line {line} looks like data, with no names above it: {shown}; set header_line=0 if the file has no header, "
-        f"or give the header's line, as in header_line={line}"
-    )
-
-
-def _gather(
-    rows: Iterator[Row], width: int, is_sheet: bool, budget: Budget, share_read: Callable[[], float]
-) -> tuple[list[pa.ChunkedArray], np.ndarray]:
-    pieces: list[list[pa.Array]] = [[] for _ in range(width)]
-    lines, count, text_bytes = [], 0, 0
-    while chunk := list(itertools.islice(rows, max(_CHUNK_CELLS // width, 100))):
-        for line, cells in chunk:
-            if len(cells) > width or (len(cells) < width and not is_sheet):
-                raise UsageError(
-                    f"line {line} has {len(cells)} field{'s' * (len(cells) > 1)} where the table has {width}: "
-                    f"{quoted(' | '.join(cells).replace(_numbers.TYPED, ''))}; mend it, or set skip_lines=[{line}]"
-                    + ("" if is_sheet else ", or header_line or delimiter if they were mistaken")
-                )
-            cells += [""] * (width - len(cells))
-        flat = pc.utf8_trim_whitespace(pa.array([cells for _, cells in chunk], pa.list_(pa.string())).flatten())
-        for at, piece in enumerate(pieces):
-            piece.append(flat.take(np.arange(at, len(flat), width)))
-        lines.append(np.array([line for line, _ in chunk]))
-        count, text_bytes = count + len(flat), text_bytes + flat.nbytes
-        budget.require(count / share_read(), (text_bytes + 8 * count) / share_read())
-    return [pa.chunked_array(piece) for piece in pieces], np.concatenate(lines)
-
-
-def _is_filler(unnamed: pa.ChunkedArray, may_count_rows: bool) -> bool:
+def _is_filler(unnamed: Cells, may_count_rows: bool) -> bool:
     """Whether a column is empty, or the row numbers that pandas and R write."""
-    if pc.all(pc.equal(unnamed, "")).as_py():
-        return True
-    counts = (pa.array(np.arange(len(unnamed)) + first).cast(pa.string()) for first in (0, 1))
-    return may_count_rows and any(pc.all(pc.equal(unnamed, count)).as_py() for count in counts)
+    first = unnamed[0].as_py()
+    if not isinstance(first, str):
+        return False
+    if may_count_rows and first in ("0", "1"):
+        return pc.all(pc.equal(unnamed, pa.array(np.arange(len(unnamed)) + int(first)).cast(pa.string()))).as_py()
+    return pc.all(pc.equal(unnamed, "")).as_py()
 
 
-def _refuse_named_total(columns: list[pa.ChunkedArray], places: Places) -> None:
+def _refuse_named_total(columns: list[Cells], places: Places) -> None:
     count = len(columns[0])
     for row, (position, cells) in itertools.product(range(max(1, count - 3), count), enumerate(columns)):
-        if _TOTAL.match(label := cells[row].as_py()) and pc.index(cells, label).as_py() == row:
+        if _TOTAL.match(label := str(cells[row].as_py())) and pc.index(cells, label).as_py() == row:
             raise _total(places, row, f"{places.cell(row, position, label)} seems to mark a row of totals")
 
 

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,26 +18,31 @@ import pyarrow as pa
 
 from opstudy.errors import UsageError
 from opstudy.system.processes import scratch_folder
+from opstudy.tables import _read
 
 _FOLDER = "OPSTUDY_TABLE_FOLDER"
 
 
-def once(path: Path, settings: object, prepare: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    """The facts that `prepare` returns, and the `folder` in which it left its arrays.
+def once(path: str, settings: object, noun: str, prepare: Callable[[Path, Path], dict[str, Any]]) -> dict[str, Any]:
+    """The facts that `prepare(file, folder)` returns, and the `folder` in which it left its arrays.
 
     The facts name the file, so they are kept beside the folder: equal data then gives folders of equal content.
     """
-    state = (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns)
-    folder = _shared_folder() / hashlib.sha256(ascii((state, settings)).encode()).hexdigest()[:16]
-    facts = folder.with_suffix(".json")
-    if not facts.exists():
-        try:
-            folder.mkdir(exist_ok=True)
-            facts.write_text(json.dumps(prepare(folder)))
-        except OSError as error:
-            raise UsageError(f"its copy does not fit in {folder.parents[1]} ({error}); set TMPDIR") from None
-        pa.default_memory_pool().release_unused()
-    return json.loads(facts.read_text()) | {"folder": folder}
+    with _read.opening(path) as file:
+        state = (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, noun, settings)
+        folder = _shared_folder() / hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
+        saved = folder.with_suffix(".json")
+        if not saved.exists():
+            try:
+                folder.mkdir(exist_ok=True)
+                facts = prepare(file, folder)
+                facts["private"].insert(0, f"The {noun} is {file.name}.")
+                saved.write_text(json.dumps(facts))
+            except OSError as error:
+                raise UsageError(f"its copy does not fit in {folder.parents[1]} ({error}); set TMPDIR") from None
+            print(*facts["private"], file=sys.stderr)  # it reaches the terminal, and is never stored
+            pa.default_memory_pool().release_unused()
+    return json.loads(saved.read_text()) | {"folder": folder}
 
 
 def _shared_folder() -> Path:

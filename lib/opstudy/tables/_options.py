@@ -48,6 +48,10 @@ class Options:
         except LookupError:
             raise UsageError(f"unknown encoding {self.encoding!r}; try utf-8, utf-16, cp1252 or shift_jis") from None
 
+    def adding(self, name: str, item: int | str) -> str:
+        """The setting that adds to a list. It keeps what the list has, or following two hints would undo the first."""
+        return f"{name}=[{','.join(map(repr, (*getattr(self, name), item)))}]"
+
     def refuse_except(self, kind: str, *allowed: str) -> None:
         """An option that this kind of file would ignore must not look as if it had worked."""
         for name, default in vars(Options()).items():
@@ -57,6 +61,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes that a table may take."""
+
     limit: float
     bytes_per_value: int = 0  # what the caller will need for each, once the table is read
 

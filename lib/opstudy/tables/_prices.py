@@ -1,7 +1,6 @@
 """A user's series for the drawdown: one column of positive prices, oldest first."""
 
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,27 +46,19 @@ def prices(
     if date_column and newest_first is not None:
         raise UsageError("date_column and newest_first each set the order of the rows; give one of them")
 
-    def prepare(folder: Path) -> dict[str, Any]:
+    def prepare(file: Path, folder: Path) -> dict[str, Any]:
         table = _read.read(file, options, Budget(budget))
         Budget(budget, _BYTES_PER_PRICE).require(len(table.frame), 0)
-        facts = _prepare(table, column, date_column, newest_first, options, folder)
-        facts["private"].insert(0, f"The series is {file.name}.")
-        print(*facts["private"], file=sys.stderr)  # it reaches the terminal, and is never stored
-        return facts
+        return _prepare(table, column, date_column, newest_first, folder)
 
-    with _read.naming(path):
-        settings = ("prices", column, date_column, newest_first, options, budget)
-        file = _read.existing(path)
-        return Prices(**_handover.once(file, settings, prepare))
+    return Prices(**_handover.once(path, (column, date_column, newest_first, options, budget), "series", prepare))
 
 
-def _prepare(
-    table: Table, column: str, date_column: str, newest_first: bool | None, options: Options, folder: Path
-) -> dict[str, Any]:
+def _prepare(table: Table, column: str, date_column: str, newest_first: bool | None, folder: Path) -> dict[str, Any]:
     names, count = table.places.names, len(table.frame)
     at = table.places.find("column", column) if column else _only_numbers(table, date_column)
     values = _positive(table, at)
-    dated = None if newest_first is not None else _find_dates(table, date_column, at, options)
+    dated = None if newest_first is not None else _find_dates(table, date_column, at)
     if dated:
         rows, labels = _by_date(table, *dated), dated[1]
         steps = set(np.unique(np.diff(rows)).tolist())
@@ -86,7 +77,11 @@ def _prepare(
     np.save(folder / "prices.npy", values := values[rows])
 
     def when(position: int) -> str:
-        return str(labels.iloc[rows[position]]).removesuffix(" 00:00:00") if dated else f"row {rows[position]}"
+        if not dated:
+            return f"row {rows[position]}"
+        # A time in UTC may fall on another day than the one in the file.
+        shown = table.frame.iloc[:, dated[0]] if isinstance(labels.dtype, pd.DatetimeTZDtype) else labels
+        return str(shown.iloc[rows[position]]).removesuffix(" 00:00:00")
 
     falls = values / np.fmax.accumulate(values) - 1
     trough = int(np.nanargmin(falls))
@@ -127,7 +122,8 @@ def _positive(table: Table, at: int) -> np.ndarray:
     values, limits = column.to_numpy(float, na_value=np.nan), np.finfo(np.float32)
     if (unusable := (values < limits.tiny) | (values > limits.max)).any():
         row = int(unusable.argmax())
-        remedies = [f"missing=['{column.iloc[row]}'] if it marks a gap", *table.places.how_to_skip(row)]
+        as_gap = table.places.options.adding("missing", str(column.iloc[row]))
+        remedies = [f"{as_gap} if it marks a gap", *table.places.how_to_skip(row)]
         raise UsageError(
             f"{table.places.cell(row, at, column.iloc[row])} is not a positive, finite price, and a drawdown needs "
             f"prices, not returns; set {', or '.join(remedies)}"
@@ -139,11 +135,11 @@ def _names_a_date(name: str) -> bool:
     return bool(_NAMES_A_DATE.match(loosely(name)))
 
 
-def _find_dates(table: Table, date_column: str, prices: int, options: Options) -> tuple[int, pd.Series] | None:
+def _find_dates(table: Table, date_column: str, prices: int) -> tuple[int, pd.Series] | None:
     """A column of numbers counts, such as a spreadsheet's serial days, if it is asked for or named like a date."""
     names = table.places.names
     named = [table.places.find("date_column", date_column)] if date_column else []
-    found = {at: _dates.convert(table, at, options) for at in named or range(len(names)) if at != prices}
+    found = {at: _dates.convert(table, at) for at in named or range(len(names)) if at != prices}
     dates = {at: column for at, column in found.items() if column is not None}
     if not dates:
         dates = {at: table.column(at) for at in named or found if named or _names_a_date(names[at])}

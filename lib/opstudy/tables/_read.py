@@ -57,21 +57,31 @@ def read_table(
         sheet, header_line, skip_lines, keep_totals, delimiter, decimal, encoding, date_order, missing, text_columns
     )
     budget = Budget(memory_budget("full", memory_gib))
-    with naming(path):
-        table = read(existing(path), options, budget)
-        columns = [table.column(position) for position in range(table.frame.shape[1])]
-        dates = {position: _dates.convert(table, position, options) for position in range(len(columns))}
+    with opening(path) as file:
+        table = read(file, options, budget)
+        if table.faults:
+            raise table.faults[min(table.faults)]
+        dates = {position: _dates.convert(table, position) for position in range(table.frame.shape[1])}
     return _with_columns(table, {at: column for at, column in dates.items() if column is not None}).frame
 
 
-def existing(path: str | os.PathLike) -> Path:
+@contextlib.contextmanager
+def opening(path: str | os.PathLike) -> Iterator[Path]:
+    """The file at `path`. Every refusal inside the block starts with the path."""
+    try:
+        yield _existing(path)
+    except UsageError as error:
+        raise UsageError(f"{os.fspath(path)}: {error}") from error.__cause__
+
+
+def _existing(path: str | os.PathLike) -> Path:
     try:
         found = Path(path).expanduser()
         if found.is_file():
             return found
-        raise UsageError("it is a folder or a pipe; name one file" if found.exists() else "there is no such file")
     except (OSError, RuntimeError) as error:
         raise UsageError(f"it cannot be opened ({error})") from None
+    raise UsageError("it is a folder or a pipe; name one file" if found.exists() else "there is no such file")
 
 
 def read(path: Path, options: Options, budget: Budget) -> Table:
@@ -87,7 +97,7 @@ def read(path: Path, options: Options, budget: Budget) -> Table:
     if table.frame.empty:
         raise UsageError("it has no rows of data")
     marks = pd.to_numeric(pd.Series(options.missing, dtype=object), errors="coerce").dropna()
-    text, changed = table.places.text(options), {}
+    text, changed = table.places.text_columns(), {}
     for position, (_, column) in enumerate(table.frame.items()):
         if position in text:
             changed[position] = column.astype("string")
@@ -96,14 +106,6 @@ def read(path: Path, options: Options, budget: Budget) -> Table:
             if (gaps := column.isin(marks.astype(column.dtype) if is_float else marks)).any():
                 changed[position] = (column if is_float else column.convert_dtypes()).mask(gaps)
     return _with_columns(table, changed)
-
-
-@contextlib.contextmanager
-def naming(path: str | os.PathLike) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{os.fspath(path)}: {error}") from error.__cause__
 
 
 def _read_by_content(path: Path, options: Options, budget: Budget) -> Table:
@@ -115,10 +117,10 @@ def _read_by_content(path: Path, options: Options, budget: Budget) -> Table:
     suffix = path.suffix.lower()
     if start.startswith(b"\x93NUMPY") or suffix == ".npy":
         options.refuse_except("npy", *_FOR_ANY_FILE)
-        return _typed.read_npy(path, budget)
+        return _typed.read_npy(path, options, budget)
     if start.startswith(b"PAR1\x15") or suffix == ".parquet":
         options.refuse_except("parquet", *_FOR_ANY_FILE)
-        return _typed.read_parquet(path, budget)
+        return _typed.read_parquet(path, options, budget)
     if start.startswith(b"PK\x03\x04"):
         options.refuse_except("xlsx", *_FOR_ROWS_OF_CELLS, "sheet")
         return _excel.read(path, options, budget)

@@ -4,17 +4,27 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from opstudy.errors import UsageError
 from opstudy.tables._options import Options
 
+Cells: TypeAlias = pa.ChunkedArray  # a column of text
+Row = tuple[int, list[str]]  # its line, and its cells
+
+TYPED = "\ue000"  # leads a number that a spreadsheet stored as one, and that no decimal mark can change
+
 
 @dataclass(frozen=True)
 class Places:
+    """Finds a column by name, and says where a cell is and which option deals with it."""
+
     names: list[str]
+    options: Options
     lines: np.ndarray | None = None  # of each row; None for a file that has no lines
 
     def cell(self, row: int, column: int, value: object) -> str:
@@ -22,17 +32,19 @@ class Places:
         return f"{where}, column {self.names[column]!r}: {quoted(value)}"
 
     def how_to_skip(self, row: int) -> list[str]:
-        return [] if self.lines is None else [f"skip_lines=[{self.lines[row]}] to leave the line out"]
+        if self.lines is None:
+            return []
+        return [f"{self.options.adding('skip_lines', int(self.lines[row]))} to leave the line out"]
 
     def stray(self, row: int, column: int, value: str, expected: str) -> UsageError:
-        remedies = [f"missing=[{quoted(value)}] if it marks a gap", *self.how_to_skip(row)]
+        remedies = [f"{self.options.adding('missing', value[:60])} if it marks a gap", *self.how_to_skip(row)]
         if self.lines is not None and row < 5:
             remedies.append(f"header_line={self.lines[row]} if it holds the names")
-        remedies.append(f"text_columns=[{self.names[column]!r}] if the column is text")
+        remedies.append(f"{self.options.adding('text_columns', self.names[column])} if the column is text")
         return UsageError(f"{self.cell(row, column, value)} is not {expected}; set {', or '.join(remedies)}")
 
-    def text(self, options: Options) -> set[int]:
-        return {self.find("text_columns", name) for name in options.text_columns}
+    def text_columns(self) -> set[int]:
+        return {self.find("text_columns", name) for name in self.options.text_columns}
 
     def find(self, parameter: str, name: str) -> int:
         """A column by its exact name, else by its name in any letter case or spacing, else by its position."""
@@ -46,7 +58,7 @@ class Places:
             return found[0]
         if re.fullmatch("-?[0-9]+", name) and -len(names) <= int(name) < len(names):
             return int(name) % len(names)
-        hint = "" if self.lines is None else "; if those are not its names, set header_line"
+        hint = "" if self.lines is None else "; if those are not its names, set header_line or encoding"
         raise UsageError(f"no column matches {parameter}={name!r}; choose from: {some(names)}{hint}")
 
 
@@ -83,7 +95,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def quoted(value: object) -> str:
-    text = "" if pd.isna(value) is True else str(value)
+    text = "" if pd.isna(value) is True else str(value).replace(TYPED, "")
     return repr(text if len(text) <= 60 else text[:60] + "…")
 
 

@@ -1,123 +1,166 @@
-"""CSV and its kin: the compression, the encoding and the separator."""
+"""CSV and its kin: from lines of text to rows of cells."""
 
-import bz2
-import codecs
 import collections
 import csv
-import gzip
 import io
 import itertools
-import lzma
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from opstudy.errors import UsageError
-from opstudy.tables import _grid, _numbers
+from opstudy.tables import _decode, _grid, _header, _numbers
 from opstudy.tables._options import Budget, Options
-from opstudy.tables._table import Table, quoted
+from opstudy.tables._table import TYPED, Row, Table, quoted
 
-_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # it starts with UTF-16's mark
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_UNDECODED = re.compile("[\udc80-\udcff]")
-# What other scripts turn into when they are read as Windows-1252: rare symbols, and long runs of accents.
-_NOT_WESTERN = re.compile("[^\t-~À-ÿŠšŽžŒœ€£¥°µ²³§©®™±·•–—\u2018’“”„…«»¼½¾ºª¿¡\u00a0]|[À-ÿ]{3}|[^\0-~]{5}")
 _NO_DELIMITER = "\x1f"
 
 
 def read(path: Path, options: Options, budget: Budget) -> Table:
-    size = path.stat().st_size
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))  # a cell may hold a whole document
-    with path.open("rb") as raw:
-        opener = next((opener for magic, opener in _COMPRESSIONS.items() if raw.peek().startswith(magic)), None)
-        stream = opener(raw) if opener else raw
-        encoding = options.encoding or _marked_encoding(stream.peek(1024)[:1024])
-        with io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape") as file:
-            lines = _lines(file, options, is_known=bool(encoding))
-            head = list(itertools.islice(lines, _grid.SAMPLE_ROWS + (options.header_line or 0)))
-            delimiter = options.delimiter
-            if head and (declared := re.fullmatch('"?sep=(.)"?\n', head[0])):  # as Excel writes it
-                head[0], delimiter = "\n", delimiter or declared[1]
-            delimiter = delimiter or _find_delimiter(head)
-            return _grid.read(
-                _rows(itertools.chain(head, lines), delimiter),
-                options,
-                budget,
-                share_read=lambda: raw.tell() / size,
-                usual_decimal="." if delimiter == "," else "",
-            )
+    csv.field_size_limit(max(csv.field_size_limit(), _decode.LONGEST_LINE))  # a cell may hold a whole document
+    text = _without_lines(_decode.as_utf8(path, options.encoding, budget), set(options.skip_lines))
+    start, delimiter = options.header_line or 1, options.delimiter
+    if start == 1 and (declared := re.fullmatch('"?sep=(.)"?\n', next(_lines(text, 1), ""))):  # as Excel writes it
+        start, delimiter = 2, delimiter or declared[1]
+    delimiter = delimiter or _find_delimiter(_head(text, start))
+    layout = _header.find(_rows(text, start, delimiter, options), options)
+    usual_decimal = "." if delimiter == "," else ""
+
+    # The quickest way comes first: Arrow reads the numbers itself. Only as text can a cell be quoted in a message.
+    if (types := _number_types(layout, options)) and (block := _split_plain(text, delimiter, layout, options, types)):
+        settled = replace(options, decimal=".") if pa.float64() in types.values() else options
+        table = _grid.to_table([block], layout, settled, budget, usual_decimal)
+        if not table.faults:
+            return table
+    if block := _split_plain(text, delimiter, layout, options, {}):
+        return _grid.to_table([block], layout, options, budget, usual_decimal)
+    blocks = _grid.as_blocks(_rows(text, layout.first_line, delimiter, options), layout, options)
+    return _grid.to_table(blocks, layout, options, budget, usual_decimal)
 
 
-def _marked_encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    return "" if abs(even - odd) <= len(start) / 4 else "utf-16-be" if even > odd else "utf-16-le"
+def _without_lines(text: bytes, skipped: set[int]) -> bytes:
+    """A line that is left out becomes an empty one, so that the others keep their numbers."""
+    if not skipped:
+        return text
+    lines = text.removesuffix(b"\n").split(b"\n", max(skipped))
+    if max(skipped) > len(lines):
+        raise UsageError(f"skip_lines names line {max(skipped)}, but the last is {len(lines)}")
+    return b"\n".join(b"" if number in skipped else line for number, line in enumerate(lines, 1))
 
 
-def _lines(file: io.TextIOWrapper, options: Options, is_known: bool) -> Iterator[str]:
-    """A line that is left out comes as an empty one, so that the others keep their numbers."""
-    skipped, number = set(options.skip_lines), 0
-    for number, line in enumerate(file, 1):
-        if number in skipped or number < (options.header_line or 0) or line.isspace():
-            line = "\n"
-        elif not line.isascii():
-            line = line.removeprefix("\ufeff")
-            if _UNDECODED.search(line):
-                written = line.encode("utf-8", "surrogateescape")
-                line = written.decode("cp1252", "replace")
-                if is_known or _NOT_WESTERN.search(line):
-                    tried = file.encoding if is_known else "UTF-8 or Western European text"
-                    raise UsageError(
-                        f"line {number} is not {tried}: {written.strip()[:40]!r}; name the encoding, as in "
-                        "encoding='cp1250', 'cp1251', 'gbk' or 'shift_jis'"
-                    )
-        yield line.replace("\0", "")
-    if beyond := [line for line in skipped if line > number]:
-        raise UsageError(f"skip_lines names line {min(beyond)}, but the last is {number}")
+def _lines(text: bytes, first_line: int) -> Iterator[str]:
+    for line in map(bytes.decode, itertools.islice(io.BytesIO(text), first_line - 1, None)):
+        yield "\n" if line.isspace() else line
 
 
-def _rows(lines: Iterator[str], delimiter: str) -> Iterator[_grid.Row]:
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
+def _rows(text: bytes, first_line: int, delimiter: str, options: Options) -> Iterator[Row]:
+    """The rows that are not empty."""
+    reader = csv.reader(_lines(text, first_line), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first_line
     try:
         for cells in reader:
-            # In a single column, "" is a gap and not an empty line.
-            yield line, [_numbers.TYPED] if cells == [""] and delimiter == _NO_DELIMITER else cells
-            line = reader.line_num + 1
+            if any(map(str.strip, cells)):
+                yield line, cells
+            elif cells == [""] and delimiter == _NO_DELIMITER:  # in a single column, "" is a gap
+                yield line, [TYPED]
+            line = first_line + reader.line_num
     except csv.Error as error:
-        raise UsageError(
-            f"line {line} cannot be split into fields ({error}); mend its quotes, or set skip_lines=[{line}]"
-        ) from None
+        remedy = f"mend its quotes, or set {options.adding('skip_lines', line)}"
+        raise UsageError(f"line {line} cannot be split into fields ({error}); {remedy}") from None
 
 
-def _find_delimiter(head: list[str]) -> str:
+def _number_types(layout: _header.Layout, options: Options) -> dict[int, pa.DataType]:
+    """The type of each column whose first cells are plain numbers."""
+    if options.text_columns or options.decimal == ",":
+        return {}
+    columns = zip(*(row for row in layout.sample if len(row) == layout.width), strict=True)
+    types = {at: _numbers.plain_type(cells) for at, cells in enumerate(columns)}
+    unnamed = [not name for name in layout.names] + [bool(layout.names)] * layout.width  # they may be row numbers
+    return {at: kind for at, kind in types.items() if kind and not unnamed[at]}
+
+
+def _split_plain(
+    text: bytes, delimiter: str, layout: _header.Layout, options: Options, types: dict[int, pa.DataType]
+) -> _grid.Block | None:
+    """Arrow is far quicker than the csv module, but it counts no lines and forgives broken quotes.
+
+    So this gives None unless each line is empty or one whole row, and quotes stand only around whole cells.
+    """
+    if delimiter == " " or not delimiter.isascii():
+        return None
+    start = sum(map(len, itertools.islice(io.BytesIO(text), layout.first_line - 1)))
+    body = pa.py_buffer(text)[start:]
+    if text.find(b'"', start) >= 0:
+        between = rf"\n\x{ord(delimiter):02x}"
+        cell = rf'(?:"(?:[^"\n]|"")*"|[^"{between}]*)'
+        is_plain = pc.match_substring_regex(
+            pa.scalar(memoryview(body), pa.large_binary()), f"^{cell}(?:[{between}]{cell})*$"
+        )
+        if delimiter == _NO_DELIMITER or not is_plain.as_py():
+            return None
+    schema = {str(at): types.get(at, pa.string()) for at in range(layout.width)}
+    gaps = [*_numbers.USUAL_GAPS, *options.missing]
+    block_size = max(2**20, 2000 * layout.width)  # of some hundred rows at least
+    try:
+        columns = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=list(schema), block_size=block_size, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=schema, null_values=gaps, check_utf8=False),
+        ).columns
+    except pa.ArrowInvalid:
+        return None
+    trim = pc.ascii_trim_whitespace if text.isascii() else pc.utf8_trim_whitespace  # the first is quicker
+    columns = [column if at in types else trim(column) for at, column in enumerate(columns)]
+    lines = layout.first_line + np.arange(len(columns[0]))
+    is_empty = np.ones(len(lines), bool)
+    for at, column in enumerate(columns):
+        is_empty &= (column.is_null() if at in types else pc.equal(column, "")).to_numpy()
+        if not is_empty.any():
+            return lines, columns
+    if types:  # a row of marks for a gap is a row, though its cells are as null as those of an empty one
+        written = itertools.compress(_lines(text, layout.first_line), is_empty)
+        is_empty[is_empty.copy()] = [not line.replace(delimiter, "").strip('" \t\n') for line in written]
+    return lines[~is_empty], [column.filter(~is_empty) for column in columns]
+
+
+def _head(text: bytes, first_line: int) -> dict[int, str]:
+    """The first lines that are not empty, by number."""
+    head, size = {}, 0
+    for number, line in enumerate(_lines(text, first_line), first_line):
+        if line != "\n":
+            head[number], size = line, size + len(line)
+        if len(head) == _header.SAMPLE_ROWS or size > _decode.LONGEST_LINE:
+            break
+    return head
+
+
+def _find_delimiter(head: dict[int, str]) -> str:
     """The one that gives the most rows the same width. A comma loses a tie, since it also occurs in numbers."""
     scores: dict[str, int] = {}
     for delimiter in "\t;|, ":
+        if delimiter == " " and (scores or not _is_mostly_values(head.values())):
+            continue
         try:
-            rows = [cells for cells in csv.reader(head, delimiter=delimiter, skipinitialspace=True) if cells]
+            widths = list(map(len, csv.reader(head.values(), delimiter=delimiter, skipinitialspace=True)))
         except csv.Error:
             continue
-        widths = [len(cells) for cells in rows]
         for width, count in collections.Counter(width for width in widths if width > 1).most_common(1):
-            cells = [cell for row in rows for cell in row]
-            if delimiter == " " and (scores or 2 * sum(map(_grid.is_value, cells)) < len(cells)):
-                continue
-            if 3 * count > len(rows):
+            if 3 * count > len(widths):
                 scores[delimiter] = count + max(len([*run]) for key, run in itertools.groupby(widths) if key == width)
     best = max(scores, key=scores.__getitem__, default=_NO_DELIMITER)
+    if best not in ", ":
+        return best
     # In a single column, commas and spaces are part of the numbers.
-    filled = {number: line.strip() for number, line in enumerate(head, 1) if line.strip()}
+    filled = {number: line.strip() for number, line in head.items()}
     others = [line for line in filled.values() if not any(re.match(each, line) for each in _numbers.PATTERNS.values())]
-    if best == _NO_DELIMITER or any(best in line for line in others) or best not in ", ":
+    if any(best in line for line in others):
         return best
     if others or any(best not in line for line in filled.values()):
         return _NO_DELIMITER
@@ -125,3 +168,10 @@ def _find_delimiter(head: list[str]) -> str:
     raise UsageError(
         f"line {number}: {quoted(line)} may be one number or several; set delimiter=';' or delimiter={best!r}"
     )
+
+
+def _is_mostly_values(lines: Iterable[str]) -> bool:
+    """Spaces separate numbers and dates, but not the words of a sentence."""
+    rows = csv.reader((line[:10_000] for line in lines), delimiter=" ", skipinitialspace=True)
+    is_value = [_header.is_value(cell) for cells in rows for cell in cells]
+    return 2 * sum(is_value) >= len(is_value)

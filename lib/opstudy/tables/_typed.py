@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 
 from opstudy.errors import UsageError
 from opstudy.tables import _numbers
-from opstudy.tables._options import Budget
+from opstudy.tables._options import Budget, Options
 from opstudy.tables._table import Places, Table, as_frame
 
 
-def read_parquet(path: Path, budget: Budget) -> Table:
+def read_parquet(path: Path, options: Options, budget: Budget) -> Table:
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         values = rows * len(schema)
@@ -29,10 +29,10 @@ def read_parquet(path: Path, budget: Budget) -> Table:
                 if not name.startswith("__index_level_") or pa.types.is_temporal(column.type):
                     names.append(name)
                     columns.append(_as_series(column))
-    return Table(as_frame(names, columns), Places(names))
+    return Table(as_frame(names, columns), Places(names, options))
 
 
-def read_npy(path: Path, budget: Budget) -> Table:
+def read_npy(path: Path, options: Options, budget: Budget) -> Table:
     with path.open("rb") as file:
         major, _ = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -46,7 +46,7 @@ def read_npy(path: Path, budget: Budget) -> Table:
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     frame = pd.DataFrame(array, copy=False)  # a copy would be in Fortran order, whatever the file's
     frame.columns = names = [str(name) for name in frame.columns]
-    return Table(frame, Places(names))
+    return Table(frame, Places(names, options))
 
 
 def _width(kind: pa.DataType) -> float:
@@ -58,9 +58,7 @@ def _as_series(column: pa.ChunkedArray) -> pd.Series:
         column = column.cast(column.type.value_type)
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.string()).cast(pa.float64())  # the direct cast can miss the nearest float
-    if pa.types.is_integer(column.type):
-        return _numbers.whole_numbers(column)
-    if pa.types.is_floating(column.type):
-        return pd.Series(np.concatenate([chunk.to_numpy(False) for chunk in column.chunks] or [[]]), copy=False)
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        return _numbers.as_series(column)
     series = column.to_pandas(date_as_object=False)
     return series.astype("boolean") if pa.types.is_boolean(column.type) and column.null_count else series
