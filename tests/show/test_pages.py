@@ -42,13 +42,12 @@ def test_a_card_has_advice_times_code_a_warning_and_a_link(made_up):
 def test_own_studies_and_then_the_first_three_lead_in_the_page_and_the_terminal(made_up):
     runs = [made_up(TIMINGS, study=name) for name in ["blas", "layout", "cummax", "softmax", "own"]]
     page = index(*runs)
-    assert texts(page, "article.card .operation") == ["own: operation", "softmax: operation", "cummax: operation"]
-    assert texts(page, "details.card .operation") == ["layout: operation", "blas: operation"]
+    assert texts(page, "article.card .operation") == ["own, operation", "softmax, operation", "cummax, operation"]
+    assert texts(page, "details.card .operation") == ["layout, operation", "blas, operation"]
     smoke = made_up({1: {"base": [1.0]}}, study="blas")
     assert pages.headlines([smoke.studies["blas"], runs[3].studies["softmax"]]) == [
-        "operation: Use mine: 2.00× as fast as base. At n 1; 95% interval 1.98–2.02.",
-        "operation: No advice on speed: this was a smoke run. Its times are not evidence. "
-        "Use the quick preset before you act.",
+        "softmax, operation: Use mine: 2.00× as fast as base. At n 1; 95% interval 1.98–2.02.",
+        "blas, operation: No advice on speed: this was a smoke run.",
     ]
 
 

@@ -38,8 +38,16 @@ class Card:
     needs_opstudy: bool
 
     @property
+    def title(self) -> str:
+        """The operation, with its study unless that is plain from the name."""
+        advice = self.advice
+        study = "" if advice.study.lower() in advice.operation.lower() else f"{advice.study}, "
+        return study + advice.operation + ("" if advice.device == "cpu" else f" on {advice.device}")
+
+    @property
     def line(self) -> str:
-        return f"{self.advice.operation}: {self.advice.headline}. {self.advice.evidence}".strip()
+        """For a terminal. A ratio comes with its case and its interval."""
+        return f"{self.title}: {self.advice.headline}." + (f" {self.advice.evidence}" if self.advice.interval else "")
 
 
 def cards(study: StudyRecord) -> list[Card]:
