@@ -103,7 +103,8 @@ def compare(
     facts |= {
         "operation": op.name if op else experiment,
         "variants": [
-            {"name": name, "paste": variant.paste or snippets.paste(variant)} for name, variant in named.items()
+            {"name": name, "paste": variant.paste or snippets.paste(variant), "advice": variant.advice}
+            for name, variant in named.items()
         ],
         "check": check if isinstance(check, str) else "custom",
         "preset": preset,
@@ -117,7 +118,7 @@ def _digest(job: Job, variants: Mapping[str, Variant], others: list[Any]) -> str
     """A job's functions are hashed as they were given, since their pickles differ from one process to the next."""
     cases = [task for task in job.tasks if not task.edge_case]
     settings = replace(job, variants={}, tasks=cases, setup=b"", reference=None, check=b"")
-    measured = {name: replace(variant, paste="", python=None) for name, variant in variants.items()}
+    measured = {name: replace(variant, paste="", advice="", python=None) for name, variant in variants.items()}
     pythons = [variant.python for variant in job.variants.values()]
     return digest([settings, measured, pythons, others], filter(None, pythons))
 

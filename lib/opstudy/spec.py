@@ -33,6 +33,7 @@ class Variant:
     python: str | os.PathLike | None = None  # another interpreter for its workers
     probe: Function | None = None  # (function, *arguments) -> a dict to store; untimed, in each worker
     paste: str = ""  # the line that a report tells readers to paste
+    advice: str = ""  # what a report's headline says in place of "Use <name>"
 
     def __post_init__(self) -> None:
         if self.function is None and self.prepare is None:

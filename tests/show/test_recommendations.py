@@ -116,6 +116,22 @@ def test_our_kernel_is_recommended_only_if_it_clearly_beats_the_stock_way(made_u
     assert (found.choice.variant, found.stock) == ("stock", None)
 
 
+@pytest.mark.parametrize(
+    ("advised", "headline"),
+    [
+        (["a", "b", "ours"], "Convert first: 4.00× as fast as base"),
+        (["base", "a", "b", "ours"], "No clear winner, but a is 4.00× as fast as base"),
+    ],
+)
+def test_advice_is_measured_against_a_variant_that_does_not_follow_it(made_up, advised, headline):
+    timings = {1: {"base": ONE, "a": around(0.25), "b": around(0.255), "ours": around(0.1)}}
+    results = made_up(timings, pastes={"ours": "import opstudy.kernels"})
+    for variant in results.experiments[0].facts["variants"]:
+        variant["advice"] = "Convert first" if variant["name"] in advised else ""
+    found = answer(results)
+    assert (found.headline, found.limits) == (headline, ["At n 1, ours is 2.50× as fast."])
+
+
 def test_a_winning_baseline_is_measured_against_the_runner_up_and_the_slowest(made_up):
     speeds = answer(made_up({1: {"base": ONE, "far": around(9), "near": around(2), "mid": around(4)}})).speeds
     assert [(speed.figure, speed.text.split()[-1]) for speed in speeds] == [("2.00×", "near."), ("9.00×", "far.")]

@@ -78,6 +78,8 @@ class Recommendation:
     stock: str | None = None  # the best way without opstudy, when one of its kernels is chosen
     gains: list[Gain] = field(default_factory=list)  # the first is over what a reader would otherwise use
     standing: Standing = field(default_factory=Standing)
+    advice: str = ""  # the choice's own words, if there is a rival that does not follow them
+    alternatives: list[str] = field(default_factory=list)  # the rivals that passed, less those with the same advice
 
     @property
     def baseline(self) -> str:
@@ -111,6 +113,7 @@ def _recommend(timed: list[Experiment], aside: list[Experiment]) -> Recommendati
     """The times of the experiments that are set `aside` do not count, but a failure in them does."""
     experiments, baseline = timed + aside, timed[0].variants[0]
     pastes = {each["name"]: each["paste"] for experiment in timed for each in experiment.facts["variants"]}
+    advice = {each["name"]: each.get("advice", "") for experiment in timed for each in experiment.facts["variants"]}
     cases = [case for experiment in timed for case in _timed_cases(experiment)]
     failures = set().union(*(experiment.failed_variants for experiment in experiments))
     failed = _most_tempting_first([name for name in pastes if name in failures], baseline, cases)
@@ -127,12 +130,15 @@ def _recommend(timed: list[Experiment], aside: list[Experiment]) -> Recommendati
     choice, stock = _best_of(passed, cases), None
     if choice not in stock_ways and stock_ways:
         stock = _best_of(stock_ways, cases)
-        # A new dependency must earn its place.
-        if not is_smoke and _gain(choice, stock, cases).mean.verdict != "faster":
+        # A new dependency must earn its place, and advice that the stock way follows too does not need one.
+        earns_its_place = is_smoke or _gain(choice, stock, cases).mean.verdict == "faster"
+        if not earns_its_place or advice[choice] == advice[stock] != "":
             choice, stock = stock, None
 
     others = [name for name in passed if name != choice]
-    gains = [_gain(choice, rival, cases) for rival in _rivals(choice, stock, baseline, others, cases)]
+    differing = [name for name in others if advice[name] != advice[choice]] if advice[choice] else []
+    alternatives = differing or others
+    gains = [_gain(choice, rival, cases) for rival in _rivals(choice, stock, baseline, alternatives, cases)]
     standing = _standing(choice, others, cases)
     if is_smoke:
         outcome = Outcome.SMOKE
@@ -142,12 +148,15 @@ def _recommend(timed: list[Experiment], aside: list[Experiment]) -> Recommendati
         outcome = Outcome.DISTURBED
     else:
         # A tie with one of our kernels goes to the stock way.
-        contenders = [name for name in others if name in stock_ways] if choice in stock_ways else others
+        contenders = [name for name in alternatives if name in stock_ways or choice not in stock_ways]
         wins_somewhere = bool(standing.won or _standing(choice, contenders, cases).won)
         typical = gains[0].typical
         is_ahead = typical and typical.times.verdict(choice, gains[0].over) == gains[0].mean.verdict == "faster"
         outcome = Outcome.NO_CLEAR_WINNER if not is_ahead else Outcome.WINNER if wins_somewhere else Outcome.SHARED_LEAD
-    return Recommendation(experiments, cases, pastes, outcome, failed, unchecked, choice, stock, gains, standing)
+    words = advice[choice] if differing else ""
+    return Recommendation(
+        experiments, cases, pastes, outcome, failed, unchecked, choice, stock, gains, standing, words, alternatives
+    )
 
 
 def _timed_cases(experiment: Experiment) -> list[TimedCase]:

@@ -47,7 +47,7 @@ def to_c_order_frame(table: np.ndarray, rows: Any) -> tuple:
 def in_both_orders(name: str, function: Callable, **options: Any) -> dict[str, Variant]:
     return {
         f"{name}, Fortran": Variant(function, **options),
-        f"{name}, C": Variant(function, prepare=to_c_order, **options),
+        f"{name}, C": Variant(function, prepare=to_c_order, advice="Store the table in C order", **options),
     }
 
 
@@ -64,6 +64,6 @@ def gather_variants() -> dict[str, Variant]:
         **in_both_orders("table[rows]", fancy_index),
         **in_both_orders("index_select", index_select),
         "iloc, Fortran": Variant(iloc, prepare=to_frame),
-        "iloc, C": Variant(iloc, prepare=to_c_order_frame),
+        "iloc, C": Variant(iloc, prepare=to_c_order_frame, advice="Store the table in C order"),
         **in_both_orders("opstudy", opstudy_take, needs=["numba"], devices=["cpu"]),
     }

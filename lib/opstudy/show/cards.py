@@ -84,8 +84,8 @@ def _charted_case(decision: Recommendation) -> TimedCase | None:
 
 def _bars(decision: Recommendation, case: TimedCase, is_decided: bool) -> list[Bar]:
     rivals, by_speed = [gain.over for gain in decision.gains], sorted(case.seconds, key=case.seconds.__getitem__)
-    passed = [name for name in by_speed if name not in decision.failed]
-    wanted = dict.fromkeys([decision.choice, *rivals, *decision.failed[:1], *passed, *decision.failed])
+    alternatives = [name for name in by_speed if name in decision.alternatives]
+    wanted = dict.fromkeys([decision.choice, *rivals, *decision.failed[:1], *alternatives, *by_speed, *decision.failed])
     names = [name for name in wanted if name and name in case.experiment.variants][:_BARS]
     # Every time is taken against the headline's rival, so that the two bars have the headline's ratio.
     over = next(name for name in [*rivals, *by_speed] if name in case.seconds)

@@ -48,6 +48,7 @@ class Recommendation:
             for name in (decision.choice, decision.stock)
         )
         self._name = wording.quoted(decision.choice or "")
+        self._subject = self._name if decision.advice else ""  # "it" needs a headline that names the variant
 
     @property
     def headline(self) -> str:
@@ -59,7 +60,7 @@ class Recommendation:
             ratio = f"{wording.number(self._typical_speedup().value)}× as fast as {wording.quoted(gain.over)}"
             if decision.outcome is Outcome.SHARED_LEAD:
                 return f"No clear winner, but {self._name} is {ratio}{_SCOPES[gain.scope]}"
-            return f"{verb} {self._name}{_SCOPES[gain.scope]}: {ratio}"
+            return f"{decision.advice or f'{verb} {self._name}'}{_SCOPES[gain.scope]}: {ratio}"
         if decision.outcome is Outcome.ONLY_ONE_PASSED:
             reason = "could be checked" if decision.unchecked else "passed every check" if decision.failed else "ran"
             return f"{verb} {self._name}: no other variant {reason}"
@@ -138,13 +139,15 @@ class Recommendation:
     def _wins(self) -> list[str]:
         won, total = len(self.decision.standing.won), len(self.decision.cases)
         where = f"{won} of {total} cases" if total > 1 else "the one case"
-        return [f"It is the fastest right answer in {where}."] if won else []
+        return [f"{self._subject or 'It'} is the fastest right answer in {where}."] if won else []
 
     def _draws(self) -> list[str]:
         standing, sentences = self.decision.standing, []
         if standing.tied:
             rivals = wording.listed(self._close_rivals(), 3, "or")
-            sentences.append(f"{self._somewhere(standing.tied)} it is too close to {rivals} to call.")
+            sentences.append(
+                f"{self._somewhere(standing.tied)} {self._subject or 'it'} is too close to {rivals} to call."
+            )
         if standing.unopposed:
             sentences.append(f"{self._somewhere(standing.unopposed)} no rival gave a right answer.")
         if standing.undecided:
