@@ -133,5 +133,5 @@ def _warning(decision: Recommendation) -> str:
     faults = tabulate.faults(decision.experiments)
     fault = next(fault for fault in faults if fault.variant == name and fault.is_failure)
     place = f"for “{fault.first}”" if fault.is_edge_case else f"at {fault.first}"
-    more = f" {len(others)} more {'variants fail' if len(others) > 1 else 'variant fails'}." if others else ""
-    return f"{wording.quoted(name)} {_FAILURES[fault.status]} {place}.{more}"
+    more = f", and {len(others)} more {'variants fail' if len(others) > 1 else 'variant fails'}" if others else ""
+    return f"{wording.quoted(name)} {_FAILURES[fault.status]} {place}{more}."
