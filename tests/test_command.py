@@ -76,7 +76,6 @@ def test_parameters_arrive_with_their_types():
     values = notebooks.assign([notebooks.find("softmax"), notebooks.find("layout")], settings)
     shared = {"memory_gib": 1.0, "hpu_mode": "no way"}
     assert values == {"softmax": {"sizes": [8, 16], "compile": False, "shapes": ["2x3"], **shared}, "layout": shared}
-    assert parameters.as_setting("sizes", [8, 16]) == "sizes=[8,16]"
 
 
 def tag(path, position, name):

@@ -1,6 +1,7 @@
 """The conditions that several runs were made under: machine, software, variables, parameters and source."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ _MACHINE = {"cpu": "CPU", "cpu_flags": "CPU flags", "cpus": "logical cores", "me
 _MACHINE |= {"system": "system", "huge_pages": "huge pages"}
 _SOURCE = {"notebook_digest": "notebook", "library_digest": "opstudy’s source", "private_digest": "private inputs"}
 _AS_USED = ("preset", "device", "threads", "seed", "cache")  # parameters that are read from the experiments
+_AMBIGUOUS = r"""[][(){},:'"]|^\s|\s$|^([-+.\de]*|true|false|null|none|nan|-?infinity)$"""
 _PLATFORM = ["machine", "software", "variable"]  # the kinds that can move every variant at once
 
 
@@ -43,9 +45,21 @@ def same_platform(differences: pd.DataFrame, study: str) -> bool:
 
 def as_typed(value: Any) -> str:
     """A parameter's value as it is written after -p."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_as_item(key)}:{_as_item(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(as_typed, value))}]"
-    return value if isinstance(value, str) else json.dumps(value)
+        return f"[{','.join(map(_as_item, value))}]"
+    if isinstance(value, tuple):
+        return f"({','.join(map(_as_item, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, set):
+        return "{" + ",".join(sorted(map(_as_item, value))) + "}"
+    return value if isinstance(value, str) else json.dumps(value, default=repr)
+
+
+def _as_item(value: Any) -> str:
+    """Text is quoted where it would be read as something else."""
+    is_ambiguous = isinstance(value, str) and re.search(_AMBIGUOUS, value, re.IGNORECASE)
+    return repr(value) if is_ambiguous else as_typed(value)
 
 
 def _of_studies(runs: Sequence[Run], studies: list[str]) -> Iterator[dict[tuple[str, str], str]]:

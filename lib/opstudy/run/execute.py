@@ -15,7 +15,6 @@ import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
-from papermill.translators import translate_parameters
 
 from opstudy import store
 from opstudy.run import notebooks
@@ -31,12 +30,12 @@ class ThisInterpreter(AsyncKernelManager):
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
-def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
-    """Leave the executed notebook in `folder`, or return why not."""
+def execute(path: Path, folder: Path, values: dict[str, str]) -> str:
+    """Leave the executed notebook in `folder`, or return why not. Each value is Python source."""
     found = notebooks.find(str(path))
     try:
         notebook = papermill.execute_notebook(
-            _with_values(found, values | {"run_dir": str(folder / "results")}, folder / notebooks.IMPORTED),
+            _with_values(found, values | {"run_dir": repr(str(folder / "results"))}, folder / notebooks.IMPORTED),
             None,
             kernel_name="python3",
             language="python",
@@ -58,7 +57,7 @@ def execute(path: Path, folder: Path, values: dict[str, Any]) -> str:
     return ""
 
 
-def _with_values(found: notebooks.Notebook, values: dict[str, Any], imported: Path) -> Any:
+def _with_values(found: notebooks.Notebook, values: dict[str, str], imported: Path) -> Any:
     """papermill injects values after one cell only, and a later cell of parameters would undo them."""
     notebook, cells = notebooks.read(found.path), []
     first = next(cell for cell in notebook.cells if notebooks.tagged(cell, "parameters"))
@@ -67,7 +66,7 @@ def _with_values(found: notebooks.Notebook, values: dict[str, Any], imported: Pa
             cells.append(cell)
         has_parameters = cell is first or notebooks.tagged(cell, notebooks.MORE_PARAMETERS)
         if has_parameters and (given := found.given_to(cell, values)):
-            source = translate_parameters("python3", "python", given, "Parameters")
+            source = "# Parameters\n" + "".join(f"{name} = {value}\n" for name, value in given.items())
             cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": [_INJECTED]}))
     last = f"import opstudy.system.modules\nopstudy.system.modules.write_loaded({str(imported)!r})"
     notebook.cells = [*cells, nbformat.v4.new_code_cell(last)]

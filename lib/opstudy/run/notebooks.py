@@ -12,7 +12,7 @@ from typing import Any
 import nbformat
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.run.parameters import Parameter, declared_in
+from opstudy.run.parameters import Parameter, as_json, declared_in
 from opstudy.system import files
 
 DEFAULT_STUDIES = ("softmax", "cummax", "layout", "conformance")
@@ -62,7 +62,7 @@ class Notebook:
 
     def private_digest(self, values: dict[str, Any]) -> str:
         """Changes when a private value does, or a file that one names."""
-        hidden = sorted(self.private(values).items())
+        hidden = sorted(as_json(self.private(values)).items())
         parts = [repr(hidden)]
         for _, value in hidden:
             with contextlib.suppress(OSError, ValueError, RuntimeError):

@@ -19,6 +19,7 @@ import pandas as pd
 import psutil
 
 from opstudy import reuse, store
+from opstudy.analysis.conditions import as_typed
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import Results, load_any
 from opstudy.run import forecast, notebooks, parameters, same_run
@@ -138,9 +139,9 @@ def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> 
         planning.check(notebook, values)
         command = ["opstudy", "report", Path(given).name, "--preset", preset, "--device", device]
         shown = notebook.shareable(assigned[notebook.name])
-        command += [word for pair in shown.items() for word in ("-p", parameters.as_setting(*pair))]
+        command += [word for name, value in shown.items() for word in ("-p", f"{name}={as_typed(value)}")]
         facts = {
-            "parameters": notebook.shareable(notebook.defaults | values),
+            "parameters": parameters.as_json(notebook.shareable(notebook.defaults | values)),
             "private_digest": notebook.private_digest(notebook.defaults | values),
             "notebook_digest": notebook.digest,
             "library_digest": notebooks.library_digest(),
@@ -192,7 +193,8 @@ def _prefix_experiments(rows: pd.DataFrame) -> pd.DataFrame:
 def _execute(plan: _Planned, scratch: Path, variables: dict[str, str]) -> str:
     """Run a notebook in a child process, showing its progress. Returns why it failed, if it did."""
     status, name = scratch / "progress", plan.notebook.name
-    command = module_command("opstudy.run.execute", plan.notebook.path.resolve(), scratch, json.dumps(plan.values))
+    sources = json.dumps({key: parameters.as_source(value) for key, value in plan.values.items()})
+    command = module_command("opstudy.run.execute", plan.notebook.path.resolve(), scratch, sources)
     environment = inherited_environment() | variables | {progress.PROGRESS_FILE: str(status)}
     environment["PYTHONPATH"] = os.pathsep.join([str(plan.notebook.path.resolve().parent), environment["PYTHONPATH"]])
     with (
