@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from opstudy import environments, kernels, ops, tables
     from opstudy.analysis.intervals import interval
     from opstudy.comparison import compare
-    from opstudy.errors import UsageError
+    from opstudy.errors import Inconclusive, UsageError
     from opstudy.results import Results, load
     from opstudy.spec import EdgeCase, Op, Pool, Variant, grid
     from opstudy.study import Study
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that workers and users of opstudy.kernels do not pay for pandas and matplotlib.
 _HOMES = {
     "EdgeCase": "spec",
+    "Inconclusive": "errors",
     "Op": "spec",
     "Pool": "spec",
     "Results": "results",

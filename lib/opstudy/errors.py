@@ -1,4 +1,4 @@
-"""The error for bad input. The command prints it as one line."""
+"""The errors for bad input, which the command prints as one line, and for a test that cannot tell."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,16 @@ from collections.abc import Iterable
 
 class UsageError(ValueError):
     """Something that the user can put right; the message says what."""
+
+
+class Inconclusive(Exception):
+    """The run shows neither that an assertion holds nor that it fails. It is no AssertionError.
+
+    >>> try:
+    ...     results.assert_not_slower("mine")
+    ... except Inconclusive as reason:
+    ...     pytest.skip(str(reason))
+    """
 
 
 def require_choice(what: str, value: object, choices: Iterable[str]) -> None:

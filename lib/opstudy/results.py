@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from opstudy import store
-from opstudy.analysis import pairs, summary
+from opstudy.analysis import guard, pairs, summary
 from opstudy.analysis.experiment import Experiment, StudyRecord, read_studies
-from opstudy.errors import UsageError, require_choice
+from opstudy.errors import Inconclusive, UsageError, require_choice
 from opstudy.show import tabulate, wording
+from opstudy.show.guard import message as guard_message
 from opstudy.system import files
 
 if TYPE_CHECKING:
@@ -144,6 +145,42 @@ class Results:
         cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
         return plots.plot(chosen, styles, cases, names, x=x, y=y, title=title, col=col, ax=ax)
 
+    def assert_correct(
+        self, *variants: str, experiment: str | None = None, where: Where = None, study: str | None = None
+    ) -> None:
+        """Raise AssertionError if one of these variants, or of all, failed a case or an edge case in any experiment.
+
+        Raise `Inconclusive` if one did not run somewhere, or had nothing to be checked against.
+
+        >>> results.assert_correct("mine")
+        """
+        __tracebackhide__ = True  # pytest then points at the test's own line
+        rows = guard.correctness(self._experiments(experiment, study), variants, where or {})
+        names = wording.listed([wording.quoted(name) for name in variants]) or "every variant"
+        _require_passed(f"{names} {'are' if len(variants) > 1 else 'is'} correct", rows)
+
+    def assert_not_slower(
+        self,
+        variant: str,
+        *,
+        over: str | None = None,
+        tolerance: float = 0.05,
+        experiment: str | None = None,
+        where: Where = None,
+        study: str | None = None,
+    ) -> None:
+        """Pass only if the variant is right, and in every case takes at most 1 + `tolerance` times as long as `over`.
+
+        `over` is the baseline by default. The whole 95% interval must be within the limit to pass, or beyond it to
+        raise AssertionError. Anything else raises `Inconclusive`, as a smoke run or a busy machine does.
+
+        >>> results.assert_not_slower("mine", tolerance=0.05)
+        """
+        __tracebackhide__ = True
+        rows = guard.speed(self._experiments(experiment, study), variant, over, tolerance, where or {})
+        rival = "the baseline" if over is None else wording.quoted(over)
+        _require_passed(f"{wording.quoted(variant)} takes at most {1 + tolerance:g}× as long as {rival}", rows)
+
     def save(self, folder: str | os.PathLike) -> Path:
         """Store each study in a folder of its name under `folder`. A stored study is never overwritten.
 
@@ -171,16 +208,21 @@ class Results:
 
         return pages.notebook_view(self.experiments)
 
-    def _experiment(self, name: str | None, study: str | None) -> Experiment:
+    def _experiments(self, name: str | None, study: str | None) -> list[Experiment]:
         if study is not None:
             require_choice("study", study, self.studies)
         experiments = self.experiments if study is None else self.studies[study].experiments
+        if name is not None:
+            require_choice("experiment", name, dict.fromkeys(each.name for each in experiments))
+        return [each for each in experiments if name in (None, each.name)]
+
+    def _experiment(self, name: str | None, study: str | None) -> Experiment:
+        experiments = self._experiments(name, study)
         if not experiments:
             raise UsageError("these results hold no experiment")
         if name is None:
             return next((each for each in experiments if each.times), experiments[0])
-        require_choice("experiment", name, dict.fromkeys(each.name for each in experiments))
-        first, *others = (each for each in experiments if each.name == name)
+        first, *others = experiments
         if others:
             studies = ", ".join(each.study for each in [first, *others])
             message = f"the studies {studies} each have an experiment {name!r}; this is {first.study}'s"
@@ -209,6 +251,12 @@ def load(folder: str | os.PathLike) -> Results:
 def load_any(folder: Path) -> Results:
     """A run, even one whose every study failed."""
     return load(folder) if store.study_folders(folder) else Results(store.concatenate([]))
+
+
+def _require_passed(claim: str, rows: pd.DataFrame) -> None:
+    __tracebackhide__ = True
+    if (outcome := guard.overall(rows)) != guard.PASSED:
+        raise (AssertionError if outcome == guard.FAILED else Inconclusive)(guard_message(claim, rows))
 
 
 def _started(tables: store.Tables) -> str:
