@@ -10,7 +10,7 @@ dependencies:
   - python>=3.11,<3.14
   - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
   - arch-py
-  - chardet>=7.7
+  - chardet>=7.4.3
   - cloudpickle>=3
   - filelock
   - ipykernel
