@@ -18,7 +18,7 @@ OPTIONS = [(False, False), (True, False), (False, True), (True, True)]
 @pytest.fixture(autouse=True)
 def small_inputs_reach_the_kernels(monkeypatch):
     monkeypatch.setattr(_cummax, "_SMALL", 0)
-    monkeypatch.setattr(_cummax, "_SMALL_FOR_AUTOGRAD", 0)
+    monkeypatch.setattr(_cummax, "_MEDIUM", 0)
     monkeypatch.setattr(_numba_cummax, "_SMALLEST_PART", 16)
 
 

@@ -17,7 +17,7 @@ stock_softmax = torch.ops.aten._safe_softmax
 def small_inputs_reach_the_kernels(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_cummax, "_SMALL", 0)
-    monkeypatch.setattr(_cummax, "_SMALL_FOR_AUTOGRAD", 0)
+    monkeypatch.setattr(_cummax, "_MEDIUM", 0)
     monkeypatch.setattr(_softmax, "_SMALL_FOR_AUTOGRAD", 0)
 
 

@@ -13,9 +13,8 @@ from ._routing import dense, is_axis, needs_gradient, needs_stock_gradient, need
 
 _DEVICES = ("cpu", "cuda")
 
-# Below these many elements, starting a kernel on the CPU can cost more than it saves.
-_SMALL = 8192
-_SMALL_FOR_AUTOGRAD = 32768
+_SMALL = 8192  # below this many elements, starting a kernel on the CPU costs more than it saves
+_MEDIUM = 32768  # the same along the last dim, where PyTorch is quicker, and with autograd, which adds to the start
 
 
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool = False) -> torch.return_types.cummax:
@@ -51,10 +50,12 @@ def cummax_values(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool 
 def _suits_kernel(x: Tensor, dim: int, has_options: bool) -> bool:
     if not isinstance(x, Tensor):
         return False
-    if x.is_cuda:
+    if _gpu.IS_ENABLED and x.is_cuda:
         return x.dtype in DTYPES and _gpu.suits_cummax(x, dim)
-    if not has_options and not is_compiling() and x.numel() < (_SMALL_FOR_AUTOGRAD if x.requires_grad else _SMALL):
-        return False
+    if not has_options and not is_compiling():
+        elements = x.numel()
+        if elements < _SMALL or (elements < _MEDIUM and (x.requires_grad or dim in (-1, x.ndim - 1))):
+            return False
     return suits_numba(x) and x.dtype in DTYPES and is_axis(dim, x) and not needs_stock_ops()
 
 

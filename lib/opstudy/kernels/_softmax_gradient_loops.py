@@ -13,24 +13,6 @@ from ._softmax_loops import BLOCK, LANES, MAX_TILE, SUM_RUN, merge_stacked, nth_
 from ._threads import Task
 from ._vector import lane_sum, quarter, where
 
-_AHEAD = 1024  # elements
-
-
-@inlined
-def _mean(output: Any, grad: Any, length: int, zeros: Any) -> float:
-    """`zeros` is a block in the working precision."""
-    ragged, mean = length & -BLOCK, 0.0
-    for start in range(0, length, SUM_RUN):
-        sums = zeros
-        for i in range(start, min(start + SUM_RUN, ragged), BLOCK):
-            sums = sums + widen(output[span(i, BLOCK)]) * widen(grad[span(i, BLOCK)])
-        total = (quarter(sums, 0) + quarter(sums, 1)) + (quarter(sums, 2) + quarter(sums, 3))
-        for i in range(max(start, ragged), min(start + SUM_RUN, length), LANES):
-            at = span_until(i, LANES, length)
-            total = total + widen(output[at]) * widen(grad[at])
-        mean += lane_sum(total)
-    return mean
-
 
 @inlined
 def _x_grad(output: Any, scale: Any, keep: Any, grad: Any, at: Any, mean: Any) -> Any:
@@ -40,6 +22,31 @@ def _x_grad(output: Any, scale: Any, keep: Any, grad: Any, at: Any, mean: Any) -
     if scale is not None:
         result = result * scale[0]
     return result
+
+
+@inlined
+def _write_and_sum(row: Any, out: Any, length: int, mean: float, writes: bool, ahead: int, zeros: Any) -> float:
+    """Write a row's gradient, if `writes`, and return the mean of the row that starts `ahead` elements later.
+
+    In one loop, the reads from memory overlap the writes. `zeros` is a block in the working precision.
+    """
+    output, grad = advance(row[0], ahead), advance(row[3], ahead)
+    ragged, later_mean = length & -BLOCK, 0.0
+    for start in range(0, length, SUM_RUN):
+        sums = zeros
+        for i in range(start, min(start + SUM_RUN, ragged), BLOCK):
+            sums = sums + widen(output[span(i, BLOCK)]) * widen(grad[span(i, BLOCK)])
+            if writes:
+                out[span(i, BLOCK)] = round_for(out, _x_grad(*row, span(i, BLOCK), mean))
+        total = (quarter(sums, 0) + quarter(sums, 1)) + (quarter(sums, 2) + quarter(sums, 3))
+        for i in range(max(start, ragged), min(start + SUM_RUN, length), LANES):
+            at = span_until(i, LANES, length)
+            total = total + widen(output[at]) * widen(grad[at])
+            if writes:
+                at = span_until(max(min(i, length - LANES), 0), LANES, length)  # the last overlaps the one before it
+                out[at] = round_for(out, _x_grad(*row, at, mean))
+        later_mean += lane_sum(total)
+    return later_mean
 
 
 @functools.cache
@@ -52,18 +59,13 @@ def rows_gradient_task(dtype: str, scaled: bool, mask_dtype: str | None) -> Task
         length, zeros = arguments[2], filled(pointer_to(working, 0), BLOCK, 0.0)
         outputs, grads = pointer_to(dtype, arguments[0]), pointer_to(dtype, arguments[7])
         first = outputs, pointer_to(scale_dtype, arguments[3]), pointer_to(keep_dtype, arguments[4]), None
-        for number in range(begin, end):
+        mean = 0.0
+        for step in range(begin - 1, end):  # the first step only finds the first row's mean
+            number = max(step, begin)
             output, scale, keep, _ = nth_row(first, number, length, arguments[5], pointer_to(layout, arguments[6]))
             grad, out = advance(grads, number * length), advance(pointer_to(dtype, arguments[1]), number * length)
-            mean = _mean(output, grad, length, zeros)
-            ahead = max(length, _AHEAD)
-            for i in range(0, length - LANES, LANES):
-                prefetch(output, i + ahead)  # this row is in the cache by now, so memory is free to fetch the next
-                prefetch(grad, i + ahead)
-                prefetch(out, i + _AHEAD)
-                out[span(i, LANES)] = round_for(out, _x_grad(output, scale, keep, grad, span(i, LANES), mean))
-            last = span_until(max(length - LANES, 0), LANES, length)  # it overlaps the vector before it
-            out[last] = round_for(out, _x_grad(output, scale, keep, grad, last, mean))
+            ahead = length if begin <= step < end - 1 else 0
+            mean = _write_and_sum((output, scale, keep, grad), out, length, mean, step >= begin, ahead, zeros)
 
     return Task(compile_task(softmax_rows_gradient, dtype, scaled, mask_dtype))
 

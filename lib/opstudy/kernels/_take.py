@@ -15,6 +15,7 @@ from ._target import CAN_COMPILE
 from ._threads import Task
 
 _WORDS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
+_INDEX = np.dtype(np.intp)
 _RUN = 32  # bytes copied at once
 # Below these sizes NumPy has finished before a kernel is under way.
 _TINY_BYTES = 1 << 17
@@ -37,6 +38,14 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
     array([[20, 21],
            [ 0,  1]])
     """
+    if (  # a small batch from a table in C order takes less time than the checks below
+        type(table) is type(indices) is np.ndarray
+        and indices.dtype is _INDEX
+        and table.ndim
+        and indices.size * table.strides[0] < _TINY_BYTES
+        and table.flags.carray
+    ):
+        return table.take(indices, 0)
     rows = np.asarray(indices)
     if rows.size == 0 and not isinstance(indices, np.ndarray):
         rows = rows.astype(np.intp)  # an empty list would be float64
