@@ -62,6 +62,6 @@ calibrate: install
 
 install:
 	@[ -n "$$PYTHON" ] || [ -x .venv/bin/pip ] || { \
-		python3 -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "opstudy needs Python 3.11 or newer")' \
+		python3 -c 'import sys; sys.exit(0 if sys.version_info >= (3, 10) else "opstudy needs Python 3.10 or newer")' \
 		&& python3 -m venv .venv; }
 	@$(python) scripts/install.py

@@ -7,9 +7,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11,<3.14
+  - python>=3.10,<3.14
   - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
-  - arch-py
   - chardet>=7.4.3
   - cloudpickle>=3
   - filelock
@@ -18,7 +17,7 @@ dependencies:
   - jupyterlab>=4
   - make
   - matplotlib-base>=3.8
-  - nbconvert-core
+  - nbconvert-core>=7.16.5
   - numba>=0.60
   - numpy
   - nvidia-ml-py
@@ -34,3 +33,5 @@ dependencies:
   - statsmodels
   - threadpoolctl
   - tqdm
+  - pip:
+      - arch>=6  # conda-forge's arch-py can be too old, and then holds NumPy back too

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import importlib.util
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,11 +11,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OWN_ENVIRONMENT = ROOT / ".venv"
+NEWEST_PYTHON = (3, 14)  # that torch, Numba and pyarrow all have wheels for
+COMPILED = "llvmlite,numba,pyarrow,scipy"  # pip would try to build these, and fail after pages of output
 
 
 def constraints() -> list[str]:
     pins = (ROOT / "constraints.txt").read_text().splitlines()
-    if Path(sys.prefix).resolve() == OWN_ENVIRONMENT.resolve():
+    if Path(sys.prefix).resolve() == OWN_ENVIRONMENT.resolve() and sys.version_info >= (3, 11):
         return pins
     # Someone else's environment: a vendor's torch works only with the versions that it came with.
     kept = []
@@ -22,8 +25,14 @@ def constraints() -> list[str]:
         try:
             kept.append(f"{name}=={importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:
-            kept += [pin for pin in pins if pin.startswith(f"{name}==")]
+            kept += [pin for pin in pins if pin.startswith(f"{name}==") and sys.version_info >= (3, 11)]
+    if any(pin.startswith("numpy==1.") for pin in kept):
+        kept.append("pyarrow<26")  # later ones cannot be imported beside NumPy 1, and do not tell pip so
     return kept
+
+
+def would_download_unused_cuda() -> bool:
+    return sys.platform == "linux" and not importlib.util.find_spec("torch") and not shutil.which("nvidia-smi")
 
 
 def is_this_checkout() -> bool:
@@ -32,18 +41,30 @@ def is_this_checkout() -> bool:
 
 
 def main() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036 - this script is how an older Python is told
-        sys.exit(f"opstudy needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}")
+    python = f"{sys.executable} is {sys.version.split()[0]}"
+    if sys.platform == "win32":
+        sys.exit("opstudy cannot measure on Windows itself: run it in WSL")
+    if sys.version_info < (3, 10):  # noqa: UP036 - this script is how an older Python is told
+        sys.exit(f"opstudy needs Python 3.10 or newer, and {python}")
     wanted = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
     stamp = ROOT / "build" / f"installed-{hashlib.sha256(b''.join([sys.prefix.encode(), *wanted])).hexdigest()[:16]}"
     if stamp.exists() and is_this_checkout():
         return
     print(f"Installing opstudy into {sys.prefix}. This takes a few minutes, once.", file=sys.stderr)
+    if would_download_unused_cuda():
+        print(
+            "There is no NVIDIA driver here. To avoid torch's 3 GB of CUDA libraries, stop this and set "
+            "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu",
+            file=sys.stderr,
+        )
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
         file.write("\n".join(constraints()))
         file.flush()
         command = [sys.executable, "-m", "pip", "install", "--quiet", "-c", file.name, "-e", ".[lab,dev]"]
-        if subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:
+        if subprocess.run([*command, f"--only-binary={COMPILED}"], cwd=ROOT, stdout=sys.stderr).returncode:
+            if sys.version_info[:2] > NEWEST_PYTHON:
+                newest = ".".join(map(str, NEWEST_PYTHON))
+                sys.exit(f"{python}, which torch or Numba may have no wheels for yet: use Python {newest} or older")
             sys.exit("pip failed; its reason is above")
     stamp.parent.mkdir(exist_ok=True)
     stamp.touch()

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from types import FunctionType
 from typing import Any
 
@@ -125,7 +125,7 @@ def _digest(job: Job, variants: Mapping[str, Variant], others: list[Any]) -> str
 
 def _measure(job: Job, experiment: str, key: str) -> tuple[dict[str, list[dict]], dict[str, Any]]:
     """The rows of each table, and the provenance."""
-    started, clock = datetime.now(UTC), time.monotonic()
+    started, clock = datetime.now(timezone.utc), time.monotonic()
     record, crowded = _run(job, experiment)
     facts = {
         "cases": [task.name for task in job.tasks if not task.edge_case],

@@ -82,7 +82,8 @@ def _welch(rows: pd.DataFrame, name: str) -> pd.DataFrame:
     # A diff makes thousands of tests, and SciPy does a whole batch of one shape in about the time of one.
     for (alpha, *_), batch in rows.groupby(["alpha", rows["first"].map(len), rows["second"].map(len)]):
         first, second = np.stack(batch["first"]), np.stack(batch["second"])
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of workers that agree exactly
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # of workers that agree exactly
             test = scipy.stats.ttest_ind(second, first, axis=1, equal_var=False)
             bounds = [*test.confidence_interval(0.95), test.confidence_interval(1 - 2 * alpha).low]
         found.loc[batch.index] = np.transpose([second.mean(axis=1) - first.mean(axis=1), *bounds])

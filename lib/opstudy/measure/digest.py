@@ -5,7 +5,6 @@ A difference that does not matter costs only a new measurement, so whatever is i
 
 import contextlib
 import functools
-import hashlib
 import os
 import pickle
 import re
@@ -84,7 +83,7 @@ class _RepeatablePickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
         if type(value) is CodeType:
-            return tuple, ([getattr(value, field) for field in _CODE_FIELDS],)
+            return tuple, ([getattr(value, field, None) for field in _CODE_FIELDS],)  # Python 3.10 lacks one
         if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and _is_plain(value, torch):
             memory = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage().cpu()).numpy()
             view = (value.shape, value.stride(), value.storage_offset(), value.is_conj(), value.is_neg())
@@ -121,5 +120,8 @@ def _path_state(path: Path) -> object:
 
 
 def _contents(file: Path) -> str:
+    found = xxhash.xxh3_128()
     with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
+        while block := opened.read(2**20):
+            found.update(block)
+    return found.hexdigest()

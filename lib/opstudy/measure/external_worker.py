@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
 
 class _Lender:
@@ -14,5 +15,6 @@ class _Lender:
 
 
 if __name__ == "__main__":
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
     sys.meta_path.insert(0, _Lender(json.loads(sys.argv.pop(1))))
     exec(sys.argv.pop(1), {"__name__": "__main__"})

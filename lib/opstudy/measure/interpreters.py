@@ -9,18 +9,19 @@ from pathlib import Path
 
 from opstudy.errors import UsageError
 from opstudy.system import machine, modules
+from opstudy.system.processes import WITHOUT_WORKING_FOLDER
 
 # What a worker imports besides NumPy. Lending these also keeps the measuring code the same on both sides.
 _LENT = ("opstudy", "cloudpickle", "psutil", "threadpoolctl", "xxhash")
-_DESCRIBE = "import sys, importlib.util as u; print(sys.implementation.cache_tag, bool(u.find_spec('numpy')))"
+_DESCRIBE = "import importlib.util as u; print(sys.implementation.cache_tag, bool(u.find_spec('numpy')))"
 
 
 def require(python: str | os.PathLike) -> str:
     """The interpreter's absolute path. Links stay as they are, since a venv's Python is one."""
     found = shutil.which(Path(python).expanduser())
-    answer = machine.output_of(found, "-P", "-c", _DESCRIBE).split() if found else []
+    answer = machine.output_of(found, "-c", f"{WITHOUT_WORKING_FOLDER}; {_DESCRIBE}").split() if found else []
     if not found or len(answer) != 2:
-        raise UsageError(f"{python} is not a Python 3.11 or newer that can be run; give one such as venv/bin/python")
+        raise UsageError(f"{python} is not a Python that can be run; give one such as venv/bin/python")
     if answer[0] != sys.implementation.cache_tag:
         raise UsageError(
             f"{python} is {answer[0]} and this is {sys.implementation.cache_tag}: functions travel as bytecode, so "
@@ -38,7 +39,7 @@ def command(python: str, code: str) -> list[str]:
         origin = Path(importlib.import_module(name).__file__ or "")
         folders[name] = str(origin.parents[origin.stem == "__init__"])
     launcher = Path(__file__).with_name("external_worker.py")
-    return [python, "-P", str(launcher), json.dumps(folders), code]
+    return [python, str(launcher), json.dumps(folders), code]
 
 
 def environment() -> dict[str, str]:

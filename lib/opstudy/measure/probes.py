@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import operator
+import os
 import re
 import statistics
 import sys
@@ -68,6 +69,9 @@ def peak_bytes(call: Callable[[], object], device: Device) -> int | None:
     """The memory that a call adds at its highest, output included; None where the system cannot tell."""
     if device.is_accelerator:
         return device.peak_bytes(call)
+    if machine.replaced_allocator(os.environ):  # it keeps its freed pages, so the call would seem to need none
+        call()
+        return None
     try:
         ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that are already counted
         Path("/proc/self/clear_refs").write_text("5")

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
@@ -192,6 +193,7 @@ def _environment(job: Job, variant: PackedVariant) -> dict[str, str]:
         **(interpreters.environment() if variant.python else inherited_environment()),
         **PINNED_ALLOCATOR,
         **{f"{library}_NUM_THREADS": str(job.threads) for library in _THREAD_VARIABLES},
+        **({"VECLIB_MAXIMUM_THREADS": str(job.threads)} if sys.platform == "darwin" else {}),  # Apple's Accelerate
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would still be starting while we time
         **job.environment,
         **variant.env,

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from opstudy.errors import UsageError
@@ -17,7 +19,7 @@ def check(notebook: Notebook, values: dict[str, Any]) -> None:
         say(f"The plan of {notebook.name} has IPython's syntax in it, so it is checked only when the notebook runs.")
         return
     namespace: dict[str, Any] = {"__name__": "__plan__", "display": lambda *_, **__: None}
-    with _importing_from(notebook), contextlib.chdir(notebook.folder), contextlib.redirect_stdout(io.StringIO()):
+    with _as_in_its_kernel(notebook), contextlib.redirect_stdout(io.StringIO()):
         for cell in cells:
             try:
                 exec(compile(cell.source, notebook.path.name, "exec"), namespace)
@@ -46,10 +48,13 @@ def _has_ipython_syntax(cell: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _importing_from(notebook: Notebook) -> Iterator[None]:
-    before = sys.path.copy()
+def _as_in_its_kernel(notebook: Notebook) -> Iterator[None]:
+    """In its working folder, and with its import path."""
+    search_path, folder = sys.path.copy(), Path.cwd()
     sys.path[:] = notebook.search_path
     try:
+        os.chdir(notebook.folder)
         yield
     finally:
-        sys.path[:] = before
+        sys.path[:] = search_path
+        os.chdir(folder)

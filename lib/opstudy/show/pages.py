@@ -16,7 +16,7 @@ from markupsafe import Markup
 from opstudy.analysis.experiment import Experiment, StudyRecord
 from opstudy.measure.supervisor import PINNED_ALLOCATOR
 from opstudy.show import cards, cells, claims, figures, markup, tabulate, wording
-from opstudy.system.machine import pool_name
+from opstudy.system.machine import pool_name, replaced_allocator
 
 
 @dataclass(frozen=True)
@@ -164,6 +164,7 @@ def _conditions(experiments: Sequence[Experiment]) -> list[str]:
         [wording.counted(max(each["threads"] for each in facts), "thread")],
         [f"torch {version}" for each in facts if (version := each["machine"]["versions"].get("torch"))],
         [f"{each['preset']} preset" for each in facts],
+        ["cold cache" for experiment in experiments if experiment.cache == "cold"],
         [f"{day.day} {day:%B %Y}" for day in days],
     ]
     return [" and ".join(dict.fromkeys(phrase)) for phrase in phrases if phrase]
@@ -176,6 +177,28 @@ def _reused(experiments: Sequence[Experiment]) -> dict[str, dict[str, list[str]]
         if run := experiment.facts.get("reused_from"):
             reused.setdefault(run, {}).setdefault(experiment.study, []).append(experiment.name)
     return reused
+
+
+def _device(process: Mapping[str, Any]) -> str:
+    if not (gpu := process.get("gpu")):
+        return process["device_name"]
+    driver = f"driver {gpu['driver']}" if "driver" in gpu else "clocks and other users not watched"
+    return f"{process['device_name']} ({gpu['memory_bytes'] / 2**30:.0f} GiB, L2 {gpu['l2_bytes'] >> 20} MiB, {driver})"
+
+
+def _tf32(settings: Mapping[str, bool]) -> str:
+    return ", ".join(f"{'on' if is_on else 'off'} for {library}" for library, is_on in settings.items())
+
+
+def _allocator(system: str, variables: Mapping[str, str]) -> str:
+    if name := replaced_allocator(variables):
+        return f"{name} was preloaded in place of glibc’s, and left with its own settings."
+    if not system.startswith("Linux"):
+        return "The system’s, with its own settings."
+    return (
+        "glibc’s mmap and trim thresholds were pinned in the workers, which steadies timings; a program "
+        "that leaves them free can differ. " + " ".join(f"{k}={variables.get(k, 'unset')}" for k in PINNED_ALLOCATOR)
+    )
 
 
 def _machine(study: StudyView) -> dict[str, str]:
@@ -193,13 +216,13 @@ def _machine(study: StudyView) -> dict[str, str]:
     lines = {
         "CPU": f"{machine['cpu']}, {wording.counted(machine['cpus'], 'logical core')}",
         "CPU flags": " ".join(machine["cpu_flags"]),
-        "Device": ", ".join(dict.fromkeys(p["device_name"] for p in processes if "device_name" in p)),
+        "Device": ", ".join(dict.fromkeys(_device(process) for process in processes if "device_name" in process)),
+        "TF32": "; ".join(dict.fromkeys(_tf32(process["tf32"]) for process in processes if "tf32" in process)),
         "System": f"{machine['system']}, {machine['memory_gib']} GiB, huge pages: {machine['huge_pages']}",
         "Software": ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
         "BLAS and threads": ", ".join(dict.fromkeys(pools)),
         "Variables": " ".join(f"{name}={value}" for name, value in variables.items() if name not in PINNED_ALLOCATOR),
-        "Allocator": "glibc’s mmap and trim thresholds were pinned in the workers, which steadies timings; a program "
-        "that leaves them free can differ. " + " ".join(f"{k}={variables.get(k, 'unset')}" for k in PINNED_ALLOCATOR),
+        "Allocator": _allocator(machine["system"], variables),
         "Run": f"{facts['started']}, preset {facts['preset']}, seed {facts['seed']}, "
         f"{sum(experiment.facts['elapsed_seconds'] for experiment in experiments):.0f} s of measuring",
         "Commit": facts["git_commit"],

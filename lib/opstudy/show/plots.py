@@ -291,7 +291,8 @@ def _draw(axes: Axes, marks: so.Plot, points: so.Path, looks: Styles, orient: st
     # Seaborn leaves out a row that lacks any of a layer's values, so only the bars are told of the interval.
     interval = {"ymin": "low", "ymax": "high"} if orient == "x" else {"xmin": "low", "xmax": "high"}
     marks = marks.add(so.Range(), orient=orient, legend=False, **interval)
-    marks = marks.add(points, marker="variant", linestyle="variant", orient=orient, legend=False)
+    dashes = {"linestyle": "variant"} if points.linewidth else {}  # older matplotlib refuses dashes of no width
+    marks = marks.add(points, marker="variant", **dashes, orient=orient, legend=False)
     marks.scale(**scales).label(title=title).on(axes).plot()
 
 

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from opstudy.errors import UsageError, require_choice
@@ -51,7 +52,7 @@ def environment(name: str, hpu_mode: str) -> dict[str, str]:
     """Variables that a worker needs before it imports torch."""
     require_choice("hpu_mode", hpu_mode, _HPU_MODES)
     return {
-        "hpu": {"PT_HPU_LAZY_MODE": _HPU_MODES[hpu_mode]},
+        "hpu": {"PT_HPU_LAZY_MODE": _HPU_MODES[hpu_mode], "PT_HPU_RECIPE_CACHE_CONFIG": _recipe_cache()},
         "xpu": {"PYTORCH_DEBUG_XPU_FALLBACK": "1"},  # so that its warning names the operation
     }.get(parse(name)[0], {})
 
@@ -63,6 +64,8 @@ def how_to_get(kind: str) -> str:
 @functools.cache
 def require(name: str, hpu_mode: str = "eager") -> int | None:
     """Refuse a device that is absent. Return the bytes of its own memory, if it tells them without being taken."""
+    if sys.platform == "win32":
+        raise UsageError("opstudy cannot measure on Windows itself: run it in WSL")
     kind, index = parse(name)
     variables = environment(name, hpu_mode)
     if kind == HOST:
@@ -238,6 +241,12 @@ def open_device(name: str) -> Device:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"another process holds {name} (hl-smi lists it): {error}") from None
             time.sleep(0.25)
+
+
+def _recipe_cache() -> str:
+    """Where Gaudi keeps compiled graphs, or each worker would compile them again: folder, whether to clear it, MB."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opstudy/gaudi-recipes"
+    return os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", f"{folder},false,1024")
 
 
 def _chooses_card(name: str) -> bool:

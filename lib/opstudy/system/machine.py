@@ -37,6 +37,8 @@ def usable_cpus() -> list[int]:
 def default_threads() -> int:
     """The physical cores that this process may use. More threads than a container's quota would be throttled."""
     limits = [len(usable_cpus()), psutil.cpu_count(logical=False) or math.inf]
+    if sys.platform == "darwin":  # psutil counts Apple's efficiency cores too, which would hold the others back
+        limits.append(int(output_of("sysctl", "-n", "hw.perflevel0.physicalcpu") or limits[0]))
     quota = _read("/sys/fs/cgroup/cpu.max").split()
     if quota and quota[0].isdigit():
         limits.append(max(1, int(quota[0]) // int(quota[1])))
@@ -84,7 +86,7 @@ def identity() -> dict[str, Any]:
     family = re.search(r"^cpu family\s*: (\d+)\nmodel\s*: (\d+)", cpuinfo, re.MULTILINE)
     flags = re.search(r"^(?:flags|Features)\s*: (.+)", cpuinfo, re.MULTILINE)
     huge_pages = re.search(r"\[(\w+)\]", _read("/sys/kernel/mm/transparent_hugepage/enabled"))
-    cpu = model[1] if model else output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    cpu = model[1] if model else _cpu_without_model_name()
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -99,6 +101,12 @@ def identity() -> dict[str, Any]:
         "versions": versions,
         "variables": speed_variables(),
     }
+
+
+def replaced_allocator(variables: Mapping[str, str]) -> str:
+    """The allocator that is preloaded in place of glibc's, as tcmalloc is in Intel's containers; empty if none is."""
+    match = re.search(r"(tc|je|mi|tbb)malloc", variables.get("LD_PRELOAD", ""))
+    return match[0] if match else ""
 
 
 def loaded_versions(modules: Iterable[str]) -> dict[str, str]:
@@ -145,6 +153,12 @@ def output_of(*command: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return ""
+
+
+def _cpu_without_model_name() -> str:
+    """On Arm, /proc/cpuinfo gives only a part number, which lscpu knows by name. macOS has neither."""
+    models = re.findall(r"^\s*Model name:\s*(\w.*)", output_of("env", "LC_ALL=C", "lscpu"), re.MULTILINE)
+    return " and ".join(models) or output_of("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
 
 
 def _read(path: str) -> str:

@@ -29,7 +29,7 @@ _ANY_HOME = re.compile(rf"{_PATH_START}/(?:home|Users)/{_FOLDER}(?:(?: [\w.'-]+)
 _QUOTED_FOLDERS = re.compile(r"""(?<=['"])[~…]?/[\w.][^'"\n<>:]*/(?=[\w.][^'"\n<>/]*['"])""")
 _FOLDERS = re.compile(rf"{_PATH_START}[~…]?(?:/{_FOLDER})+/(?=[\w.])")
 
-_EMBEDDED_FILE = re.compile(r"(;base64,\n?(?:[A-Za-z0-9+/=]+|\n(?=[A-Za-z0-9+/=]{40})|&#10;)++)")
+_EMBEDDED_FILE = re.compile(r"(;base64,\n?(?:[A-Za-z0-9+/=]+|\n(?=[A-Za-z0-9+/=]{40})|&#10;)+)")
 _TAG = re.compile(r"(<style\b.*?</style>|<[A-Za-z/!?][^<>]*>)", re.DOTALL)
 _ATTRIBUTE_VALUE = re.compile(r"""(?<==)(["'])(.*?)\1""", re.DOTALL)
 

@@ -1,6 +1,7 @@
 """Child processes that cannot outlive their parent."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -14,6 +15,9 @@ SCRATCH_PREFIX = "opstudy-scratch-"
 # The read ends when the parent does, however it dies. A shell still acts while the child hangs holding the GIL,
 # and killing the group takes the child's own children too.
 _GUARD = 'read line; [ -z "$1" ] || rm -rf -- "$1"; kill -s KILL 0'
+# Like `python -P -m`, which Python 3.10 lacks: a file in the working folder must not stand in for a library.
+WITHOUT_WORKING_FOLDER = "import sys; sys.path[:] = filter(None, sys.path)"
+_RUN_MODULE = f"{WITHOUT_WORKING_FOLDER}; import runpy; runpy.run_module(sys.argv.pop(1), None, '__main__', True)"
 
 
 @contextlib.contextmanager
@@ -21,9 +25,9 @@ def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: A
     """Run a command, and end it and its children on leaving. If this process is killed, remove `scratch` too."""
     guard_command = ["/bin/sh", "-c", _GUARD, "opstudy-guard", str(scratch or "")]
     child = None
-    with subprocess.Popen(guard_command, stdin=subprocess.PIPE, process_group=0) as guard:
+    with subprocess.Popen(guard_command, stdin=subprocess.PIPE, **_joining_group(0)) as guard:
         try:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=guard.pid, **options)
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **_joining_group(guard.pid), **options)
             yield child
         finally:
             os.killpg(guard.pid, signal.SIGKILL)
@@ -40,7 +44,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
-    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return [sys.executable, "-c", _RUN_MODULE, module, *map(str, arguments)]
 
 
 def inherited_environment() -> dict[str, str]:
@@ -58,3 +62,9 @@ def describe_exit(code: int, log: IO[bytes]) -> str:
         ending = "was killed by " + {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
         ending += " (out of memory?)" if -code == signal.SIGKILL else ""
     return f"{ending}: {tail}" if tail else ending
+
+
+def _joining_group(group: int) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        return {"process_group": group}
+    return {"preexec_fn": functools.partial(os.setpgid, 0, group)}

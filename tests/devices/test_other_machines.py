@@ -1,0 +1,127 @@
+"""Machines unlike this one: Intel's Gaudi images, conda, Windows, Apple silicon and Arm."""
+
+import ast
+import importlib.metadata
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import opstudy
+from opstudy.errors import UsageError
+from opstudy.system import devices, machine
+
+tomllib = pytest.importorskip("tomllib")
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+REQUIRED = {canonicalize_name(each.name): each.specifier for each in map(Requirement, PROJECT["dependencies"])}
+CONDA_NAMES = {"matplotlib": "matplotlib-base", "nbconvert": "nbconvert-core", "seaborn": "seaborn-base"}
+CONDA_NAMES |= {"torch": "pytorch", "xxhash": "python-xxhash", "jupyter-client": "jupyter_client"}
+
+needs_micromamba = pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
+
+
+def test_all_that_the_library_imports_is_declared():
+    imported = set()
+    for file in (ROOT / "lib").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    distributions = importlib.metadata.packages_distributions() | {"pynvml": ["nvidia-ml-py"]}
+    optional = {"dask", "distributed", "pymc", "pytensor", "triton"}  # from an extra, a study, or torch for CUDA
+    for module in imported - sys.stdlib_module_names - optional - {"opstudy"}:
+        assert set(map(canonicalize_name, distributions[module])) & REQUIRED.keys(), module
+
+
+@pytest.mark.extras
+@needs_micromamba
+def test_the_conda_environment_solves_to_versions_that_pip_accepts(tmp_path):
+    command = ["micromamba", "create", "--dry-run", "--json", "-y", "-p", tmp_path / "env", "-f", "environment.yml"]
+    packages = json.loads(subprocess.check_output(command, cwd=ROOT))["actions"]["LINK"]
+    solved = {package["name"]: package["version"] for package in packages}
+    for name in REQUIRED.keys() - {"arch"}:  # which pip installs
+        assert solved[CONDA_NAMES.get(name, name)] in REQUIRED[name], name
+
+
+@pytest.mark.extras
+@needs_micromamba
+def test_a_report_runs_on_the_oldest_versions_with_tcmalloc_as_in_intels_images(tmp_path):
+    prefix = tmp_path / "env"
+    image = ["python=3.10", "pytorch-cpu=2.5", "numpy=1.26", "gperftools", "pip"]
+    subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *image], check=True)
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    oldest = [f"{name}=={bound.version}.*" for name, (bound,) in REQUIRED.items()]
+    python = prefix / "bin/python"
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", ROOT, *oldest], env=variables, check=True)
+    variables["LD_PRELOAD"] = str(prefix / "lib/libtcmalloc.so")
+    command = [python, "-m", "opstudy", "report", "cummax", "--preset=smoke", "--run=r"]
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
+    summary = opstudy.load(tmp_path / "data/results/r").summary
+    assert set(summary.query("variant == 'opstudy'").status) == {"ok"}
+    assert summary.peak_bytes.isna().all()
+    page = (tmp_path / "reports/r/cummax.html").read_text()
+    assert "tcmalloc was preloaded" in page
+    assert "were pinned" not in page
+    shutil.rmtree(prefix)
+
+
+@pytest.fixture
+def installer():
+    return runpy.run_path(str(ROOT / "scripts/install.py"))
+
+
+@pytest.mark.parametrize(("numpy", "is_held_back"), [("1.26.4", True), ("2.1.0", False)])
+def test_pyarrow_is_held_back_beside_numpy_1(installer, numpy, is_held_back, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/usr")
+    monkeypatch.setattr(importlib.metadata, "version", {"torch": "2.5.1", "numpy": numpy}.get)
+    assert installer["constraints"]() == ["torch==2.5.1", f"numpy=={numpy}"] + ["pyarrow<26"] * is_held_back
+
+
+def test_a_python_without_wheels_gets_a_sentence(installer, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/new")
+    monkeypatch.setattr(sys, "version_info", (3, 99, 0))
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 1))
+    with pytest.raises(SystemExit, match=r"no wheels for yet: use Python 3\.\d+ or older"):
+        installer["main"]()
+
+
+def test_windows_is_sent_to_wsl(installer, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="run it in WSL"):
+        installer["main"]()
+    with pytest.raises(UsageError, match="run it in WSL"):
+        devices.require.__wrapped__("cpu")
+
+
+@pytest.mark.parametrize(("performance_cores", "threads"), [("8", 8), ("", 12)], ids=["Apple silicon", "Intel"])
+def test_a_mac_uses_its_performance_cores(performance_cores, threads, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(machine, "usable_cpus", lambda: list(range(12)))
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 12)
+    monkeypatch.setattr(machine, "_read", lambda path: "")
+    monkeypatch.setattr(machine, "output_of", lambda *command: performance_cores)
+    assert machine.default_threads() == threads
+
+
+def test_an_arm_cpu_is_named_by_its_model(monkeypatch):
+    monkeypatch.setattr(machine, "_read", lambda path: "processor : 0\nFeatures : fp asimd\nCPU part : 0xd40\n")
+    monkeypatch.setattr(machine, "output_of", lambda *command: "Vendor ID: ARM\n  Model name:   Neoverse-V1\n")
+    assert machine.identity()["cpu"] == "Neoverse-V1"
+
+
+def test_gaudi_keeps_its_recipes_unless_the_user_chose_otherwise(monkeypatch):
+    name = "PT_HPU_RECIPE_CACHE_CONFIG"
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": "/cache"})
+    assert devices.environment("hpu", "eager")[name] == "/cache/opstudy/gaudi-recipes,false,1024"
+    os.environ[name] = ""
+    assert devices.environment("hpu", "eager")[name] == ""
