@@ -1,15 +1,15 @@
-"""The real timer and the real reading of NVML, against a STAND-IN for a card: no figure here is a measurement.
-
-Its queue, events and cache follow NVIDIA's documents. Launches cost the host time, and kernels run in order.
-"""
+"""The real timer, workers and reading of NVML, against a STAND-IN for a card: no figure here is a measurement."""
 
 import random
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch  # noqa: F401 - as a worker has
+import torch
 
+import opstudy
 from opstudy.errors import UsageError
 from opstudy.measure import probes, timing
 from opstudy.measure.trial import Call
@@ -17,46 +17,13 @@ from opstudy.results import Results
 from opstudy.spec import PRESETS
 from opstudy.system import devices, machine, nvml
 
-LAUNCH, WAIT, EVICTION = 4e-6, 3e-6, 100e-6
-WARM, COLD = 2e-6, 6e-6  # the kernel, with its input in the L2 and not
-
-
-class StandInCuda:
-    def __init__(self):
-        self.host_time = self.queue_end = 0.0
-        self.is_cached = False
-
-    def launch(self, seconds):
-        self.host_time += LAUNCH
-        self.queue_end = max(self.queue_end, self.host_time) + seconds
-
-    def synchronize(self):
-        self.host_time = max(self.host_time, self.queue_end) + WAIT
-
-    def kernel(self):
-        self.launch(WARM if self.is_cached else COLD)
-        self.is_cached = True
-
-    def evict(self):
-        self.launch(EVICTION)
-        self.is_cached = False
-
-    def _sleep(self, cycles):
-        self.launch(cycles / 2e9)
-
-    def Event(self, enable_timing):
-        def record():
-            self.launch(0)
-            event.time = self.queue_end
-
-        event = SimpleNamespace(record=record, query=lambda: event.time <= self.host_time)
-        event.elapsed_time = lambda end: 1000 * (end.time - event.time)
-        return event
+STAND_IN = Path(__file__).parent / "stand_in_cuda"
+card = SimpleNamespace(**runpy.run_path(str(STAND_IN / "stand_in_card.py")))
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    stand_in = StandInCuda()
+    stand_in = card.StandInCuda()
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: stand_in.host_time))
     return stand_in
 
@@ -69,11 +36,11 @@ def time_calls(cuda, function, evict=None):
 
 
 def test_the_wait_includes_the_launch_and_the_device_time_does_not(cuda):
-    assert time_calls(cuda, cuda.kernel) == pytest.approx((LAUNCH + WARM + WAIT, WARM))
+    assert time_calls(cuda, cuda.kernel) == pytest.approx((card.LAUNCH + card.WARM + card.WAIT, card.WARM))
 
 
 def test_a_cold_call_misses_the_cache_and_is_not_charged_for_the_eviction(cuda):
-    assert time_calls(cuda, cuda.kernel, cuda.evict) == pytest.approx((LAUNCH + COLD + WAIT, COLD))
+    assert time_calls(cuda, cuda.kernel, cuda.evict) == pytest.approx((card.LAUNCH + card.COLD + card.WAIT, card.COLD))
 
 
 @pytest.mark.parametrize("cache", ["warm", "cold"])
@@ -83,18 +50,6 @@ def test_a_call_that_waits_for_the_device_has_no_device_time(cuda, cache):
         cuda.synchronize()
 
     assert time_calls(cuda, waits, cuda.evict if cache == "cold" else None)[1] is None
-
-
-class StandInNvml:
-    NVMLError, NVML_CLOCK_SM = OSError, 1
-
-    def __init__(self, mhz=2000, limits=0, processes=1, use=(0,)):
-        use = list(use)
-        self.nvmlDeviceGetClockInfo = lambda *_: mhz
-        self.nvmlDeviceGetMaxClockInfo = lambda *_: 2000
-        self.nvmlDeviceGetCurrentClocksEventReasons = lambda _: limits
-        self.nvmlDeviceGetComputeRunningProcesses = lambda _: [object()] * processes
-        self.nvmlDeviceGetUtilizationRates = lambda _: SimpleNamespace(gpu=use.pop(0) if use[1:] else use[0])
 
 
 def watch(library):
@@ -112,7 +67,7 @@ def watch(library):
     ],
 )
 def test_only_a_limit_that_costs_a_quarter_of_the_clock_is_throttling(state, limits, is_throttled):
-    row = watch(StandInNvml(**state))
+    row = watch(card.StandInNvml(**state))
     assert (row["gpu_mhz"], row["gpu_limits"], row["gpu_throttled"]) == (state["mhz"], limits, is_throttled)
 
 
@@ -128,7 +83,7 @@ def test_only_a_limit_that_costs_a_quarter_of_the_clock_is_throttling(state, lim
 def test_only_another_process_at_work_makes_the_card_busy(state, is_busy, monkeypatch):
     clock = iter(range(100))
     monkeypatch.setattr(nvml, "time", SimpleNamespace(monotonic=lambda: next(clock) / 10, sleep=float))
-    row = watch(StandInNvml(**state))
+    row = watch(card.StandInNvml(**state))
     assert (row["gpu_busy"], row["other_gpu_processes"]) == (is_busy, state["processes"] - 1)
 
 
@@ -136,7 +91,7 @@ def test_readings_that_a_card_lacks_are_blank_and_withhold_nothing():
     def unsupported(*_):
         raise OSError
 
-    library = StandInNvml()
+    library = card.StandInNvml()
     vars(library).update(dict.fromkeys(vars(library), unsupported))
     assert not any(watch(library).values())
 
@@ -204,3 +159,31 @@ def test_an_eviction_rewrites_twice_what_the_caches_hold(monkeypatch):
     for use_torch in (False, True):
         memory = probes.evictor.__wrapped__(devices.Device("cpu"), use_torch)()
         assert (memory.nbytes, set(memory.tolist())) == (8192, {2})
+
+
+@pytest.mark.slow
+def test_workers_record_the_card_and_keep_tf32_from_leaking(monkeypatch, tmp_path):
+    def launches():
+        torch.cuda.kernel()
+        return 1.0
+
+    def rounds_to_tf32():
+        return launches() + 1e-3 * torch.backends.cudnn.allow_tf32
+
+    def allow_tf32():
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setattr(devices, "require", devices.require.__wrapped__)  # so that no later test remembers this card
+    variants = {"plain": launches, "sets TF32": opstudy.Variant(launches, prepare=allow_tf32), "cuDNN": rounds_to_tf32}
+    results = opstudy.compare(variants, reference=lambda: 1.0, device="cuda", preset="smoke")
+
+    plain, leaky, rounded = results.summary.itertuples()
+    assert (plain.device_seconds, plain.launch_bound) == (pytest.approx(card.WARM), True)
+    assert "changed the TF32 settings for its neighbours" in leaky.message
+    assert "It is right with TF32 off" in rounded.message
+    assert results.tables["outcomes"].gpu_throttled.all()
+    assert results.experiments[0].facts["memory_budget"] == 0.6 * 2**30
+    page = results.to_html(tmp_path / "page.html").read_text()
+    assert "STAND-IN (1 GiB, L2 1 MiB, driver 1.2)" in page
+    assert "off for matmul, on for cudnn" in page

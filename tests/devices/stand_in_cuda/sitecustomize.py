@@ -1,0 +1,3 @@
+import stand_in_card
+
+stand_in_card.install()
