@@ -5,14 +5,19 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from opstudy.system.processes import inherited_environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")]
-
 DEVICE = os.environ.get("DEVICE") or "cpu"
+TRITON = Path(__file__).parents[2] / "build/triton"  # where make test-extras installs it
+
+pytestmark = [
+    pytest.mark.extras if DEVICE == "cpu" else pytest.mark.slow,
+    pytest.mark.skipif(not TRITON.exists() and not importlib.util.find_spec("triton"), reason="needs Triton"),
+]
 
 KERNELS = """
 import torch, triton
@@ -75,7 +80,7 @@ print(json.dumps([is_unchanged, results.summary[["variant", "status", "message"]
 # As IPython runs a cell: its text is in the line cache, and in no file.
 AS_A_CELL = """
 import linecache, sys
-__file__ = ""  # or Triton's interpreter adds its own
+__file__ = "notebook"  # or Triton's interpreter adds its own
 text = sys.stdin.read()
 linecache.cache["/no/such/cell.py"] = (len(text), None, text.splitlines(keepends=True), "/no/such/cell.py")
 exec(compile(text, "/no/such/cell.py", "exec"))
@@ -87,6 +92,7 @@ def test_kernels_with_helpers_constants_and_tuning_are_variants(arguments, tmp_p
     (tmp_path / "in_a_module.py").write_text(KERNELS)
     (tmp_path / "script.py").write_text(KERNELS + COMPARISON)
     variables = inherited_environment()
+    variables["PYTHONPATH"] += f"{os.pathsep}{TRITON}"
     if DEVICE == "cpu":
         variables |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     child = subprocess.run(
