@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from opstudy.comparison import compare
     from opstudy.errors import Inconclusive, UsageError
     from opstudy.results import Results, load
+    from opstudy.show.snippets import snippet
     from opstudy.spec import EdgeCase, Op, Pool, Variant, grid
     from opstudy.study import Study
     from opstudy.system.compiling import compiled
+    from opstudy.system.processes import scratch_folder
 
 # Imported on first use, so that workers and users of opstudy.kernels do not pay for pandas and matplotlib.
 _HOMES = {
@@ -29,6 +31,8 @@ _HOMES = {
     "grid": "spec",
     "interval": "analysis.intervals",
     "load": "results",
+    "scratch_folder": "system.processes",
+    "snippet": "show.snippets",
 }
 _MODULES = ("environments", "kernels", "ops", "tables")
 

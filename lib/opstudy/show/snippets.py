@@ -19,6 +19,9 @@ class _CannotBePastedError(Exception):
     pass
 
 
+_UNPASTEABLE = (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError)
+
+
 def source(*shown: Mapping[str, Variant | Function] | Variant | Function) -> str:
     functions = {id(function): function for function in _functions(shown)}
     return "\n".join(map(_source_of, functions.values()))
@@ -38,10 +41,23 @@ def paste(variant: Variant) -> str:
             if variant.prepare:
                 snippet.add(variant.prepare, "prepare", comment="# Call this once, before the timed calls.\n")
             snippet.add(variant.function, "variant")
-    except (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError):
+    except _UNPASTEABLE:
         return ""
-    code = "\n\n".join(filter(None, ["\n".join(sorted(snippet.imports, reverse=True)), *snippet.definitions.values()]))
-    return code if scrub(code) == code else ""
+    return snippet.code()
+
+
+def snippet(*functions: Function) -> str:
+    """Code that defines the functions, with the imports, helpers and numbers that they use. Empty if they need more.
+
+    >>> Variant(prepare=export_gelu, paste=opstudy.snippet(gelu, export_gelu))
+    """
+    gathered = _Snippet()
+    try:
+        for function in functions:
+            gathered.add(function, "variant")
+    except _UNPASTEABLE:
+        return ""
+    return gathered.code()
 
 
 def _functions(shown: Any) -> Iterator[Function]:
@@ -81,6 +97,10 @@ class _Snippet:
                 self._provide(name, closure[name] if name in closure else function.__globals__[name], function)
         self.definitions[definition.name] = comment + ast.unparse(definition)
         return definition.name
+
+    def code(self) -> str:
+        code = "\n\n".join(filter(None, ["\n".join(sorted(self.imports, reverse=True)), *self.definitions.values()]))
+        return code if scrub(code) == code else ""
 
     def _provide(self, name: str, value: Any, user: FunctionType) -> None:
         if isinstance(value, ModuleType):

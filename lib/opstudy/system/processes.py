@@ -38,7 +38,11 @@ def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: A
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder that goes even if this process is killed."""
+    """A temporary folder that goes even if this process is killed.
+
+    >>> with scratch_folder() as folder:
+    ...     torch.save(inputs, folder / "inputs.pt")
+    """
     with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as name, guarded(["true"], scratch=Path(name)):
         yield Path(name)
 
