@@ -2,22 +2,81 @@
 
 import json
 import math
+import os
+import pickle
 import subprocess
 import sys
 import types
+from dataclasses import replace
+from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 
 import opstudy
-from opstudy import Study, environments, store
-from opstudy.errors import UsageError
+from opstudy import Study, UsageError, environments, store
 from opstudy.measure.checks import Expected
+from opstudy.measure.pickling import pack
 from opstudy.results import Results
-from opstudy.studies.zendnn import attention, findings, models, operations, setting
-from opstudy.studies.zendnn.modes import Way
+from zendnn_support import findings, models, operations, pastes, setting, ways
+from zendnn_support.ways import Way
 
+NOTEBOOK = Path(__file__).parents[2] / "notebooks/zendnn.ipynb"
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def code_cells():
+    return [cell for cell in nbformat.read(NOTEBOOK, as_version=4).cells if cell.cell_type == "code"]
+
+
+def tagged(tag):
+    return "\n\n".join(cell.source for cell in code_cells() if tag in cell.metadata.get("tags", []))
+
+
+def plan(**parameters):
+    """Run the notebook up to its plan, and return its names."""
+    first, *rest = (cell.source for cell in code_cells())
+    names = {"__name__": "__main__"}
+    exec(first, names)
+    names |= parameters
+    exec("\n".join(rest[: rest.index(tagged("plan")) + 1]), names)
+    return names
+
+
+@pytest.fixture(scope="module")
+def cells(tmp_path_factory):
+    """The functions that the notebook defines. They come from a file, so that they have source to paste."""
+    path, names = tmp_path_factory.mktemp("cells") / "cells.py", plan()
+    path.write_text(tagged("definitions"))
+    exec(compile(path.read_text(), path, "exec"), names)
+    return types.SimpleNamespace(**names)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(ways.FOLDER_VARIABLE, str(tmp_path))
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """An environment in which zentorch passes its checks, and every model loads."""
+    answers = ["{}", '["1", {"AVX-512": true, "bfloat16": true}]']
+    monkeypatch.setattr(environments, "with_packages", lambda *_: environments.Environment(sys.executable))
+    monkeypatch.setattr(environments.Environment, "run", lambda _, code, *rest: answers["cpu_support" in code])
+
+
+def way_of(cells, name):
+    """A variant of bmm and attention, as the notebook makes it."""
+    library, _, mode = name.partition(" ")
+    functions = "stock" if mode == "compile" else library
+    return Way(
+        name=name,
+        bmm=getattr(cells, f"{functions}_bmm"),
+        attention=getattr(cells, f"{functions}_attention"),
+        compile=getattr(cells, f"{library}_compile") if mode == "compile" else None,
+        export=cells.stock_export if mode == "export" else None,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +109,10 @@ def cpu(zentorch_ops, monkeypatch):
 
 @pytest.mark.parametrize("case", operations.cases(["3x5x7x4"], ["2x3x5x8"], varied=True), ids=str)
 @pytest.mark.parametrize("library", ["stock", "zentorch"])
-def test_each_op_matches_the_reference_and_only_zentorchs_shows_its_op(cpu, tmp_path, library, case):
+def test_each_op_matches_the_reference_and_only_zentorchs_shows_its_op(cpu, cells, library, case):
     op, *tensors = operations.setup(**case)
     assert all(tensor.is_contiguous() == (case["layout"] == "contiguous") for tensor in tensors)
-    function = operations.prepare(Way(library), tmp_path, op, *tensors)
+    function = operations.prepare(way_of(cells, library), op, *tensors)
     answer = operations.reference(op, *(tensor.double() for tensor in tensors))
     assert Expected(answer, "scaled", [case["dtype"]]).mismatch(function(op, *tensors)) == ""
     seen = {"zentorch_bmm" if op == "bmm" else "zentorch_sdpa": 1} if library == "zentorch" else {}
@@ -61,42 +120,49 @@ def test_each_op_matches_the_reference_and_only_zentorchs_shows_its_op(cpu, tmp_
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype", "mode", "reason"),
+    ("op", "dtype", "name", "reason"),
     [
-        ("attention", "float32", "eager", "silently run ATen"),
-        ("attention", "bfloat16", "export", "silently run ATen"),
-        ("bmm", "bfloat16", "eager", "no bfloat16 instructions"),
-        ("bmm", "float32", "compile", "rewrite nothing"),
+        ("attention", "float32", "zentorch", "silently run ATen"),
+        ("attention", "bfloat16", "zentorch export", "silently run ATen"),
+        ("bmm", "bfloat16", "zentorch", "no bfloat16 instructions"),
+        ("bmm", "float32", "zentorch compile", "rewrite nothing"),
     ],
 )
-def test_on_another_cpu_stock_code_is_not_timed_under_zentorchs_name(cpu, tmp_path, op, dtype, mode, reason):
+def test_on_another_cpu_stock_code_is_not_timed_under_zentorchs_name(cpu, cells, op, dtype, name, reason):
     cpu.avx512 = cpu.bfloat16 = False
     with pytest.raises(NotImplementedError, match=f"not measured: .*{reason}"):
-        operations.prepare(Way("zentorch", mode), tmp_path, *operations.setup(op, "1x2x4x8", "contiguous", dtype))
+        operations.prepare(way_of(cells, name), *operations.setup(op, "1x2x4x8", "contiguous", dtype))
 
 
-@pytest.mark.parametrize("mode", ["eager", "compile", "export"])
-def test_on_another_cpu_no_bfloat16_model_is_even_loaded_for_zentorch(cpu, tmp_path, mode):
+def test_stock_code_under_zentorchs_name_is_not_timed(cpu, cells):
+    with pytest.raises(NotImplementedError, match="ran no zentorch op"):
+        way = Way(name="zentorch, edited", bmm=cells.stock_bmm)
+        operations.prepare(way, *operations.setup("bmm", "1x2x4x8", "contiguous", "float32"))
+
+
+@pytest.mark.parametrize("name", ["zentorch", "zentorch compile", "zentorch export"])
+def test_on_another_cpu_no_bfloat16_model_is_even_loaded_for_zentorch(cpu, cells, name):
     cpu.avx512 = cpu.bfloat16 = False
     with pytest.raises(NotImplementedError, match="zentorch's check finds no"):
-        models.prepare(Way("zentorch", mode, "bfloat16"), models.Limits(), models.Sample(tmp_path, "ViT", 1, 197))
+        models.prepare(replace(way_of(cells, name), dtype="bfloat16"), models.Limits(), models.Sample("ViT", 1, 197))
 
 
-def test_limits_spare_only_what_is_slow(tmp_path):
+def test_limits_spare_only_what_is_slow():
     limits = models.Limits(emulated_bfloat16=True, eager_only=["ViT"])
     cases = models.with_short_cases(models.cases(["distilgpt2", "ViT"], 1, 128))
-    long, short, image = (models.Sample(tmp_path, **case) for case in cases)
-    limits.require(Way("stock", "compile", "float32"), long)
-    limits.require(Way("stock", "compile", "bfloat16"), short)
-    limits.require(Way("stock", "eager", "bfloat16"), image)
+    long, short, image = (models.Sample(**case) for case in cases)
+    limits.require(Way(compile=torch.compile, dtype="float32"), long)
+    limits.require(Way(compile=torch.compile, dtype="bfloat16"), short)
+    limits.require(Way(dtype="bfloat16"), image)
     with pytest.raises(NotImplementedError, match="emulates bfloat16"):
-        limits.require(Way("stock", "eager", "bfloat16"), long)
+        limits.require(Way(dtype="bfloat16"), long)
     with pytest.raises(NotImplementedError, match="full preset"):
-        limits.require(Way("stock", "compile", "float32"), image)
+        limits.require(Way(compile=torch.compile, dtype="float32"), image)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrites", [True, False])
-def test_a_back_end_counts_only_if_it_rewrote_something(cpu, tmp_path, monkeypatch, rewrites):
+def test_a_back_end_counts_only_if_it_rewrote_something(cpu, cells, monkeypatch, rewrites):
     def back_end(graph, _):
         for node in graph.graph.nodes:
             if rewrites and node.target is torch.bmm:
@@ -108,21 +174,23 @@ def test_a_back_end_counts_only_if_it_rewrote_something(cpu, tmp_path, monkeypat
 
     monkeypatch.setitem(registry._BACKENDS, "zentorch", None)
     monkeypatch.setitem(registry._COMPILER_FNS, "zentorch", back_end)
-    monkeypatch.setattr("opstudy.system.machine.has_cpp_compiler", lambda: True)
+    monkeypatch.setenv("CXX", sys.executable)  # this back end needs no compiler
     arguments = operations.setup("bmm", "2x3x4x5", "contiguous", "bfloat16")
+    way = pickle.loads(pack(way_of(cells, "zentorch compile"), "the way"))  # as a worker gets it
     if rewrites:
-        function = operations.prepare(Way("zentorch", "compile"), tmp_path, *arguments)
+        function = operations.prepare(way, *arguments)
         assert function(*arguments).equal(torch.bmm(*arguments[1:]))
     else:
         with pytest.raises(NotImplementedError, match="ran no zentorch op"):
-            operations.prepare(Way("zentorch", "compile"), tmp_path, *arguments)
+            operations.prepare(way, *arguments)
 
 
 @pytest.mark.parametrize("masked", [True, False])
-def test_zentorchs_attention_for_models_keeps_masks_and_causality(cpu, masked):
+def test_zentorchs_attention_for_models_keeps_masks_and_causality(cpu, cells, masked):
     query, key, value = torch.randn(3, 2, 2, 6, 8, generator=torch.Generator().manual_seed(0))
     mask = (torch.arange(6) < 4).expand(2, 1, 6, 6) if masked else None
-    output, _ = attention.with_zentorch(types.SimpleNamespace(is_causal=True), query, key, value, mask, scaling=0.3)
+    layer = types.SimpleNamespace(is_causal=True)
+    output, _ = cells.zentorch_model_attention(layer, query, key, value, mask, scaling=0.3)
     answer = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, is_causal=not masked, scale=0.3)
     torch.testing.assert_close(output, answer.transpose(1, 2))
 
@@ -137,46 +205,95 @@ def test_a_models_check_sees_past_an_offset_and_allows_each_dtype_its_own_error(
 
 
 @pytest.mark.parametrize(
-    ("refused", "cause"),
+    ("parameters", "cause"),
     [
-        (lambda: Study("z").plan(operations.OP, operations.cases(["8x8"], [], varied=False)), "four sizes"),
-        (lambda: Study("z").plan(operations.OP, operations.cases([], ["64x64x9000x64"], varied=False)), "budget"),
-        (lambda: Study("z").plan(models.OP, models.cases(["distilgpt2"], 64, 512)), "budget"),
-        (lambda: models.cases(["vit"], 1, 8), "unknown model"),
-        (lambda: models.cases(["ViT"], 0, 8), "batch"),
-        (lambda: models.cases(["MiniLM"], 1, 513), "at most 512"),
-        (lambda: setting.require_compiled_modes(["trace"]), "unknown mode"),
+        ({"bmm_shapes": ["8x8"]}, "four sizes"),
+        ({"attention_shapes": ["64x64x9000x64"]}, "budget"),
+        ({"batch": 64, "tokens": 512}, "budget"),
+        ({"models": ["vit"]}, "unknown model 'vit'"),
+        ({"models": []}, "models is empty"),
+        ({"batch": 0}, "batch"),
+        ({"tokens": 513}, "at most 512"),
+        ({"model_modes": ["trace"]}, "unknown mode 'trace'"),
     ],
 )
-def test_bad_parameters_are_refused(refused, cause):
+def test_bad_parameters_are_refused(parameters, cause):
     with pytest.raises(UsageError, match=cause):
-        refused()
+        plan(**parameters)
 
 
-def test_without_any_install_stock_ops_remain_and_the_rest_says_why(monkeypatch):
+def test_without_any_install_stock_ops_remain_and_the_rest_says_why(cells, monkeypatch):
     monkeypatch.setattr(environments, "with_packages", lambda *_: environments.Environment(missing="no network"))
-    here = setting.Setting()
-    assert here.fetch(models.cases(["ViT"], 1, 8)) == []
-    assert here.models_missing == {"ViT": "no network"}
-    variants = here.operation_variants(["eager"])
-    assert variants["stock"].prepare("bmm", torch.ones(1, 1, 2))("bmm", torch.ones(1, 1, 2), torch.ones(1, 2, 1)) == 2
-    assert here.zentorch_missing.endswith(": no network")
+    here = setting.Setting(models.cases(["ViT"], 1, 8))
+    assert (here.zentorch_missing, here.models_missing) == ("no network", {"ViT": "no network"})
+    variants = here.operation_variants({name: way_of(cells, name) for name in ("stock", "zentorch")})
+    arguments = "bmm", torch.ones(1, 1, 2), torch.ones(1, 2, 1)
+    assert variants["stock"].prepare(*arguments)(*arguments) == 2
     with pytest.raises(NotImplementedError, match=r"not measured: zentorch==.* could not be installed"):
         variants["zentorch"].prepare()
+    with pytest.raises(NotImplementedError, match="no network"):
+        here.model_variants({"stock": Way()}, "float32")["stock, float32"].prepare()
 
 
-def test_zentorchs_rewrites_get_workers_and_a_cache_of_their_own(monkeypatch):
-    monkeypatch.setattr(environments, "with_packages", lambda *_: environments.Environment(sys.executable))
-    monkeypatch.setattr(environments.Environment, "run", lambda *_: '["1", {"AVX-512": true, "bfloat16": true}]')
-    here = setting.Setting()
+def test_a_models_probe_reads_its_error_and_predictions_against_the_stored_answer(cpu):
+    answer = torch.tensor([[3.0, -3.0], [-4.0, 4.0]])
+    torch.save({"inputs": (answer,), "answer": answer}, models.Sample("ViT", 2, 197).file)
+    reading = models.probe(Way(), lambda _, x: x * torch.tensor([[1], [-1]]), *models.setup("ViT", 2, 197))
+    assert (reading["error"], reading["same_predictions"], reading["predictions"]) == (pytest.approx(1.6), 1, 2)
+
+
+def test_a_model_that_could_not_be_loaded_declines_with_the_reason(cpu):
+    arguments = models.setup("ViT", 1, 197)
+    assert models.reference(*arguments).numel() == 0
+    with pytest.raises(NotImplementedError, match="ViT could not be loaded: offline"):
+        models.prepare(Way(dtype="float32"), models.Limits(missing={"ViT": "offline"}), *arguments)
+
+
+NAMES = ["stock", "zentorch", "stock compile", "zentorch compile", "stock export", "zentorch export"]
+
+
+def test_zentorchs_rewrites_get_workers_and_a_cache_of_their_own(cpu, cells, installed, monkeypatch):
+    here, named = setting.Setting([]), {name: way_of(cells, name) for name in NAMES}
     assert here.runs_bfloat16
-    for variants in here.operation_variants(["compile", "export"]), here.model_variants(["compile"], ["bfloat16"]):
-        caches = {name: variant.env["TORCHINDUCTOR_CACHE_DIR"] for name, variant in variants.items()}
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "the user's")
+    for variants in here.operation_variants(named), here.model_variants(named, "bfloat16"):
+        caches = {}
+        for name, variant in variants.items():
+            monkeypatch.setenv(ways.CACHE_VARIABLE, variant.env[ways.CACHE_VARIABLE])
+            ways.start_case()
+            caches[name] = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
         rewriting = {cache for name, cache in caches.items() if name.startswith("zentorch ")}
         assert rewriting and not rewriting & {cache for name, cache in caches.items() if name.startswith("stock")}
+        assert {cache.parent for cache in caches.values()} == {ways.folder()}
 
 
-def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1)):
+def test_variants_are_the_same_in_each_run_although_the_temporary_folder_is_not(cells, installed):
+    def one_run():
+        here, named = setting.Setting([]), {name: way_of(cells, name) for name in NAMES}
+        return ways.folder(), pack([here.operation_variants(named), here.model_variants(named, "float32")], "")
+
+    (first_folder, first), (second_folder, second) = one_run(), one_run()
+    assert first == second and first_folder != second_folder
+    assert not first_folder.exists()
+
+
+def test_a_program_exported_before_an_edit_is_not_loaded_after_it(cells, installed):
+    here, way = setting.Setting([]), way_of(cells, "stock export")
+    ways.package(way, "inputs").write_text("the earlier function")
+    here.operation_variants({way.name: way})
+    assert not ways.package(way, "inputs").exists()
+
+
+@pytest.mark.parametrize("library", ["stock", "zentorch"])
+def test_a_paste_of_the_ops_runs_by_itself(cpu, cells, library):
+    exec(pastes.paste(way_of(cells, library)), pasted := {})
+    x = torch.eye(2)[None]
+    assert pasted[f"{library}_bmm"](x, 2 * x).equal(2 * x)
+    assert pasted[f"{library}_attention"](x[None], x[None], x[None], causal=True)[0, 0, 0].tolist() == [1, 0]
+    assert ("zentorch" in pasted) == (library == "zentorch")
+
+
+def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1), control=1.0):
     """From [(case, {variant: seconds, or (status, message)})]. `noise` scales all but stock's time in each worker."""
     samples, outcomes, readings = [], [], []
     for case, variants in timings:
@@ -188,13 +305,16 @@ def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1)):
                 if status == "ok":
                     scaled = seconds if variant.startswith("stock") else seconds * factor
                     samples.append(place | {"round": 0, "calls": 1, "seconds": scaled})
+                    if variant == next(iter(variants)):
+                        samples.append(samples[-1] | {"variant": "(control)", "seconds": seconds * control**worker})
                     values = {"error": 0.02 if "bfloat16" in variant else 1e-7, "softmax_share": 0.04}
-                    values |= {"kernel_calls": 6, "zentorch_ops": {"zentorch_sdpa": 6} if "zen" in variant else {}}
+                    values |= {"attention_calls": 6, "zentorch_ops": {"zentorch_sdpa": 6} if "zen" in variant else {}}
                     readings.append(place | {"values": values})
     facts = {
         "variants": [{"name": name, "paste": ""} for name in timings[0][1]],
         "cases": [json.dumps(case) for case, _ in timings],
         "readings": readings,
+        "processes": {},
     }
     return Results(store.build_tables("zendnn", "e", {"samples": samples, "outcomes": outcomes}, facts))
 
@@ -207,11 +327,10 @@ def model_results(zentorch_seconds, unfused=4.4, **options):
     return results_of([(case, stock | {"zentorch compile, bfloat16": seconds}) for case, seconds in pairs], **options)
 
 
-def concluded(whole, missing=None):
-    cases = operations.cases(["2x2x2x2"], [], varied=False)
-    eager = results_of([(cases[0], {"stock": 3.0, "zentorch": 2.0}), (cases[1], {"stock": 1.0, "zentorch": 1.0})])
+def concluded(whole):
+    """What the notebook's cell of claims makes of these results."""
     study = Study("zendnn")
-    findings.conclude(study, eager, whole, missing or {})
+    exec(tagged("claims"), {"findings": findings, "study": study, "whole": whole})
     facts = study.results.studies["zendnn"].facts
     return *facts["claims"], facts["conclusion"]
 
@@ -220,55 +339,75 @@ def test_models_are_held_against_stock_in_the_same_mode_and_every_regression_is_
     whole = model_results([0.25, 1.25, 1.6])
     speed, regressions, headline = concluded(whole)
     assert speed["outcome"] == regressions["outcome"] == "analogue only"
-    assert "geometric mean 1.26× (1.26–1.26) over 3 cases; best 4.00× (3.99–4.01) at MiniLM" in speed["measured"]
-    assert "0.800× (0.799–0.801) at distilgpt2 1×128; 0.625× (0.624–0.626) at ViT" in regressions["measured"]
-    assert "1.26×" in headline and "eager bfloat16 ops over stock's: bmm, geometric mean 1.50×" in headline
-    row = next(line for line in findings.model_table(whole).text.splitlines() if "zentorch compile" in line)
-    assert row.split()[-3:] == ["2%", "–", "6"] and "250 ms" in row
+    assert "1.26× (1.26 to 1.26) in compile mode, over 3 of 3 cases" in speed["measured"]
+    assert "The best is 4.00× (3.99 to 4.01) at MiniLM" in speed["measured"]
+    assert "Slower: 0.80× (0.80 to 0.80) at distilgpt2 1×128 in compile mode; 0.6" in regressions["measured"]
+    assert "1.26×" in headline
+    row = findings.model_table(whole).query("variant == 'zentorch compile, bfloat16'").iloc[0]
+    assert (row.seconds, row.error, row["zentorch ops"]) == (pytest.approx(0.25), 0.02, "6")
+
+
+def test_ops_are_averaged_by_kind_and_dtype():
+    gains = {("bmm", "bfloat16"): [2, 8], ("bmm", "float32"): [1, 1], ("attention", "bfloat16"): [3, 3, 3]}
+    timings = []
+    for case in operations.cases(["2x2x2x2"], ["2x2x2x2"], varied=True):
+        left = gains.get((case["op"].removeprefix("causal "), case["dtype"]))
+        timings.append((case, {"stock": 1.0, "zentorch": 1 / left.pop() if left else ("unsupported", "no AVX-512")}))
+    results = results_of(timings)
+    assert findings.operation_means(results)[["op", "dtype", "cases", "speedup"]].round(3).values.tolist() == [
+        ["bmm", "bfloat16", 2, 4],
+        ["bmm", "float32", 2, 1],
+        ["attention", "bfloat16", 3, 3],
+    ]
+    assert findings.reasons(findings.against_stock(results)) == ["Not measured: no AVX-512."]
 
 
 @pytest.mark.parametrize(
     ("seconds", "options", "said"),
     [
-        ([0.9, 1.0, 0.8], {}, "No regression of over 5%"),
-        ([0.9, 1.0, 0.8], {"noise": (1, 1.1, 0.9, 1)}, "not ruled out: 1.00× (0.880–1.14) at distilgpt2"),
-        ([0.9, ("wrong", "off"), 0.8], {}, "Failures: wrong at distilgpt2"),
-        ([0.9, ("unsupported", "no op"), 0.8], {}, "Left out: no op"),
+        ([0.9, 1.0, 0.8], {}, "No model is more than 5% slower"),
+        ([0.9, 1.0, 0.8], {"noise": (1, 1.1, 0.9, 1)}, "not ruled out: 1.00× (0.88 to 1.14) at distilgpt2"),
+        ([0.5, 1.0, 0.5], {"control": 1.06}, "not ruled out: 1.00× (1.00 to 1.00) at distilgpt2"),
+        ([0.9, ("wrong", "off"), 0.8], {}, "Failed: wrong at distilgpt2"),
+        ([0.9, ("unsupported", "no op"), 0.8], {}, "Of those measured, no model is more than 5% slower. Not measured"),
     ],
 )
 def test_no_regression_is_said_only_when_it_is_known(seconds, options, said):
     measured = concluded(model_results(seconds, **options))[1]["measured"]
     assert said in measured
-    assert ("No regression of over 5%" in measured) == said.startswith("No regression")
+    assert ("No model" in measured) == said.startswith("No model")
 
 
 @pytest.mark.parametrize(
     ("whole", "why"),
     [
         (lambda: model_results([("unsupported", "not measured: no AVX-512")] * 3), "no AVX-512"),
+        (lambda: model_results([("wrong", "off")] * 3), "is wrong"),
         (lambda: model_results([0.5] * 3, busy=True), "other processes"),
         (lambda: model_results([0.5] * 3, noise=[1]), "not evidence"),
-        (lambda: None, "offline"),
     ],
 )
 def test_without_evidence_the_claims_are_not_measured_and_say_why(whole, why):
-    *claims, headline = concluded(whole(), {"ViT": "offline"})
+    *claims, headline = concluded(whole())
     assert [claim["outcome"] for claim in claims] == ["not measured"] * 2
-    assert all(why.lower() in text.lower() for text in (headline, *(claim["measured"] for claim in claims)))
+    assert all(why in text for text in (headline, *(claim["measured"] for claim in claims)))
 
 
 @pytest.mark.parametrize(
     ("unfused", "said"),
     [
-        (4.4, "is within 5% of stock's best attention, the fused"),
-        (3.0, "is slower than stock's best attention, the un"),
+        (4.4, "1.00× (1.00 to 1.00) the speed of stock's best attention, the fused one. That is within 5% of it."),
+        (3.0, "0.75× (0.75 to 0.75) the speed of stock's best attention, the unfused one. That is slower than it."),
     ],
 )
 def test_our_kernel_is_held_against_stocks_best_attention(unfused, said):
-    sentence = findings.softmax_sentence(model_results([1.0] * 3, unfused))
-    assert said in sentence and "Softmax takes 4.0% of" in sentence
+    whole = model_results([1.0] * 3, unfused)
+    assert said in findings.softmax_sentence(whole)
+    rows = findings.softmax_table(whole)
+    assert list(rows.softmax_share) == pytest.approx([0.04] * 6) and set(rows.kernel_calls) == {6}
 
 
+@pytest.mark.slow
 @pytest.mark.extras
 def test_smoke_run_with_the_real_libraries(tmp_path):
     command = [sys.executable, "-m", "opstudy", "report", "zendnn", "--preset", "smoke", "--run", "r"]
@@ -280,42 +419,54 @@ def test_smoke_run_with_the_real_libraries(tmp_path):
     assert set(rows[~ours].status) == {"ok"}
     assert set(rows.case_model.dropna()) == set(models.MODELS)
 
-    here = setting.Setting()
+    here = setting.Setting([])
     assert here.zentorch_missing == ""
     if here.runs_bfloat16:
         assert set(rows[ours].status) == {"ok"}
     elif not any(here.cpu_support.values()):
         ran = rows[ours & (rows.status != "unsupported")]
         assert set(zip(ran.case_op, ran.case_dtype, ran.status, strict=True)) == {("bmm", "float32", "ok")}
-    for row in rows[rows.status == "ok"].itertuples():
-        readings = results._experiment(row.experiment, None).readings(row.case, row.variant)
-        assert any(reading["zentorch_ops"] for reading in readings) == row.variant.startswith("zentorch")
-        assert any(reading.get("kernel_calls") for reading in readings) == row.variant.startswith("opstudy")
+    for row in results.readings.query("status == 'ok'").itertuples():
+        shows_ops = isinstance(row.probe_zentorch_ops, dict) and bool(row.probe_zentorch_ops)
+        assert shows_ops == row.variant.startswith("zentorch")
+        assert (row.probe_attention_calls > 0) == row.variant.startswith(("opstudy,", "zentorch,"))
     page = (tmp_path / "reports/r/zendnn.html").read_text()
-    assert "1.08× on Hugging Face models" in page and "Softmax takes" in page
+    assert "1.08× on Hugging Face models" in page and "With our softmax kernel the models run at" in page
 
 
 REWRITE_A_MODEL = """
 import json, os, sys
-from pathlib import Path
-os.environ |= {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_CACHE_DIR": sys.argv[1], "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+os.environ |= {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1", "OPSTUDY_INDUCTOR_CACHE": "zentorch"}
 import zentorch
-from opstudy.studies.zendnn import models, modes
+from zendnn_support import models
+from zendnn_support.ways import Way
 
 zentorch._C.is_avx512_supported = lambda: True
 (case,) = models.cases(["MiniLM"], 2, 16)
-models.fetch(sys.argv[1], json.dumps([case]))
-arguments = models.setup(Path(sys.argv[1]), **case)
-ways = [modes.Way("zentorch", mode, "float32") for mode in ("eager", "export", "compile")]
-print(json.dumps([models.probe(way, models.prepare(way, models.Limits(), *arguments), *arguments) for way in ways]))
+models.fetch(json.dumps([case]))
+arguments = models.setup(**case)
+readings = []
+for field, (paste, function) in json.loads(sys.argv[1]).items():
+    exec(paste, pasted := {})
+    way = Way(name="zentorch", dtype="float32", **{field: pasted[function]})
+    readings.append(models.probe(way, models.prepare(way, models.Limits(), *arguments), *arguments))
+    assert pasted["load"](models.MODELS["MiniLM"].hub_name)(arguments[1])[0].isfinite().all()
+print(json.dumps(readings))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.extras
-def test_the_real_zentorch_rewrites_a_padded_model_in_each_mode(tmp_path):
+def test_the_pasted_code_has_the_real_zentorch_rewrite_a_padded_model_in_each_mode(cells):
     """With its Python-side CPU check overridden, zentorch's graph passes run in float32 on any x86 CPU."""
-    output = setting.Setting()._last_line(REWRITE_A_MODEL, tmp_path)
-    eager, export, compiled = readings = json.loads(output)
+    functions = {"attention": "zentorch_model_attention", "export": "zentorch_export", "compile": "zentorch_compile"}
+    pasted = {
+        field: (pastes.paste(Way(name="zentorch", dtype="float32", **{field: getattr(cells, name)})), name)
+        for field, name in functions.items()
+    }
+    here = setting.Setting([])  # its temporary folder lasts as long as it does
+    output = here._environment.run(REWRITE_A_MODEL, json.dumps(pasted))
+    eager, export, compiled = readings = json.loads(output.splitlines()[-1])
     assert max(reading["error"] for reading in readings) < 1e-4
     assert eager["zentorch_ops"] == {"zentorch_sdpa": 6}
     assert compiled["zentorch_ops"]["zentorch_sdpa"] == 6

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from opstudy.spec import Function
+from zendnn_support.ways import Function
 
+# What two parts of zentorch do on a CPU without AVX-512.
+BACK_END_FALLBACK = "its compile back end would rewrite nothing"
+ATTENTION_FALLBACK = "its attention op would silently run ATen's"
 _WHOLE_CALL = "opstudy: whole call"
 
 
@@ -22,7 +25,7 @@ def cpu_support() -> dict[str, bool]:
 
 
 def require_cpu(dtype: torch.dtype, without_avx512: str = "") -> None:
-    """`without_avx512` is what this part of zentorch does on other CPUs; empty if it still runs there."""
+    """`without_avx512` is what this part of zentorch does on other CPUs. It is empty if the part still runs there."""
     supported = cpu_support()
     if without_avx512 and not supported["AVX-512"]:
         raise NotImplementedError(f"not measured: zentorch's check finds no AVX-512 with BF16, so {without_avx512}")

@@ -1,10 +1,12 @@
-"""Pretrained models through transformers: their inputs, their float64 answers, and the ways to run them."""
+"""Pretrained models through transformers: their inputs, their float64 answers, and how a worker prepares them."""
 
 import importlib
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opstudy.errors import require_choice, require_whole_number
-from opstudy.spec import Case, Function, Op
-from opstudy.studies.zendnn import attention, modes, proof
+from opstudy import Op, UsageError
+from zendnn_support import proof, ways
+from zendnn_support.ways import Function, Way
+
+Case = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,34 +40,38 @@ MODELS = {
 # Stock bfloat16 is off by up to 5% (distilgpt2), and stock float32 by under 0.001%.
 MOST_ERROR = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 _PATCH, TRAINED_SIDE = 16, 224  # pixels
-_ATTENTION = {"stock": "sdpa", "unfused": "eager"}
+_MOST_TOKENS = 512
+_attention_calls: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
 class Sample:
     """A case's stored inputs and answer. It is the first argument of every call."""
 
-    folder: Path
     model: str
     batch: int
     tokens: int
 
     @property
-    def file(self) -> Path:
-        return self.folder / f"{self.model} {self.batch}x{self.tokens}.pt"
+    def name(self) -> str:
+        return f"{self.model} {self.batch}x{self.tokens}"
 
-    def package(self, way: modes.Way) -> Path:
-        return self.file.with_suffix(f".{way.name}.pt2")
+    @property
+    def file(self) -> Path:
+        return ways.folder() / f"{self.name}.pt"
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What would take too long."""
+    """What cannot be measured, or would take too long."""
 
     emulated_bfloat16: bool = False
     eager_only: Sequence[str] = ()
+    missing: Mapping[str, str] = field(default_factory=dict)  # why each of these models could not be loaded
 
-    def require(self, way: modes.Way, sample: Sample) -> None:
+    def require(self, way: Way, sample: Sample) -> None:
+        if reason := self.missing.get(sample.model):
+            raise NotImplementedError(f"not measured: {sample.model} could not be loaded: {reason}")
         most = MODELS[sample.model].emulated_tokens
         if self.emulated_bfloat16 and way.dtype == "bfloat16" and sample.batch * sample.tokens > most:
             raise NotImplementedError(f"not measured: this CPU emulates bfloat16, too slowly for over {most} tokens")
@@ -80,7 +88,6 @@ class _Network(torch.nn.Module):
         super().__init__()
         transformers = importlib.import_module("transformers")
         transformers.logging.disable_progress_bar()
-        attention.register()
         self.model = getattr(transformers, MODELS[name].loader).from_pretrained(
             MODELS[name].hub_name, dtype=dtype, attn_implementation=implementation, local_files_only=not download
         )
@@ -92,10 +99,10 @@ class _Network(torch.nn.Module):
         return self.model(input_ids=inputs[0], attention_mask=inputs[1], use_cache=False)[0]
 
 
-def fetch(folder: str, cases: str) -> None:
-    """Set-up: download the models, store each case's inputs and answer, and print why any model failed."""
+def fetch(cases: str) -> None:
+    """Download the models, store each case's inputs and answer, and print why any model failed."""
     torch.set_grad_enabled(False)
-    samples, failures = [Sample(Path(folder), **case) for case in json.loads(cases)], {}
+    samples, failures = [Sample(**case) for case in json.loads(cases)], {}
     for name in dict.fromkeys(sample.model for sample in samples):
         try:
             network = _Network(name, torch.float64, "sdpa", download=True)
@@ -130,38 +137,54 @@ def _photographs(sample: Sample) -> tuple[Tensor, ...]:
     return (torch.cat([pixels.roll(8 * row, -1) for row in range(sample.batch)]).contiguous(),)
 
 
-def setup(folder: Path, model: str, batch: int, tokens: int) -> tuple:
-    modes.start_case()
-    sample = Sample(folder, model, batch, tokens)
-    return sample, *torch.load(sample.file, mmap=True)["inputs"]
+def setup(model: str, batch: int, tokens: int) -> tuple:
+    """A model that could not be loaded has no inputs. Its variants decline, and give the reason."""
+    ways.start_case()
+    sample = Sample(model, batch, tokens)
+    return (sample, *torch.load(sample.file, mmap=True)["inputs"]) if sample.file.exists() else (sample,)
 
 
 def reference(sample: Sample, *_: Tensor) -> Tensor:
-    return torch.load(sample.file, mmap=True)["answer"]
+    return torch.load(sample.file, mmap=True)["answer"] if sample.file.exists() else torch.empty(0)
 
 
-def prepare(way: modes.Way, limits: Limits, sample: Sample, *inputs: Tensor) -> Function:
-    dtype, zentorch = getattr(torch, way.dtype), way.library == "zentorch"
-    if zentorch:
-        fallbacks = {"eager": modes.ATTENTION_FALLBACK, "compile": modes.BACK_END_FALLBACK}
-        proof.require_cpu(dtype, fallbacks.get(way.mode, ""))
+def prepare(way: Way, limits: Limits, sample: Sample, *inputs: Tensor) -> Function:
+    """The function to time. It declines unless a call runs the code that the variant is named for."""
+    dtype = getattr(torch, way.dtype)
+    if way.is_zentorch:
+        fallbacks = {"eager": proof.ATTENTION_FALLBACK, "compile": proof.BACK_END_FALLBACK, "export": ""}
+        proof.require_cpu(dtype, fallbacks[way.mode])
     limits.require(way, sample)
-    implementation = _ATTENTION.get(way.library, way.library) if way.mode == "eager" else "sdpa"
-    build = partial(_Network, sample.model, dtype, implementation)
-    ready: Function
-    if way.mode == "export":
-        ready = modes.exported(build, inputs, sample.package(way), zentorch_pass=zentorch)
-    else:
-        ready = modes.compiled(build(), inputs, way.library) if way.mode == "compile" else build()
+    ready = ways.made_ready(
+        way, partial(_Network, sample.model, dtype, _registered_attention(way)), inputs, sample.name
+    )
 
     def call(_: Sample, *inputs: Tensor) -> Tensor:
         return ready(*inputs)
 
-    if zentorch:
-        proof.require_zentorch_ops(probe(way, call, sample, *inputs))
-    if way.library == "opstudy" and not probe(way, call, sample, *inputs)["kernel_calls"]:
-        raise NotImplementedError("not measured: the model never called opstudy's kernel")
+    has_own_attention = callable(way.attention) and way.mode == "eager"
+    if way.is_zentorch or has_own_attention:
+        reading = probe(way, call, sample, *inputs)
+        if way.is_zentorch:
+            proof.require_zentorch_ops(reading)
+        if has_own_attention and not reading["attention_calls"]:
+            raise NotImplementedError("not measured: the model never called this attention function")
     return call
+
+
+def _registered_attention(way: Way) -> str:
+    """The name by which transformers knows the way's attention."""
+    if isinstance(function := way.attention, str):
+        return function
+
+    def counted(*arguments: Any, **options: Any) -> Any:
+        _attention_calls[way.name] += 1
+        return function(*arguments, **options)
+
+    transformers, name = importlib.import_module("transformers"), re.sub(r"\W", "_", way.name)
+    transformers.AttentionInterface.register(name, counted if way.mode == "eager" else function)
+    transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()[way.masks])
+    return name
 
 
 def relative_error(output: Tensor, answer: Tensor) -> float:
@@ -182,13 +205,13 @@ def check(output: Tensor, answer: Tensor) -> None:
         raise AssertionError(f"its relative error is {error:.3g}, and may be at most {most:g}")
 
 
-def probe(way: modes.Way, function: Function, sample: Sample, *inputs: Tensor) -> dict[str, Any]:
-    attention.kernel_calls.clear()
+def probe(way: Way, function: Function, sample: Sample, *inputs: Tensor) -> dict[str, Any]:
+    _attention_calls.clear()
     output, seen = proof.profiled(function, sample, *inputs)
     if way.mode == "export":
-        seen["zentorch_ops"] |= proof.ops_in_package(sample.package(way))
+        seen["zentorch_ops"] |= proof.ops_in_package(ways.package(way, sample.name))
     answer = reference(sample)
-    seen |= {"error": relative_error(output, answer), "kernel_calls": attention.kernel_calls.total()}
+    seen |= {"error": relative_error(output, answer), "attention_calls": _attention_calls[way.name]}
     if MODELS[sample.model].gives_logits:
         same = output.argmax(-1) == answer.argmax(-1)
         seen |= {"same_predictions": int(same.sum()), "predictions": same.numel()}
@@ -196,10 +219,14 @@ def probe(way: modes.Way, function: Function, sample: Sample, *inputs: Tensor) -
 
 
 def cases(names: list[str], batch: int, tokens: int, side: int = TRAINED_SIDE) -> list[Case]:
-    for name in names:
-        require_choice("model", name, MODELS)
-    require_whole_number("batch", batch)
-    require_whole_number("tokens", tokens, least=4, most=512)
+    if unknown := [name for name in names if name not in MODELS]:
+        raise UsageError(f"unknown model {unknown[0]!r}; choose from: {', '.join(MODELS)}")
+    if not names:
+        raise UsageError(f"models is empty; choose from: {', '.join(MODELS)}")
+    if not isinstance(batch, int) or batch < 1:
+        raise UsageError(f"batch must be a whole number of at least 1, not {batch!r}")
+    if not isinstance(tokens, int) or not 4 <= tokens <= _MOST_TOKENS:
+        raise UsageError(f"tokens must be a whole number of at least 4 and at most {_MOST_TOKENS}, not {tokens!r}")
     patches = (side // _PATCH) ** 2 + 1  # and the class token
     return [
         {"model": name, "batch": batch, "tokens": patches if MODELS[name].sees_images else tokens} for name in names

@@ -1,1 +1,0 @@
-"""The ADVI study. `model` runs where PyMC is installed."""

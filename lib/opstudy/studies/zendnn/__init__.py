@@ -1,1 +1,0 @@
-"""The zendnn study. `setting` and `findings` serve the notebook; the other modules run in its workers."""

@@ -1,0 +1,95 @@
+"""A way to run a module: eagerly, under torch.compile, or exported and compiled ahead of time."""
+
+import gc
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+# Workers inherit the temporary folder. As part of a variant, it would make every run look like a changed one.
+FOLDER_VARIABLE = "OPSTUDY_SCRATCH_FOLDER"
+CACHE_VARIABLE = "OPSTUDY_INDUCTOR_CACHE"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Way:
+    """The notebook's functions that make up one variant.
+
+    >>> Way(bmm=stock_bmm, attention=stock_attention, compile=stock_compile)
+    """
+
+    bmm: Function | None = None
+    attention: Function | str = "sdpa"  # for a model, this may name one of transformers' own
+    masks: str = "sdpa"  # a model's attention function gets the masks that this one of transformers' gets
+    compile: Function | None = None  # module -> compiled module
+    export: Function | None = None  # (module, inputs, path) writes a package
+    name: str = ""  # the variant's, which is filled in when the variant is built
+    dtype: str = ""  # a model's; for bmm and attention it is part of the case
+
+    @property
+    def mode(self) -> str:
+        return "export" if self.export else "compile" if self.compile else "eager"
+
+    @property
+    def is_zentorch(self) -> bool:
+        """It goes by the name, so that nothing is timed under that name without proof."""
+        return self.name.startswith("zentorch")
+
+
+def folder() -> Path:
+    return Path(os.environ[FOLDER_VARIABLE])
+
+
+def start_case() -> None:
+    """Turn gradients off, and drop the last case's compiled graphs with the weights that were frozen into them."""
+    torch.set_grad_enabled(False)
+    if cache := os.environ.get(CACHE_VARIABLE):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder() / cache)
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+        gc.collect()
+
+
+def package(way: Way, inputs_name: str) -> Path:
+    """Where an exported program is kept."""
+    return folder() / f"{way.name.replace('/', ' ')} {inputs_name}.pt2"
+
+
+def made_ready(
+    way: Way, build: Callable[[], torch.nn.Module], inputs: tuple[Tensor, ...], inputs_name: str
+) -> Function:
+    """The module that `build` returns, in the way's mode, with nothing left to compile."""
+    if way.mode != "eager" and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"])):
+        raise NotImplementedError(f"torch.{way.mode} needs a C++ compiler on the CPU")
+    if way.export:
+        from torch._inductor import aoti_load_package
+
+        # The first worker builds the package, and the others load it, as a deployment would.
+        path = package(way, inputs_name)
+        if not path.exists():
+            unfinished = path.with_name(f"unfinished {path.name}")
+            way.export(build(), inputs, str(unfinished))
+            unfinished.rename(path)
+        return aoti_load_package(str(path))
+    if way.compile:
+        _let_dynamo_trace(way)
+        compiled = way.compile(build())
+        compiled(*inputs)
+        return compiled
+    return build()
+
+
+def _let_dynamo_trace(way: Way) -> None:
+    """Dynamo would look for a notebook function's globals in the worker's own `__main__`, unless they have no name."""
+    for function in (way.bmm, way.attention):
+        names = getattr(function, "__globals__", {})
+        if names.get("__name__") == "__main__" and names is not vars(sys.modules["__main__"]):
+            del names["__name__"]
