@@ -22,7 +22,7 @@ dependencies:
   - numpy
   - nvidia-ml-py
   - openpyxl
-  - pandas>=2.1
+  - pandas>=2.2
   - papermill>=2.6
   - pip
   - psutil
