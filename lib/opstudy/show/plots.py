@@ -44,14 +44,6 @@ _QUANTITIES = {
 }
 
 
-@dataclass(frozen=True)
-class Rate:
-    """A quantity to plot: work done in a second."""
-
-    unit: str
-    work: Callable[..., float]  # case -> the work of one call
-
-
 class Plot(Figure):
     """A figure that shows itself in a notebook, with alt text. Pyplot does not know of it."""
 
@@ -62,13 +54,6 @@ class Plot(Figure):
 
     def _repr_mimebundle_(self, **_: Any) -> figures.Bundle:
         return figures.bundle(self)
-
-
-def canvas(title: str, alt: str, height: float = 4.2) -> tuple[Plot, Axes]:
-    figure = Plot(figsize=(layout.WIDE, height), layout="constrained")
-    figure.alt = alt
-    figure.suptitle(title)
-    return figure, figure.subplots()
 
 
 def styles(experiments: Sequence[Experiment]) -> Styles:
@@ -103,7 +88,7 @@ def plot(
     variants: Sequence[str],
     *,
     x: str | None = None,
-    y: str | Rate = "speedup",
+    y: str = "speedup",
     title: str | None = None,
     col: str | None = None,
     ax: Axes | None = None,
@@ -113,13 +98,10 @@ def plot(
         raise UsageError("col= needs a figure of its own, so it cannot be used with ax=")
     variants = list(dict.fromkeys(variants))
     baseline = experiment.variants[0]
-    if isinstance(y, Rate):
-        quantity = _Quantity(y.unit, wording.number, True)
-    else:
-        require_choice("y", y, _QUANTITIES)
-        if y == "speedup" and experiment.rows.speedup[experiment.rows["case"].isin(cases)].isna().all():
-            y = "seconds"  # the baseline failed; the others' times still stand
-        quantity = _QUANTITIES[y]
+    require_choice("y", y, _QUANTITIES)
+    if y == "speedup" and experiment.rows.speedup[experiment.rows["case"].isin(cases)].isna().all():
+        y = "seconds"  # the baseline failed; the others' times still stand
+    quantity = _QUANTITIES[y]
     label = f"{quantity.name} over {plot_text.short(baseline, 40)}" if y == "speedup" else quantity.name
     title = title or f"{experiment.name}: {label}"
 
@@ -192,17 +174,15 @@ def _grid(figure: Figure, count: int, *, side_by_side: bool) -> list[Axes]:
     return list(figure.subplots(count, 1, squeeze=False).flat)
 
 
-def _rows(
-    experiment: Experiment, cases: list[str], variants: list[str], y: str | Rate, quantity: _Quantity
-) -> pd.DataFrame:
+def _rows(experiment: Experiment, cases: list[str], variants: list[str], y: str, quantity: _Quantity) -> pd.DataFrame:
     """A row for each case and variant, with the `value` to draw, its `low` and `high`, and its `text`."""
     if y == "speedup":
         rows = pairs.against(experiment, experiment.variants[0], variants, cases)
     else:
         wanted = pd.MultiIndex.from_product([cases, variants], names=["case", "variant"])
         rows = experiment.rows.set_index(["case", "variant"]).reindex(wanted).reset_index()
-    if isinstance(y, Rate) or y == "bytes_per_second":
-        work = [y.work(**json.loads(case)) for case in rows["case"]] if isinstance(y, Rate) else rows.bytes
+    if y == "bytes_per_second":
+        work = rows.bytes
         rows = rows.assign(value=work / rows.seconds, low=work / rows.seconds_high, high=work / rows.seconds_low)
     else:
         rows = rows.assign(value=rows[y], low=rows.get(f"{y}_low", np.nan), high=rows.get(f"{y}_high", np.nan))
@@ -296,7 +276,7 @@ def _draw(axes: Axes, marks: so.Plot, points: so.Path, looks: Styles, orient: st
     marks.scale(**scales).label(title=title).on(axes).plot()
 
 
-def _finish_value_axis(axes: Axes, name: str, rows: pd.DataFrame, y: str | Rate, label: str) -> None:
+def _finish_value_axis(axes: Axes, name: str, rows: pd.DataFrame, y: str, label: str) -> None:
     """Every panel has the same limits, so that they can be compared."""
     axis = axes.xaxis if name == "x" else axes.yaxis
     values = [*rows[["value", "low", "high"]].stack().dropna(), *[1.0] * (y == "speedup")]
@@ -306,7 +286,7 @@ def _finish_value_axis(axes: Axes, name: str, rows: pd.DataFrame, y: str | Rate,
         return
     margin = max(max(values) / min(values), 2) ** 0.06
     axes.set(**{f"{name}scale": "log", f"{name}lim": (min(values) / margin, max(values) * margin)})
-    theme.label_log_axis(axis, y if isinstance(y, str) else "")
+    theme.label_log_axis(axis, y)
     axis.grid(True, color=theme.GRID)
     axis.set_label_text(label)
     if y == "speedup":

@@ -1,1 +1,0 @@
-"""What one built-in study needs and no other does."""
