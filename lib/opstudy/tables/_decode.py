@@ -28,6 +28,8 @@ _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 def as_utf8(path: Path, encoding: str, budget: Budget) -> bytes:
     """Every line ends in a line feed, and there are no NULs or byte order marks."""
     data = _load(path, budget)
+    if data.find(b"\0") == len(unpadded := data.rstrip(b"\0")):  # chardet before 7.8 takes such padding for UTF-16
+        data = unpadded
     examined = _PART if data.isascii() else len(data)  # the first accent may be in the last line
     encoding = encoding or chardet.detect(data, max_bytes=examined, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     if encoding == "ascii" and data.isascii() and b"\r" not in data and b"\0" not in data:
