@@ -15,6 +15,7 @@ _QUICK_SECONDS = {
     "cummax": 99,
     "layout": 104,
     "conformance": 33,
+    "model": 60,
     "zendnn": 333,
     "blas": 323,
     "advi": 313,

@@ -1,0 +1,1 @@
+"""What the `model` study needs beyond its cells: running a step, profiling it, and swapping its calls."""
