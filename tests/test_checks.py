@@ -1,4 +1,7 @@
+from collections import deque
+from dataclasses import make_dataclass
 from math import inf, nan
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -6,7 +9,7 @@ import pytest
 import torch
 from torch import tensor
 
-from opstudy.measure import arrays, expect
+from opstudy.measure import arrays, expect, trees
 from opstudy.measure.checks import RULES
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -148,3 +151,103 @@ def test_a_fingerprint_sees_any_change(change):
     assert arrays.fingerprint((x.clone(), 1)) == before
     change(x)
     assert arrays.fingerprint((x, 1)) != before
+
+
+def against(expected, actual, check="scaled"):
+    return expect.from_variant("first", expected, check).mismatch(actual)
+
+
+Pair = make_dataclass("Pair", ["values", "indices"], frozen=True, slots=True)
+
+
+class Registered:
+    def __init__(self, values, indices):
+        self.held = [values, indices]
+
+
+torch.utils._pytree.register_pytree_node(Registered, lambda x: (x.held, None), lambda held, _: Registered(*held))
+
+
+@pytest.mark.parametrize(
+    "box", [Pair, Registered, lambda a, b: SimpleNamespace(a=a, b=b), lambda a, b: {"x": deque([a, Pair(b, None)])}]
+)
+def test_containers_are_compared_field_by_field(box):
+    x = torch.rand(3)
+    assert problem(box(x * 2, x.long()), x, lambda x: box(x * 2, x.long())) == ""
+    assert "output 2 of" in problem(box(x * 2, x.long() + 1), x, lambda x: box(x * 2, x.long()))
+    widened = trees.map_leaves(lambda leaf: leaf if leaf is None else leaf.double(), box(x, x))
+    assert type(widened) is type(box(x, x)) and next(trees.leaves(widened)).dtype == torch.float64
+
+
+def test_fields_are_matched_by_name_at_any_depth():
+    assert against(Pair(1, 2), {"indices": 2, "values": 1}) == against(Pair(1, 2), (1, 2)) == ""
+    assert against(Pair(1, 2), Pair(1, 3)).startswith("output 2 of 2 (indices): got 3")
+    assert against([{"a": 1}], [{"b": 1}]) == "returned the keys ['b'], expected ['a']"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "scipy"])
+def test_sparse_arrays_are_compared_without_being_made_dense(layout):
+    def sparse(places, values):
+        if layout == "scipy":
+            return pytest.importorskip("scipy.sparse").csr_array((values, places), (10**6, 10**6))
+        return getattr(torch.sparse_coo_tensor(places, values, (10**6, 10**6)), f"to_sparse_{layout}")()
+
+    x = sparse(([5, 999_999], [7, 3]), [1.0, 2.0])
+    assert problem(sparse(([999_999, 5, 5, 0], [3, 7, 7, 0]), [2.0, 0.5, 0.5, 0.0]), x, lambda x: x * 1) == ""
+    assert against(x, sparse(([5], [7]), [1.0])).startswith("got 0 at [999999, 3], expected 2")
+    assert arrays.fingerprint(x) != arrays.fingerprint(x * 2)
+    assert arrays.byte_count(x) < 100
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_dense_and_nested_tensors_are_compared_by_their_values():
+    x = tensor([[0.0, 1], [0, 0], [2, 3]])
+    assert against(x, x.to_sparse()) == against(x.to_sparse(1), x) == ""
+    assert "at [2, 0]" in against(x.to_sparse(1), (x * tensor([2, 1])).to_sparse())
+    ragged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    assert problem(ragged * 2, ragged, lambda x: x * 2) == ""
+    assert against(ragged, ragged * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", sorted({each for each in vars(torch).values() if type(each) is torch.dtype}, key=str))
+def test_every_dtype_can_be_checked(dtype):
+    def filled(byte):
+        if "qint" in str(dtype) or "quint" in str(dtype):
+            return torch.quantize_per_tensor(torch.full((16,), float(byte > 1)), 1.0, 0, dtype)
+        return torch.full((16,), byte, dtype=torch.uint8).view(dtype)
+
+    x, other = filled(0), filled(1 if dtype == torch.bool else 60)
+    assert problem(other, other, lambda x: x) == ""
+    assert problem(x, other, lambda x: x)
+    assert arrays.fingerprint(x) != arrays.fingerprint(other)
+    assert str(dtype).removeprefix("torch.") in arrays.describe((x,))
+
+
+@pytest.mark.parametrize("check", ["relative", "scaled"])
+@pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
+def test_float8_may_be_one_step_off(name, check):
+    dtype = getattr(torch, f"float8_{name}")
+    x = torch.linspace(0.5, 7, 100).to(dtype)
+    right = x.float().exp().to(dtype)  # some overflow
+    assert problem(right, x, torch.exp, check) == ""
+    assert against(x, (x.view(torch.uint8) + 1).view(dtype), check) == ""
+    assert against(x, (x.view(torch.uint8) + 4).view(dtype), check)
+
+
+def test_the_labels_of_pandas_objects_count():
+    series = pd.Series([1.0, 2.0], ["a", "b"])
+    assert against(series, series + 1e-14) == against(series, series.to_numpy()) == ""
+    assert "its index differ: got ['c'] at position 1, expected ['b']" in against(series, series.set_axis(["a", "c"]))
+    assert "its columns differ" in against(series.to_frame("x"), series.to_frame("y"))
+
+
+def test_each_column_of_a_frame_has_its_own_dtype_and_tolerance():
+    counts, names = pd.array([2**53 + 1, None], "Int64"), pd.array(["a", None], "string")
+    frame = pd.DataFrame({"x": [0.1, nan], "n": counts, "name": names, "day": pd.to_datetime(["2024-01-02", None])})
+    assert against(frame, frame.assign(x=frame.x + 1e-15)) == ""
+    assert against(frame, frame.assign(n=counts - 1)).startswith("column 'n'")
+    assert against(frame, frame.assign(name=names[::-1])).startswith("column 'name'")
+    assert against(frame, frame.astype({"x": "float32"})) == "column 'x': dtype is float32, expected float64"
+    assert arrays.fingerprint(frame) == arrays.fingerprint(frame.copy()) != arrays.fingerprint(frame.assign(x=0.0))

@@ -347,7 +347,7 @@ def test_bad_arguments_are_refused(options, message):
 
 
 def test_a_compiled_function_is_refused_with_the_remedy():
-    with pytest.raises(UsageError, match=r"variant 'fast'.*prepare=lambda"):
+    with pytest.raises(UsageError, match=r"variant 'fast'.*opstudy.compiled"):
         compare({"fast": torch.compile(lambda x: x + 1, backend="eager")})
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import tensor
 
 from opstudy import ops, tables
-from opstudy.measure import expect
+from opstudy.measure import expect, gradients
 from opstudy.show import snippets
 
 SOFTMAX_ANSWERS = {
@@ -67,7 +67,7 @@ def test_cummax_reference(name, answer):
 )
 def test_reference_gradients(op, gradient):
     case = next(iter(op.gradient_cases.values()))
-    result = expect.with_backward(op.reference, case.upstream)(*expect.require_gradients(case.arguments))
+    result = gradients.with_backward(op.reference, case.upstream)(*gradients.require_gradients(case.arguments))
     assert result.gradients[0].tolist() == gradient
 
 

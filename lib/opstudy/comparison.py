@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opstudy import reuse, store
-from opstudy.errors import UsageError, require_choice, require_whole_number
+from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
 from opstudy.measure import interpreters, supervisor
 from opstudy.measure.checks import RULES
 from opstudy.measure.digest import digest
@@ -21,9 +21,12 @@ from opstudy.measure.job import Job, PackedVariant, Task
 from opstudy.measure.pickling import pack
 from opstudy.results import Results
 from opstudy.show import snippets
-from opstudy.spec import CACHES, CONTROL, PRESETS, Case, EdgeCase, Function, Op, Variant
+from opstudy.spec import CACHES, CONTROL, PRESETS, Case, EdgeCase, Function, Op, Variant, as_label
 from opstudy.system import devices, files, machine
 from opstudy.system.progress import progress
+
+if TYPE_CHECKING:
+    import torch
 
 
 def compare(
@@ -36,8 +39,9 @@ def compare(
     check: str | Function | None = None,
     edge_cases: Mapping[str, Any] | None = None,
     backward: bool = False,
+    inference: bool = False,
     preset: str = "quick",
-    device: str = "cpu",
+    device: "str | torch.device" = "cpu",
     hpu_mode: str = "eager",
     threads: int | None = None,
     seed: int = 0,
@@ -55,6 +59,11 @@ def compare(
     threads = machine.default_threads() if threads is None else threads
     check_settings(preset, threads, seed, cache)
     files.require_name("study", study)
+    device = str(device)
+    for name, flag in {"backward": backward, "inference": inference, "private": private}.items():
+        require_flag(name, flag)
+    if backward and inference:
+        raise UsageError("inference=True records no graph, so it cannot go with backward=True")
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if op is not None and not isinstance(op, Op):
@@ -95,6 +104,7 @@ def compare(
         timeout=timeout,
         memory_budget=budget,
         cache=cache,
+        inference=bool(inference),
         private=private,
     )
     experiment = str(experiment or (op.name if op else "comparison"))
@@ -131,6 +141,7 @@ def _measure(job: Job, experiment: str, key: str) -> tuple[dict[str, list[dict]]
         "cases": [task.name for task in job.tasks if not task.edge_case],
         "has_reference": job.reference is not None,
         "backward": job.backward,
+        "inference": job.inference,
         "workers": job.preset.workers,
         "device": job.device,
         "cache": job.cache,
@@ -191,6 +202,8 @@ def _named_variants(variants: Mapping[str, Function | Variant], op: Op | None) -
         if not callable(variant) and not isinstance(variant, Variant):
             raise UsageError(f"variant {name!r} must be a function or a Variant, not {type(variant).__name__}")
         named[name] = variant if isinstance(variant, Variant) else Variant(variant)
+        for kind in named[name].devices:
+            require_choice("kind of device", kind, [devices.parse(kind)[0]])
         _warn_if_redefined(name, named[name])
     if not named:
         raise UsageError('there is nothing to compare: give variants, such as {"mine": my_function}')
@@ -199,7 +212,7 @@ def _named_variants(variants: Mapping[str, Function | Variant], op: Op | None) -
 
 def _warn_if_redefined(name: str, variant: Variant) -> None:
     """In a notebook, a dict of variants keeps the old function after the cell that defines it is edited and run."""
-    for function in (variant.function, variant.prepare):
+    for function in (variant.function, getattr(variant.prepare, "compiles", variant.prepare)):
         if isinstance(function, FunctionType):
             latest = inspect.unwrap(function.__globals__.get(function.__qualname__, function))
             if isinstance(latest, FunctionType) and latest.__code__ != inspect.unwrap(function).__code__:
@@ -219,6 +232,8 @@ def _pack_variant(name: str, variant: Variant) -> PackedVariant:
         isolated=variant.isolated,
         env={key: None if value is None else str(value) for key, value in variant.env.items()},
         python=interpreters.require(variant.python) if variant.python else "",
+        mutates=bool(variant.mutates),
+        autocast=variant.autocast or "",
     )
 
 
@@ -228,11 +243,13 @@ def _case_tasks(cases: Iterable[Case], setup: Function) -> list[Task]:
         if not isinstance(given, Mapping):
             raise UsageError(f"cases must be a list of dicts, as opstudy.grid(...) gives; found {given!r}")
         case = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
-        for key, value in case.items():
+        labels = {key: as_label(value) for key, value in case.items()}
+        for key, value in labels.items():
             if not isinstance(value, bool | int | float | str | None):
-                raise UsageError(f"case value {key}={value!r} must be a number, string, boolean or None")
+                kinds = "a number, string, boolean, dtype or None, or a tuple of those"
+                raise UsageError(f"case value {key}={value!r} must be {kinds}")
         _require_call(f"setup cannot take the case {case}", setup, (), case)
-        name = json.dumps(case, ensure_ascii=False)
+        name = json.dumps(labels, ensure_ascii=False)
         if name in tasks:
             raise UsageError(f"the case {case} is given twice")
         tasks[name] = Task(name, case=case)
@@ -250,6 +267,8 @@ def _edge_cases(
         edge_cases |= _as_edge_cases(op.edge_cases, False) | _as_edge_cases(op.gradient_cases if backward else {}, True)
     edge_cases |= _as_edge_cases(given or {}, backward)
     for name, edge_case in edge_cases.items():
+        if edge_case.check is not None and not callable(edge_case.check):
+            require_choice("check", edge_case.check, RULES)
         if reference and not callable(arguments := edge_case.arguments):
             arguments = arguments if type(arguments) is tuple else (arguments,)
             _require_call(f"the reference cannot take the edge case {name!r}", reference, arguments, {})

@@ -26,6 +26,11 @@ def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
         raise UsageError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(names)}")
 
 
+def require_flag(what: str, value: object) -> None:
+    if value not in (True, False, None):
+        raise UsageError(f"{what} must be True or False, not {value!r}")
+
+
 def require_whole_number(what: str, value: object, least: int = 1, most: int = 2**62) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}")

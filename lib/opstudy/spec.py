@@ -2,11 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from opstudy.errors import UsageError, require_choice
+import numpy as np
+
+from opstudy.errors import UsageError, require_choice, require_flag
 
 Function = Callable[..., Any]
 Case = dict[str, Any]
@@ -22,9 +25,11 @@ class Variant:
     >>> Variant(take, prepare=lambda table, rows: (np.ascontiguousarray(table), rows))
     """
 
-    function: Function | None = None
+    function: Function | None = None  # or a torch.nn.Module
     _: KW_ONLY
     prepare: Function | None = None  # untimed: returns new arguments, or the function to time
+    mutates: bool = False  # it changes its arguments, so each call gets a fresh copy, untimed
+    autocast: Any = None  # torch.bfloat16 or torch.float16, to run the forward pass under torch.autocast
     needs: Sequence[str] = ()  # modules; without one the variant is `unsupported`
     devices: Sequence[str] = ()  # the kinds of device that it runs on; empty for all
     memory: Callable[..., float] | None = None  # arguments -> bytes; over the budget the variant is `skipped`
@@ -44,6 +49,22 @@ class Variant:
         for name in ("needs", "devices"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
+            elif not isinstance(value, Collection) or not all(isinstance(item, str) for item in value):
+                raise UsageError(f"a Variant's {name} must be a list of names, not {value!r}")
+        for name in ("mutates", "isolated"):
+            require_flag(f"a Variant's {name}", getattr(self, name))
+        for name in ("paste", "advice"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise UsageError(f"a Variant's {name} must be text, not {type(value).__name__}")
+        if not isinstance(self.env, Mapping) or not all(isinstance(key, str) for key in self.env):
+            raise UsageError(f"a Variant's env must be a dict of names and values, not {self.env!r}")
+        if not isinstance(self.python, str | os.PathLike | None):
+            raise UsageError(f"a Variant's python must be the path of an interpreter, not {self.python!r}")
+        if self.autocast is not None:
+            object.__setattr__(self, "autocast", as_label(self.autocast))
+            require_choice("autocast dtype", self.autocast, ["bfloat16", "float16"])
+        if isinstance(self.function, type) and hasattr(self.function, "named_parameters"):
+            raise UsageError(f"a variant must be a module, such as {self.function.__name__}(...), and not its class")
 
 
 @dataclass(frozen=True)
@@ -123,6 +144,26 @@ PRESETS = {
     "quick": Preset(workers=4, rounds=22, least_rounds=3, block_seconds=0.004, retries=2, memory_gib=2.5),
     "full": Preset(workers=10, rounds=24, least_rounds=4, block_seconds=0.005, retries=2, memory_gib=8),
 }
+
+
+def as_label(value: Any) -> Any:
+    """How a case's value is stored: a dtype by its name, and a tuple as text.
+
+    >>> as_label(torch.float16), as_label((8, 16))
+    ('float16', '8x16')
+    """
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    if isinstance(value, tuple):
+        items = [as_label(item) for item in value]
+        if not all(isinstance(item, bool | int | float | str | None) for item in items):
+            return value
+        is_shape = items and all(type(item) is int and item >= 0 for item in items)
+        return "x".join(map(str, items)) if is_shape else f"({', '.join(map(str, items))})"
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def grid(**axes: Iterable[Any]) -> list[Case]:

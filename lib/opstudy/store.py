@@ -38,11 +38,11 @@ def _schema(text: str, whole: str = "", real: str = "", flag: str = "") -> pa.Sc
 SCHEMAS = {
     "samples": _schema("case variant", "worker group round calls", "seconds page_faults device_seconds", "discarded"),
     "outcomes": _schema(
-        "case variant status message checked_against fallback traceback gpu_limits",
+        "case variant status message checked_against fallback traceback gpu_limits graph_break_reasons",
         "worker group",
         "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads "
-        "gpu_mhz other_gpu other_gpu_processes",
-        "busy gpu_busy gpu_throttled",
+        "gpu_mhz other_gpu other_gpu_processes compile_seconds graph_breaks recompiles",
+        "busy gpu_busy gpu_throttled records_graph ran_eagerly",
     ),
     "checks": _schema("edge_case variant status message input checked_against fallback traceback expected actual"),
     "provenance": _schema("key value"),
@@ -50,6 +50,8 @@ SCHEMAS = {
 _ADDED_COLUMNS = {"traceback", "expected", "actual"}  # older runs lack these, and read as if they were blank
 _ADDED_COLUMNS |= {"device_seconds", "gpu_limits", "gpu_mhz", "gpu_throttled"}
 _ADDED_COLUMNS |= {"gpu_busy", "other_gpu", "other_gpu_processes"}
+_ADDED_COLUMNS |= {"compile_seconds", "graph_breaks", "graph_break_reasons", "recompiles", "ran_eagerly"}
+_ADDED_COLUMNS |= {"records_graph"}
 _BLANKS = {pa.string(): "", pa.bool_(): False}
 
 
@@ -76,7 +78,7 @@ def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], pr
         blank |= {"study": study, "experiment": experiment}
         filled = [blank | row for row in (facts if name == "provenance" else rows.get(name, []))]
         for row in filled:
-            for column in {"message", "input", "traceback", "expected", "actual"} & row.keys():
+            for column in {"message", "input", "traceback", "expected", "actual", "graph_break_reasons"} & row.keys():
                 row[column] = scrub(row[column].encode(errors="replace").decode())[:_LONGEST_MESSAGE]
         tables[name] = pa.Table.from_pylist(filled, schema).to_pandas()
     return tables

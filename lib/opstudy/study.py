@@ -48,8 +48,8 @@ class Study:
         files.require_name("study", name)
         comparison.check_settings(preset, threads, seed, cache)
         self._name, self._run_dir, self._preset = name, run_dir, preset
-        self._budget = machine.memory_budget(preset, memory_gib, devices.require(device, hpu_mode))
-        self._settings: dict[str, Any] = {"study": name, "preset": preset, "device": device, "hpu_mode": hpu_mode}
+        self._budget = machine.memory_budget(preset, memory_gib, devices.require(str(device), hpu_mode))
+        self._settings: dict[str, Any] = {"study": name, "preset": preset, "device": str(device), "hpu_mode": hpu_mode}
         self._settings |= {"threads": threads, "seed": seed, "memory_gib": memory_gib, "cache": cache}
         # Keyed by name, so that running a cell again replaces what it gave before.
         self._experiments: dict[str, Results] = {}

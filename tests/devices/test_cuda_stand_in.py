@@ -12,7 +12,7 @@ import torch
 import opstudy
 from opstudy.errors import UsageError
 from opstudy.measure import probes, timing
-from opstudy.measure.trial import Call
+from opstudy.measure.calls import Call
 from opstudy.results import Results
 from opstudy.spec import PRESETS
 from opstudy.system import devices, machine, nvml

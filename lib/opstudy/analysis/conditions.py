@@ -92,6 +92,8 @@ def _of_experiment(experiment: Experiment, in_each_run: list[Experiment]) -> Ite
     yield from (("variable", name, value) for name, value in machine["variables"].items())
     yield from (("parameter", key, facts[key]) for key in ("preset", "seed", "check", "backward") if key in facts)
     yield "parameter", "cache", experiment.cache
+    if any(each.facts.get("inference") for each in in_each_run):
+        yield "parameter", "inference", facts.get("inference", False)
     if facts["git_commit"]:
         yield "source", "commit", facts["git_commit"]
     if all("modules" in each.facts for each in in_each_run):  # older runs did not record them

@@ -12,6 +12,7 @@ from opstudy.analysis import summary
 from opstudy.analysis.intervals import Estimate
 from opstudy.analysis.timings import CaseTimes, mean_speedup
 from opstudy.errors import require_choice
+from opstudy.spec import as_label
 
 FAULTS = ("wrong", "error", "crashed", "timeout")
 
@@ -58,6 +59,7 @@ class Experiment:
         for key, wanted in values.items():
             require_choice("case key", key, keys)
             allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
+            allowed = [as_label(wanted), *map(as_label, allowed)]  # a tuple may be one value
             cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
         return list(cases)
 

@@ -105,8 +105,9 @@ def recommendations(study: StudyRecord) -> list[Recommendation]:
     ]
 
 
-def _subject(experiment: Experiment) -> tuple[str, str, bool]:
-    return experiment.facts["operation"], experiment.facts["device"], experiment.facts["backward"]
+def _subject(experiment: Experiment) -> tuple[str, str, bool, bool]:
+    facts = experiment.facts
+    return facts["operation"], facts["device"], facts["backward"], facts.get("inference", False)
 
 
 def _recommend(timed: list[Experiment], aside: list[Experiment]) -> Recommendation:

@@ -17,8 +17,10 @@ COLUMNS = [
     *("fallback", "prepare_seconds", "first_call_seconds", "peak_bytes", "bytes", "copy_seconds", "other_cpu"),
     *("page_faults", "bytes_per_second", "control", "busy", "device_seconds", "device_seconds_low"),
     *("device_seconds_high", "device_speedup", "device_speedup_low", "device_speedup_high", "device_verdict"),
-    "launch_bound",
+    *("launch_bound", "records_graph", "compile_seconds", "graph_breaks", "graph_break_reasons", "recompiles"),
+    "ran_eagerly",
 ]
+_COMPILE_COLUMNS = ("compile_seconds", "graph_breaks", "recompiles")
 _LAUNCH_BOUND_SHARE = 0.5  # of a caller's wait, below which the device is mostly idle
 
 
@@ -68,6 +70,7 @@ def summarise_case(times: CaseTimes, samples: pd.DataFrame, outcomes: pd.DataFra
             }
         )
         rows[-1] |= _device_columns(on_device if status == "ok" else None, rows[-1], baseline)
+        rows[-1] |= _graph_columns(reports[name])
     return rows
 
 
@@ -87,6 +90,16 @@ def _device_columns(times: CaseTimes | None, row: Row, baseline: str) -> Row:
         "device_speedup_high": speedup.high,
         "device_verdict": verdict,
         "launch_bound": seconds.value < _LAUNCH_BOUND_SHARE * row["seconds"],
+    }
+
+
+def _graph_columns(reports: list[Row]) -> Row:
+    """Compiling is given at its slowest, since later workers find the compiler's cache on disk."""
+    return {
+        "records_graph": any(report["records_graph"] is True for report in reports),
+        **{column: np.fmax.reduce([report[column] for report in reports]) for column in _COMPILE_COLUMNS},
+        "graph_break_reasons": reports[0]["graph_break_reasons"],
+        "ran_eagerly": any(report["ran_eagerly"] is True for report in reports),
     }
 
 

@@ -1,15 +1,23 @@
-"""Walk nested arguments and outputs, whichever library their arrays come from."""
+"""Read arrays, whichever library they come from, and whatever their layout and dtype."""
 
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from opstudy.measure.trees import SCALARS, leaves, map_leaves
 from opstudy.spec import Pool
 
-_SCALARS = (bool, int, float, complex, str, bytes)
+_PACKED = re.compile(r"bits.*|float4_.*|u?int[1-7]")  # dtypes whose values torch itself cannot read
+
+
+def _is_instance(value: object, module: str, *classes: str) -> bool:
+    """Without importing the module, which a worker may lack."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, name)) for name in classes)
 
 
 def is_tensor(value: object) -> bool:
@@ -22,45 +30,50 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+def is_optimizer(value: object) -> bool:
+    return _is_instance(value, "torch.optim", "Optimizer")
+
+
+def is_parameter(value: object) -> bool:
+    return _is_instance(value, "torch.nn", "Parameter")
+
+
+def is_pandas(value: object) -> bool:
+    return _is_instance(value, "pandas", "Series", "DataFrame")
+
+
+def is_sparse(value: Any) -> bool:
+    if is_tensor(value):
+        return "sparse" in str(value.layout)
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
+def is_nested(value: Any) -> bool:
+    return is_tensor(value) and value.is_nested
+
+
 def is_array(value: object) -> bool:
-    return is_tensor(value) or hasattr(value, "__array__")
-
-
-def _is_branch(value: object) -> bool:
-    """A list of plain numbers is one leaf, since walking a million of them would take seconds."""
-    if isinstance(value, list):
-        return not all(isinstance(item, _SCALARS) for item in value)
-    return isinstance(value, tuple | Mapping)
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    if not _is_branch(tree):
-        yield tree
-        return
-    for item in [tree[key] for key in sorted(tree, key=str)] if isinstance(tree, Mapping) else tree:
-        yield from leaves(item)
-
-
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    if not _is_branch(tree):
-        return change(tree)
-    if isinstance(tree, Mapping):
-        changed = {key: map_leaves(change, tree[key]) for key in sorted(tree, key=str)}  # in the order of `leaves`
-        return {key: changed[key] for key in tree}
-    items = [map_leaves(change, item) for item in tree]
-    return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    return is_tensor(value) or hasattr(value, "__array__") or is_sparse(value)
 
 
 def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: change(leaf) if is_tensor(leaf) else leaf, tree)
 
 
+def parameters(leaf: Any) -> list:
+    """Those of a module or an optimizer. A lazy module has none until its first call."""
+    if is_optimizer(leaf):
+        return [parameter for group in leaf.param_groups for parameter in group["params"]]
+    found = leaf.parameters() if is_module(leaf) else []
+    return [each for each in found if not _is_instance(each, "torch.nn", "UninitializedParameter")]
+
+
 def dtype_name(leaf: Any) -> str:
-    return str(leaf.dtype if is_tensor(leaf) else np.asarray(leaf).dtype).removeprefix("torch.")
+    return str(leaf.dtype if is_tensor(leaf) or is_sparse(leaf) else to_numpy(leaf).dtype).removeprefix("torch.")
 
 
 def is_floating(dtype: str) -> bool:
-    return dtype.startswith(("float", "bfloat", "complex"))
+    return dtype.startswith(("float", "bfloat", "complex")) and not _PACKED.fullmatch(dtype)
 
 
 @np.errstate(over="ignore")
@@ -72,27 +85,78 @@ def cast(leaf: Any, dtype: str) -> Any:
 
 
 def to_numpy(leaf: Any) -> np.ndarray:
-    """The same values on the CPU. Types that NumPy lacks widen to float32, which holds them exactly."""
+    """A dense array's values on the CPU. Types that NumPy lacks widen to one that holds them exactly."""
+    if is_pandas(leaf):
+        # NumPy would turn integers with gaps into floats, and cannot compare pandas' NA.
+        has_gaps = leaf.ndim == 1 and leaf.dtype.kind in "iub" and leaf.hasnans
+        values = np.asarray(leaf.astype(object) if has_gaps else leaf)
+        return np.where(leaf.isna(), np.array(None), values) if values.dtype.hasobject else values
     if not is_tensor(leaf):
         return np.asarray(leaf)
-    tensor = leaf.detach().cpu().to_dense()
-    return (tensor.float() if dtype_name(tensor).startswith(("bfloat", "float8")) else tensor).numpy(force=True)
+    torch, tensor, dtype = sys.modules["torch"], leaf.detach().cpu(), dtype_name(leaf)
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif _PACKED.fullmatch(dtype):
+        tensor = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    elif dtype.startswith(("bfloat", "float8", "complex32", "bcomplex")):
+        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+    return tensor.to_dense().numpy(force=True)
+
+
+def nonzeros(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The coordinates, a row for each dimension, and the values. A sparse array is never made dense."""
+    if not is_sparse(leaf):
+        indices, values = np.empty((0, 1), np.int64), to_numpy(leaf)[np.newaxis]
+    elif is_tensor(leaf):
+        tensor = leaf.detach().cpu().to_sparse_coo().coalesce()
+        indices, values = tensor.indices().numpy(), to_numpy(tensor.values())
+    else:
+        matrix = leaf.tocoo(copy=True)
+        matrix.sum_duplicates()
+        indices, values = np.array(getattr(matrix, "coords", None) or (matrix.row, matrix.col)), matrix.data
+    entry, *dense_indices = np.nonzero(values)
+    return np.vstack([indices[:, entry], *dense_indices]), values[(entry, *dense_indices)]
+
+
+def columns(leaf: Any) -> list | None:
+    """Those of a DataFrame that no one dtype holds."""
+    if not (is_pandas(leaf) and leaf.ndim == 2):
+        return None
+    dtypes = set(leaf.dtypes)
+    is_one_array = len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
+    return None if is_one_array else [column for _, column in leaf.items()]
+
+
+def _dense_parts(leaf: Any) -> Iterator[Any]:
+    """The dense arrays that hold a leaf's data."""
+    if is_sparse(leaf):
+        yield from nonzeros(leaf)
+    elif is_nested(leaf):
+        yield from leaf.unbind()
+    elif is_array(leaf):
+        yield from columns(leaf) or [leaf]
 
 
 def byte_count(tree: Any) -> int:
-    return sum((leaf if is_tensor(leaf) else np.asarray(leaf)).nbytes for leaf in leaves(tree) if is_array(leaf))
+    parts = (part for leaf in leaves(tree) for part in _dense_parts(leaf))
+    return sum((part if is_tensor(part) else np.asarray(part)).nbytes for part in parts)
 
 
 def fingerprint(tree: Any) -> int:
-    """Changes when a value, shape, stride or type does. It spares a second copy of a large table."""
+    """Changes when a value, shape, stride, type or label does. It spares a second copy of a large table.
+
+    A module's buffers are left out, since a forward pass may update them.
+    """
     digest = xxhash.xxh3_64()
     for leaf in leaves(tree):
-        if is_array(leaf):
-            array = to_numpy(leaf)
+        parts = [*_dense_parts(leaf), *(part for each in parameters(leaf) for part in _dense_parts(each))]
+        for axis in leaf.axes if is_pandas(leaf) else []:
+            parts.append([str(axis)] if _is_instance(axis, "pandas", "RangeIndex") else axis)
+        for array in map(to_numpy, parts):
             digest.update(repr((array.shape, array.strides, array.dtype)).encode())
             values = array.ravel(order="K")
             digest.update(repr(values.tolist()).encode() if array.dtype.hasobject else values.view(np.uint8).data)
-        elif isinstance(leaf, (*_SCALARS, list, set, bytearray)):
+        if isinstance(leaf, (*SCALARS, list, set, bytearray)) and not parts:
             digest.update(repr(leaf).encode())
     return digest.intdigest()
 
@@ -113,6 +177,10 @@ def describe(arguments: tuple) -> str:
     def one(leaf: Any) -> str:
         if not is_array(leaf):
             return repr(leaf)[:80]
+        if is_sparse(leaf):
+            return f"shape {tuple(leaf.shape)} ({dtype_name(leaf)}, sparse)"
+        if is_nested(leaf):
+            return describe(leaf.unbind())
         array = to_numpy(leaf)
         order = {"C": "", "Fortran": ", Fortran order", "neither": ", strided"}[order_of(array)]
         if 0 < array.size <= 12:

@@ -1,21 +1,20 @@
 """Compute what a variant should return, gradients included."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from opstudy.measure import arrays
+from opstudy.measure import arrays, calls, trees
 from opstudy.measure.checks import Expected, on_host
+from opstudy.measure.gradients import WithGradients
 from opstudy.spec import Function
 
-
-class WithGradients(NamedTuple):
-    output: Any
-    gradients: tuple
+_REAL_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,11 @@ class Answer:
     gradients: Expected | None = None
     raises: type[BaseException] | None = None
     alternative: Callable[[], "Answer | None"] | None = None  # a second answer that is also right
+    parameters: dict[str, tuple[int, Expected | None]] = field(default_factory=dict)  # each one's size and gradient
 
-    def mismatch(self, result: Any) -> str:
-        problem = self._own_mismatch(result)
-        if problem and self.alternative and (other := self.alternative()) and not other.mismatch(result):
+    def mismatch(self, result: Any, autocast: str = "") -> str:
+        problem = self._own_mismatch(result, autocast)
+        if problem and self.alternative and (other := self.alternative()) and not other.mismatch(result, autocast):
             return ""
         return problem
 
@@ -42,102 +42,127 @@ class Answer:
         shown = arrays.describe((expected.rounded,)) if expected else getattr(self.raises, "__name__", "")
         return {"expected": shown, "actual": arrays.describe((actual,))}
 
-    def _own_mismatch(self, result: Any) -> str:
+    def is_laid_out_differently(self, result: WithGradients) -> bool:
+        """Whether as many weights get a gradient, in other tensors, as when three projections are fused into one."""
+        sizes = [size for _, size, gradient in result.parameters if gradient is not None]
+        due = [size for size, gradient in self.parameters.values() if gradient]
+        return sum(sizes) == sum(due) and sorted(sizes) != sorted(due)
+
+    def parameter_mismatch(self, result: WithGradients, autocast: str = "") -> str:
+        """Parameters are paired by name, and those with other names in their order."""
+        if not self.parameters or self.is_laid_out_differently(result):
+            return ""
+        found = {name: gradient for name, _, gradient in result.parameters}
+        renamed = (gradient for name, gradient in found.items() if name not in self.parameters)
+        for name, (_, expected) in self.parameters.items():
+            gradient = found[name] if name in found else next(renamed, None)
+            if expected is None:
+                if gradient is not None and arrays.nonzeros(gradient)[1].size:
+                    return f"a gradient for `{name}`, expected none"
+            elif gradient is None:
+                return f"no gradient for `{name}`"
+            elif problem := expected.mismatch(gradient, autocast):
+                return f"gradient for `{name}`: {problem}"
+        return ""
+
+    def _own_mismatch(self, result: Any, autocast: str) -> str:
         if self.raises:
             return f"returned a result, expected {self.raises.__name__}"
         assert self.output
         if not self.gradients:
-            return self.output.mismatch(result)
-        if problem := self.output.mismatch(result.output):
+            return self.output.mismatch(result, autocast)
+        if problem := self.output.mismatch(result.output, autocast):
             return problem
-        problem = self.gradients.mismatch(result.gradients)
-        return problem and f"gradient: {problem}"
+        if problem := self.gradients.mismatch(result.gradients, autocast):
+            return f"gradient: {problem}"
+        return self.parameter_mismatch(result, autocast)
 
 
-def from_reference(reference: Function, arguments: tuple, check: str | Function) -> Answer:
+def from_reference(
+    reference: Function, arguments: tuple, check: str | Function, wrap: Callable[[Function], Function] = lambda f: f
+) -> Answer:
     """Run the reference in float64 on the inputs as they were rounded. Outputs are due in the inputs' precision."""
-    floats = [leaf for leaf in arrays.leaves(arguments) if _is_floating_array(leaf)]
-    given = list(dict.fromkeys(arrays.dtype_name(leaf) for leaf in floats))
-    result = on_host(reference(*arrays.map_leaves(_widen, arguments)))
-    # With inputs of several precisions, only the reference knows which one comes out.
-    native = reference(*arguments) if len(given) > 1 else result
+    of_inputs = _precisions(arguments)
+    weights = [arrays.parameters(leaf) for leaf in (*trees.leaves(arguments), calls.module_of(reference))]
+    given = _precisions((arguments, weights))
+    widened = calls.converted(arguments, lambda module: module.double(), _widen)
+    result = native = on_host(wrap(_widen_function(reference))(*widened))
+    if len(given) > 1:  # only the reference knows which of several precisions comes out
+        # A module need not take inputs of another precision than its own.
+        with contextlib.suppress(RuntimeError) if len(of_inputs) == 1 else contextlib.nullcontext():
+            native = wrap(reference)(*arguments)
 
     def due(leaf: Any) -> str:
         dtype = arrays.dtype_name(leaf)
         if not _is_floating_array(leaf) or not given or dtype in given or dtype not in ("float64", "complex128"):
             return dtype
         if dtype == "complex128":
-            return dtype if "float64" in given else "complex64"
-        return {"complex64": "float32", "complex128": "float64"}.get(given[0], given[0])
+            return dtype if "float64" in given else "complex32" if given == ["complex32"] else "complex64"
+        return _REAL_PARTS.get(given[0], given[0])
+
+    answer = _answer("reference", result, check, native, due)
 
     @functools.cache
     def unwidened() -> Answer | None:
         """x * 0.1 rounds 0.1 first, so no float32 result can equal the float64 one exactly."""
         try:
-            answer = from_variant("reference", reference(*arguments), check)
+            other = from_variant("reference", wrap(reference)(*arguments), check)
         except Exception:  # a reference need not take anything but float64
             return None
-        return replace(answer, gradients=gradients)
+        return replace(answer, output=other.output)
 
-    alternative = unwidened if check == "exact" and set(given) - {"float64", "complex128"} else None
-    output, native_output, gradients = result, native, None
-    if isinstance(result, WithGradients):
-        output, native_output = result.output, native.output
-        gradients = Expected(result.gradients, _gradient_check(check), [due(leaf) for leaf in native.gradients])
-    expected = Expected(output, check, [due(leaf) for leaf in arrays.leaves(native_output)])
-    return Answer("reference", expected, gradients, alternative=alternative)
+    was_widened = bool(set(given) - {"float64", "complex128"})
+    return replace(answer, alternative=unwidened) if check == "exact" and was_widened else answer
 
 
 def from_variant(name: str, result: Any, check: str | Function) -> Answer:
     # A copy, because variants may share an output buffer, and would then agree with anything.
-    result = arrays.map_leaves(
-        lambda leaf: leaf.clone() if arrays.is_tensor(leaf) else copy.copy(leaf), on_host(result)
+    result = trees.map_leaves(lambda leaf: leaf.clone() if arrays.is_tensor(leaf) else _copy(leaf), on_host(result))
+    return _answer(name, result, check, result, arrays.dtype_name)
+
+
+def _answer(source: str, result: Any, check: str | Function, native: Any, due: Callable[[Any], str]) -> Answer:
+    """The values are those of `result`, and `due` gives their dtypes from `native`."""
+
+    def expected(values: Any, like: Any, rule: str | Function) -> Expected:
+        return Expected(values, rule, [due(leaf) for leaf in trees.leaves(like)])
+
+    if not isinstance(result, WithGradients):
+        return Answer(source, expected(result, native, check))
+    rule = check if callable(check) else "scaled"  # gradients are sums with cancellation, even if the output is exact
+    parameters = {
+        name: (size, None if gradient is None else expected(gradient, like, rule))
+        for (name, size, gradient), (_, _, like) in zip(result.parameters, native.parameters, strict=True)
+    }
+    output, gradients = (
+        expected(result.output, native.output, check),
+        expected(result.gradients, native.gradients, rule),
     )
-    if isinstance(result, WithGradients):
-        return Answer(name, Expected(result.output, check), Expected(result.gradients, _gradient_check(check)))
-    return Answer(name, Expected(result, check))
+    return Answer(source, output, gradients, parameters=parameters)
 
 
-def require_gradients(arguments: tuple) -> tuple:
-    return arrays.map_tensors(lambda x: x.detach().requires_grad_() if x.is_floating_point() else x, arguments)
+def _copy(leaf: Any) -> Any:
+    return leaf.copy() if arrays.is_sparse(leaf) else copy.copy(leaf)
 
 
-def with_backward(function: Function, upstream: Any = None) -> Function:
-    """The forward pass and then the backward one, from the same upstream gradient for every variant."""
-    import torch
-
-    flowing_in: list[Any] = []
-
-    def forward_and_backward(*arguments: Any) -> WithGradients:
-        output = function(*arguments)
-        outputs = [leaf for leaf in arrays.leaves(output) if getattr(leaf, "requires_grad", False)]
-        if not outputs:
-            raise NotImplementedError("its output has no gradient")
-        if not flowing_in:
-            generator = torch.Generator().manual_seed(0)
-            for leaf in outputs:
-                # Values that every floating type holds exactly, so that the reference gets the same ones.
-                noise = torch.randint(-128, 129, leaf.shape, generator=generator) / 64
-                flowing_in.append((noise if upstream is None else upstream).to(leaf.dtype).to(leaf.device))
-        inputs = [leaf for leaf in arrays.leaves(arguments) if getattr(leaf, "requires_grad", False)]
-        return WithGradients(output, torch.autograd.grad(outputs, inputs, flowing_in, materialize_grads=True))
-
-    return forward_and_backward
-
-
-def _gradient_check(check: str | Function) -> str | Function:
-    """Gradients are sums with cancellation, even where the output is exact."""
-    return check if callable(check) else "scaled"
+def _precisions(tree: Any) -> list[str]:
+    return list(dict.fromkeys(arrays.dtype_name(leaf) for leaf in trees.leaves(tree) if _is_floating_array(leaf)))
 
 
 def _is_floating_array(leaf: Any) -> bool:
-    has_dtype = arrays.is_tensor(leaf) or isinstance(leaf, np.ndarray | np.generic)
+    has_dtype = arrays.is_tensor(leaf) or arrays.is_sparse(leaf) or isinstance(leaf, np.ndarray | np.generic)
     return has_dtype and arrays.is_floating(arrays.dtype_name(leaf))
 
 
+def _widen_function(function: Function) -> Function:
+    if calls.module_of(function) is None:
+        return function
+    function = copy.deepcopy(function)
+    calls.module_of(function).double()
+    return function
+
+
 def _widen(leaf: Any) -> Any:
-    if arrays.is_module(leaf):
-        return copy.deepcopy(leaf).double()
     if not _is_floating_array(leaf):
         return leaf
     return arrays.cast(leaf, "complex128" if arrays.dtype_name(leaf).startswith("complex") else "float64")

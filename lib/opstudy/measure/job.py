@@ -28,6 +28,8 @@ class PackedVariant:
     isolated: bool
     env: dict[str, str | None]
     python: str  # empty for the caller's own
+    mutates: bool = False
+    autocast: str = ""
 
     @property
     def process(self) -> tuple:
@@ -61,6 +63,7 @@ class Job:
     timeout: float
     memory_budget: float
     cache: str = "warm"
+    inference: bool = False
     private: bool = False  # no message about a timed case may quote its values
     answers: str = ""  # a folder in which the baseline leaves its outputs for other kinds of process
     # One worker's share:

@@ -22,8 +22,8 @@ def pack(value: object, what: str) -> bytes:
             Pickler(buffer, cleanup).dump(value)
     except Exception as error:
         raise UsageError(
-            f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). Build compiled functions, custom "
-            "ops and open resources in the worker: Variant(prepare=lambda *args: torch.compile(fn))"
+            f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). For torch.compile, use "
+            "opstudy.compiled(fn). Build custom ops and open resources in the worker, with Variant(prepare=...)"
         ) from error
     return buffer.getvalue()
 
@@ -41,7 +41,7 @@ class Pickler(cloudpickle.Pickler):
         if kind.__module__ == "torch._ops" and kind.__name__.endswith(("OpOverload", "OpOverloadPacket")):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if kind is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
-            return _strided_array, (value.copy(), value.strides)
+            return strided_array, (value.copy(), value.strides)
         if triton_kernels.is_kernel(value):
             name = _importable_name(value, value.fn)
             return (pkgutil.resolve_name, (name,)) if name else triton_kernels.reduce_kernel(value)
@@ -85,7 +85,7 @@ def _code_in_file(fields: tuple, file: str) -> CodeType:
     return CodeType(*fields).replace(co_filename=file)
 
 
-def _strided_array(values: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
+def strided_array(values: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
     """Pickle closes up a view's gaps, and the gaps may be what is being measured."""
     reaches = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)]
     memory = np.zeros(sum(map(abs, reaches)) + values.itemsize, np.uint8)

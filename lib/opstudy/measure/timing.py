@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from opstudy.measure import probes
+from opstudy.measure.calls import Call
 from opstudy.measure.failures import exit_if_device_is_lost, failure
 from opstudy.measure.job import Row
-from opstudy.measure.trial import Call
 from opstudy.spec import Function, Preset
 from opstudy.system.devices import Device
 
@@ -66,18 +66,23 @@ class Timer:
         self.announce(name)
         call = self.calls[name]
         position = self._calls_made % len(call.argument_sets)
-        upcoming = itertools.cycle(call.argument_sets[position:] + call.argument_sets[:position])
-        time_calls = self._time_cold if self.evict else self._time_warm
+        upcoming: Iterator[tuple] = itertools.cycle(call.argument_sets[position:] + call.argument_sets[:position])
+        upcoming = map(call.fresh, upcoming) if call.fresh else upcoming
+        time_calls = self._time_singly if self.evict or call.fresh else self._time_warm
         try:
             faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            done, seconds = time_calls(call.function, upcoming, calls)
+            with call.mode():
+                done, seconds = time_calls(call.function, upcoming, calls)
             faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
             self._calls_made += done
             sample: Row = {"calls": done, "seconds": seconds / done, "page_faults": faults / done}
+            if call.fresh:
+                sample["page_faults"] = None  # those of the copies cannot be told from its own
             if self.device.has_events:
                 queued = list(itertools.islice(upcoming, min(done, _MOST_QUEUED_CALLS)))
                 self._calls_made += len(queued)
-                sample["device_seconds"] = self._time_on_device(call.function, queued, sample["seconds"])
+                with call.mode():
+                    sample["device_seconds"] = self._time_on_device(call.function, queued, sample["seconds"])
         except BaseException as error:
             exit_if_device_is_lost(self.device.synchronize, error)
             self.failures[name] = failure(error, "on a later call: ")
@@ -102,14 +107,14 @@ class Timer:
             seconds = time.perf_counter() - start
         return done, seconds
 
-    def _time_cold(self, function: Function, upcoming: Iterator[tuple], calls: int) -> tuple[int, float]:
-        """Evictions count toward the block's length, and not toward its time."""
-        assert self.evict
+    def _time_singly(self, function: Function, upcoming: Iterator[tuple], calls: int) -> tuple[int, float]:
+        """Evictions and copies of the arguments count toward the block's length, and not toward its time."""
         synchronize = self.device.synchronize
         deadline = time.perf_counter() + self.preset.block_seconds
         done, seconds = 0, 0.0
         for arguments in itertools.islice(upcoming, calls):
-            self.evict()
+            if self.evict:
+                self.evict()
             synchronize()
             start = time.perf_counter()
             output = function(*arguments)

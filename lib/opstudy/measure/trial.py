@@ -1,25 +1,28 @@
 """Inside a worker: build one task's inputs, and check each variant on them."""
 
 import contextlib
-import copy
+import functools
 import importlib
+import inspect
 import pickle
-import random
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from opstudy.errors import UsageError
-from opstudy.measure import arrays, expect
+from opstudy.measure import arrays, calls, gradients, trees
+from opstudy.measure.calls import Call
 from opstudy.measure.checks import on_host
 from opstudy.measure.failures import OverBudgetError, exit_if_device_is_lost, failure, is_wrong_argument_count
 from opstudy.measure.job import Heartbeat, Job, Row, Task
+from opstudy.measure.judging import Judge
 from opstudy.spec import EdgeCase, Function
+from opstudy.system.compiling import Compilations, Compiler
 from opstudy.system.devices import HOST, Device
 
 
@@ -27,16 +30,21 @@ class InputChanged(Exception):
     """A variant wrote to inputs that the others share, so they must be built again."""
 
 
-@dataclass(frozen=True)
-class Call:
-    function: Function
-    argument_sets: list[tuple]
+class _Inputs:
+    """Arguments that must stay as they are."""
+
+    def __init__(self, arguments: tuple) -> None:
+        self.arguments = arguments
+        self.fingerprints = [arrays.fingerprint(argument) for argument in arguments]
+
+    def first_changed(self) -> int | None:
+        pairs = enumerate(zip(self.arguments, self.fingerprints, strict=True))
+        return next((position for position, (now, before) in pairs if arrays.fingerprint(now) != before), None)
 
 
 @dataclass(frozen=True)
 class _Prepared:
-    arguments: tuple
-    fingerprint: int
+    inputs: _Inputs
     function: Function | None = None
     seconds: float | None = None
 
@@ -48,29 +56,34 @@ class Trial:
         self._job, self._device, self._beat = job, device, beat
         self._edge: EdgeCase | None = pickle.loads(task.edge_case) if task.edge_case else None
         self._backward = bool(self._edge.backward) if self._edge else job.backward
-        self._check = (self._edge and self._edge.check) or pickle.loads(job.check)
+        self._mode = calls.inference_mode if job.inference and not self._backward else calls.usual_mode
         self.calls: dict[str, Call] = {}
+        self.compilations = Compilations()
         self.output_bytes = 0
 
         beat("setup")
-        self._seed()
+        calls.seed(job.seed)
         if self._edge:
             made = self._edge.arguments() if callable(self._edge.arguments) else self._edge.arguments
         else:
             made = pickle.loads(job.setup)(**(task.case or {}))
         self.host_arguments = self._as_arguments(made)
         self._refuse_other_devices(self.host_arguments, "an input")
-        self.has_tensors = any(map(arrays.is_tensor, arrays.leaves(self.host_arguments)))
+        self.has_tensors = any(map(arrays.is_tensor, trees.leaves(self.host_arguments)))
         self._note = self._narrowing()
         self._tf32 = device.tf32()  # as setup left it, for all the variants
-        self.arguments = self._as_arguments(arrays.map_leaves(self._place, self.host_arguments))
-        self._prepared: dict[bytes | None, _Prepared] = {
-            None: _Prepared(self.arguments, arrays.fingerprint(self.arguments))
-        }
-        self.answer = self._run_reference(job.reference) if job.reference else None
+        self.arguments = self._as_arguments(self._placed(self.host_arguments))
+        self._shared = _Inputs(self.arguments)
+        self._prepared: dict[tuple[bytes, bool], _Prepared] = {}
+        self._inputs: dict[str, _Inputs] = {}  # by variant
+        first_calls = (arrays.argument_sets(each)[0] for each in (self.host_arguments, self.arguments))
+        self._judge = Judge(job, self._edge, device, *first_calls)
+        if job.reference:
+            beat("reference")
+            self._judge.run_reference()
         # Named after the inputs too, so that an answer to other inputs is never found.
-        task_digest = xxhash.xxh3_64_hexdigest(ascii((task.name, bool(self._edge))).encode())
-        self._answer_file = Path(job.answers, f"{task_digest}-{self._prepared[None].fingerprint}")
+        identity = ascii((task.name, bool(self._edge), self._shared.fingerprints))
+        self._answer_file = Path(job.answers, xxhash.xxh3_128_hexdigest(identity.encode()))
 
     def take_over_answer(self) -> None:
         """Use what the baseline returned in its own kind of process."""
@@ -79,82 +92,126 @@ class Trial:
         except Exception:
             self._note += " (the baseline's process had other inputs, or an output that cannot be sent here)"
         else:
-            self.answer = expect.from_variant(self._job.baseline, result, self._check)
+            self._judge.accept(self._job.baseline, result)
 
     def check(self, name: str) -> Row:
         """Prepare a variant, call it once and judge what it returns."""
         row: Row = {}
+        function = None
         try:
-            prepared = self._prepare(name)
-            row["prepare_seconds"] = prepared.seconds
-            function = prepared.function or pickle.loads(self._job.variants[name].function)
-            if function is None:
-                raise TypeError("the variant has no function, so its prepare step must return one")
-            self.calls[name] = Call(self._wrap(function), arrays.argument_sets(prepared.arguments))
-            self._seed()
-            self._beat("call", name)
+            function, row["prepare_seconds"] = self._build(name)
+            call = self.calls[name]
+            arguments = self.start_call(name)
             with self._device.watch_fallback() as fallback:
                 start = time.perf_counter()
-                result = self.call(name)
+                output = self.call(name, arguments)
                 row["first_call_seconds"] = time.perf_counter() - start
-            self._refuse_other_devices(result, "its output")
-            row |= {"fallback": ", ".join(fallback), **self.judge(name, result)}
-            if row["status"] == "wrong" and self._is_right_without_tf32(name):
-                row["message"] += ". It is right with TF32 off: turn that off in setup, or give a looser check"
+            self._refuse_other_devices(output, "its output")
+            row["fallback"] = ", ".join(fallback)
+            tensors = filter(arrays.is_tensor, trees.leaves(output))
+            row["records_graph"] = not self._backward and any(tensor.requires_grad for tensor in tensors)
+            self._beat("check", name)
+            self._require_intact(self._inputs[name], function)  # before the judge calls it again
+            row |= self.judge(name, call.result(output, arguments))
         except InputChanged:
             raise
         except BaseException as error:  # sys.exit() included
             exit_if_device_is_lost(self._device.synchronize, error)
             row |= self._judge_exception(name, error)
-        if not self.inputs_intact(name):
-            raise InputChanged
+        if row["status"] != "ok" or "first_call_seconds" not in row:
+            self._beat("check", name)
+            self._require_intact(self._inputs.get(name, self._shared), function)
         return self._restore_threads(name) or self._restore_tf32(name) or row
 
-    def call(self, name: str) -> Any:
-        call = self.calls[name]
-        result = call.function(*call.argument_sets[0])
-        self._device.synchronize()
-        return result
-
-    def call_as_checked(self, name: str) -> Any:
-        self._seed()
+    def start_call(self, name: str, seed: int | None = None) -> tuple:
+        """The arguments for one call, with the generators seeded as they are for every checked call."""
         self._beat("call", name)
-        return self.call(name)
+        arguments = self.calls[name].arguments()
+        calls.seed(self._job.seed if seed is None else seed)
+        return arguments
+
+    def call(self, name: str, arguments: tuple) -> Any:
+        output = self.calls[name].run(arguments)
+        self._device.synchronize()
+        return output
 
     def judge(self, name: str, result: Any) -> Row:
         self._beat("check", name)
-        if self.answer is None:
-            self.answer = expect.from_variant(name, result, self._check)
+        if self._judge.answer is None:
+            self._judge.accept(name, result)
             if self._job.answers and name == self._job.baseline and not self._job.worker:
                 with contextlib.suppress(Exception):  # those who look for it will say that it is missing
                     self._answer_file.write_bytes(pickle.dumps(on_host(result)))
-        source = self.answer.source
-        problem = self._misplaced(result) or self.answer.mismatch(result)
-        if problem:
-            against = "" if source == "reference" else f"disagrees with {source}: "
-            if self._job.private and not self._edge:
-                problem = "its result differs; the values are private"
-            row = {"status": "wrong", "message": against + problem, "checked_against": source}
-            return row | self.answer.side_by_side(result) if self._edge else row
-        self.output_bytes = arrays.byte_count(result)
-        if source == "reference":
-            message = "matches the reference"
-        elif source == name:
-            message = "not checked: there is no reference"
-        else:
-            message = "agrees with " + ("the baseline" if source == self._job.baseline else source)
-        return {"status": "ok", "message": message + self._note, "checked_against": source}
+        row = self._judge.verdict(name, result, functools.partial(self._call_again, name))
+        if row["status"] == "ok":
+            self.output_bytes = arrays.byte_count(result)
+            row["message"] += self._note
+        return row
 
-    def inputs_intact(self, name: str | None = None) -> bool:
-        """Whether one variant's inputs, or all, are as they were built."""
+    def inputs_intact(self) -> bool:
+        """Whether every variant's inputs are as they were built."""
+        self._beat("check")
+        return all(inputs.first_changed() is None for inputs in {self._shared, *self._inputs.values()})
+
+    def _require_intact(self, inputs: _Inputs, function: Function | None, in_prepare: bool = False) -> None:
+        if (position := inputs.first_changed()) is not None:
+            changed = f"changed its input {_argument_name(function, position)}"
+            remedy = "Its prepare step must work on a copy" if in_prepare else "If it is meant to, give it mutates=True"
+            raise InputChanged(f"{changed}. {remedy}")
+
+    def _call_again(self, name: str, seed: int) -> Any:
+        arguments = self.start_call(name, seed)
+        output = self.call(name, arguments)
         self._beat("check", name)
-        keys = [self._job.variants[name].prepare] if name else list(self._prepared)
-        held = [self._prepared[key] for key in keys if key in self._prepared]
-        return all(arrays.fingerprint(prepared.arguments) == prepared.fingerprint for prepared in held)
+        return self.calls[name].result(output, arguments)
 
-    def _prepare(self, name: str) -> _Prepared:
+    def _build(self, name: str) -> tuple[Function, float | None]:
+        """Add the variant to `calls`. Returns its own function, and the seconds that preparing it took."""
         self._beat("prepare", name)
-        variant, shared = self._job.variants[name], self._prepared[None]
+        variant = self._job.variants[name]
+        self._require_needs(name)
+        prepare = pickle.loads(variant.prepare) if variant.prepare else None
+        compiler = prepare if isinstance(prepare, Compiler) else None
+        prepared = self._prepare(name, prepare) if prepare and not compiler else _Prepared(self._shared)
+        self._inputs[name] = prepared.inputs
+        own = compiler.compiles if compiler else prepared.function
+        if own is None and (own := pickle.loads(variant.function)) is None:
+            raise TypeError("the variant has no function, so its prepare step must return one")
+        function = calls.placed(own, self._device)
+        if compiler:
+            function = compiler.start_afresh(trees.leaves(self.arguments))
+        if variant.autocast:
+            function = calls.with_autocast(function, self._device.kind, variant.autocast)
+        if self._backward:
+            function = gradients.with_backward(function, self._edge and self._edge.upstream, calls.module_of(own))
+        fresh = calls.copied_for_backward if self._backward else calls.copied
+        argument_sets = arrays.argument_sets(prepared.inputs.arguments)
+        self.calls[name] = Call(function, argument_sets, fresh if variant.mutates else None, self._mode)
+        return own, self._compile(name, own) if compiler else prepared.seconds
+
+    def _compile(self, name: str, function: Function) -> float:
+        """It compiles the very calls that will be timed, under the longer time limit of a prepare step."""
+        call, beat, device, compilations = self.calls[name], self._beat, self._device, self.compilations
+
+        # These must not refer to the trial, whose inputs would then outlive it until the next collection.
+        def call_each() -> None:
+            beat("prepare", name)
+            for position in range(len(call.argument_sets)):
+                output = call.run(call.arguments(position))
+                device.synchronize()
+                del output
+
+        @contextlib.contextmanager
+        def watched_mode() -> Iterator[None]:
+            with compilations.watch(name), call.mode():
+                yield
+
+        self.compilations.compile(name, function, call_each)
+        self.calls[name] = replace(call, mode=watched_mode)
+        return self.compilations.facts(name)["compile_seconds"]
+
+    def _require_needs(self, name: str) -> None:
+        variant = self._job.variants[name]
         if variant.devices and self._device.kind not in variant.devices:
             raise NotImplementedError(f"runs on {', '.join(variant.devices)} only")
         if missing := [module for module in variant.needs if not _loads(module)]:
@@ -164,41 +221,30 @@ class Trial:
             if estimate > self._job.memory_budget:
                 budget = self._job.memory_budget / 2**30
                 raise OverBudgetError(f"needs about {estimate / 2**30:,.1f} GiB; the budget is {budget:.3g} GiB")
-        if variant.prepare and variant.prepare not in self._prepared:
-            prepare = pickle.loads(variant.prepare)
-            self._seed()
+
+    def _prepare(self, name: str, prepare: Callable) -> _Prepared:
+        variant = self._job.variants[name]
+        key = (variant.prepare or b"", variant.mutates)
+        if key not in self._prepared:
+            arguments = calls.copied(self.arguments) if variant.mutates else self.arguments
+            calls.seed(self._job.seed)
             try:
                 start = time.perf_counter()
-                made = prepare(*self.arguments)
+                with self._mode():
+                    made = prepare(*arguments)
                 self._device.synchronize()
                 seconds = time.perf_counter() - start
             finally:
-                if arrays.fingerprint(self.arguments) != shared.fingerprint:
-                    raise InputChanged
+                self._require_intact(self._shared, prepare, in_prepare=True)
             if callable(made) or made is None:
-                self._prepared[variant.prepare] = _Prepared(self.arguments, shared.fingerprint, made, seconds)
+                inputs = _Inputs(arguments) if variant.mutates else self._shared
+                self._prepared[key] = _Prepared(inputs, made, seconds)
             else:
-                arguments = self._as_arguments(made)
-                self._prepared[variant.prepare] = _Prepared(arguments, arrays.fingerprint(arguments), None, seconds)
-        return self._prepared[variant.prepare]
-
-    def _run_reference(self, packed: bytes) -> expect.Answer:
-        self._beat("reference")
-        before = arrays.fingerprint(self.host_arguments)
-        self._seed()
-        try:
-            arguments = arrays.argument_sets(self.host_arguments)[0]
-            answer = expect.from_reference(self._wrap(pickle.loads(packed)), arguments, self._check)
-        except (IndexError, ValueError, TypeError) as error:
-            if not self._edge or is_wrong_argument_count(error):
-                raise
-            answer = expect.Answer("reference", raises=type(error))
-        if arrays.fingerprint(self.host_arguments) != before:
-            raise RuntimeError("it changed its input")
-        return answer
+                self._prepared[key] = _Prepared(_Inputs(self._as_arguments(made)), None, seconds)
+        return self._prepared[key]
 
     def _judge_exception(self, name: str, error: BaseException) -> Row:
-        expected = self.answer and self.answer.raises
+        expected = self._judge.answer and self._judge.answer.raises
         if expected and name in self.calls and isinstance(error, expected) and not is_wrong_argument_count(error):
             return {"status": "ok", "message": f"raises {expected.__name__}", "checked_against": "reference"}
         return failure(error, f"expected {expected.__name__}, got " if expected else "")
@@ -217,42 +263,29 @@ class Trial:
         self._device.set_tf32(self._tf32)
         return {"status": "error", "message": "changed the TF32 settings for its neighbours too; give it isolated=True"}
 
-    def _is_right_without_tf32(self, name: str) -> bool:
-        """cuDNN rounds float32 to TF32 by default, which fails a float32 tolerance through no fault of the variant."""
-        settings = self._device.tf32()
-        if not self.answer or not any(settings.values()):
-            return False
-        self._device.set_tf32(dict.fromkeys(settings, False))
-        try:
-            result = self.call_as_checked(name)
-        finally:
-            self._device.set_tf32(settings)
-        self._beat("check", name)
-        return not (self._misplaced(result) or self.answer.mismatch(result))
+    def _placed(self, arguments: tuple) -> tuple:
+        """The reference keeps the originals."""
+        if not self._device.is_accelerator:
+            return arguments
 
-    def _place(self, leaf: Any) -> Any:
-        if self._device.is_accelerator and arrays.is_module(leaf):
-            return copy.deepcopy(leaf).to(self._device.kind)  # the reference keeps the original
-        return self._device.place(leaf) if arrays.is_tensor(leaf) else leaf
+        def place(leaf: Any) -> Any:
+            if not arrays.is_tensor(leaf):
+                return leaf
+            has_strides = not (arrays.is_sparse(leaf) or arrays.is_nested(leaf))
+            return self._device.place(leaf) if has_strides else leaf.to(self._device.kind)
+
+        return calls.converted(arguments, lambda module: module.to(self._device.kind), place)
 
     def _refuse_other_devices(self, values: Any, what: str) -> None:
         """Nobody would wait for that device's work, so only the launch would be timed."""
-        for tensor in filter(arrays.is_tensor, arrays.leaves(values)):
+        for tensor in filter(arrays.is_tensor, trees.leaves(values)):
             if (kind := tensor.device.type) not in (HOST, "meta", self._device.kind):
                 raise UsageError(f"{what} is on {kind}, but the device is {self._device.kind}: give device={kind!r}")
-
-    def _misplaced(self, result: Any) -> str:
-        """A variant that leaves its output on the host has skipped a transfer."""
-        if self._device.is_accelerator and self.has_tensors:
-            for leaf in filter(arrays.is_tensor, arrays.leaves(result)):
-                if leaf.device.type != self._device.kind:
-                    return f"output is on {leaf.device.type}, expected {self._device.kind}"
-        return ""
 
     def _narrowing(self) -> str:
         """Refuse inputs that the device would silently cut to 32 bits; note the integers that survive it."""
         note = ""
-        for tensor in filter(arrays.is_tensor, arrays.leaves(self.host_arguments)):
+        for tensor in filter(arrays.is_tensor, trees.leaves(self.host_arguments)):
             if self._device.narrows(tensor.dtype):
                 narrowing = f"{self._device.kind} does not hold {arrays.dtype_name(tensor)} in 64 bits"
                 if tensor.is_floating_point() or not tensor.equal(tensor.int().long()):
@@ -262,16 +295,17 @@ class Trial:
 
     def _as_arguments(self, made: Any) -> tuple:
         arguments = made if type(made) is tuple else (made,)
-        return expect.require_gradients(arguments) if self._backward else arguments
+        return gradients.require_gradients(arguments) if self._backward else arguments
 
-    def _wrap(self, function: Function) -> Function:
-        return expect.with_backward(function, self._edge and self._edge.upstream) if self._backward else function
 
-    def _seed(self) -> None:
-        random.seed(self._job.seed)
-        np.random.seed(self._job.seed)
-        if torch := sys.modules.get("torch"):
-            torch.manual_seed(self._job.seed)
+def _argument_name(function: Any, position: int) -> str:
+    try:
+        parameter = list(inspect.signature(getattr(function, "forward", function)).parameters.values())[position]
+        if parameter.kind < parameter.VAR_POSITIONAL:
+            return f"`{parameter.name}`"
+    except (TypeError, ValueError, IndexError):  # a built-in has no signature
+        pass
+    return f"(argument {position + 1})"
 
 
 def _loads(module: str) -> bool:

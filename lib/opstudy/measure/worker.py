@@ -21,7 +21,10 @@ from opstudy.measure.trial import InputChanged, Trial
 from opstudy.spec import CONTROL
 from opstudy.system import devices, machine, modules, nvml
 
-_CHANGED_INPUT = {"status": "wrong", "message": "changed its input"}
+_CHANGED_INPUT = {
+    "status": "wrong",
+    "message": "changed its input on a later call. If it is meant to, give it mutates=True",
+}
 
 
 class Worker:
@@ -51,6 +54,8 @@ class Worker:
         if job.worker == 0:
             self._call_again(trial, rows)
         self._probe(trial, rows)
+        for name in names:
+            rows[name] |= trial.compilations.facts(name)
         # More threads at work than one pool holds: two pools are spinning against each other.
         crowded = helpers >= job.threads and len(names) > 1 and not self._device.is_accelerator
         return {"rows": {name: shared | rows[name] for name in names}, "samples": samples, "crowded": crowded}
@@ -71,12 +76,13 @@ class Worker:
                 for name in borrowed + names:
                     rows[name] = changed_input.get(name) or trial.check(name)
                 return trial, {name: rows[name] for name in names}
-            except InputChanged:
-                changed_input[name] = dict(_CHANGED_INPUT)
+            except InputChanged as change:
+                changed_input[name] = {"status": "wrong", "message": str(change)}
                 del trial
 
     def _time(self, trial: Trial, rows: dict[str, Row], shuffler: random.Random) -> tuple[list[Row], Row, int]:
         job = self._job
+        self._restore_compiled(trial, rows)
         calls = {name: trial.calls[name] for name, row in rows.items() if row["status"] == "ok"}
         if not calls:
             return [], {}, 0
@@ -108,6 +114,15 @@ class Worker:
         threads = torch.get_num_threads() if torch else job.threads
         return samples, conditions | {"threads": threads}, helpers
 
+    def _restore_compiled(self, trial: Trial, rows: dict[str, Row]) -> None:
+        for name, row in rows.items():
+            try:
+                if row["status"] == "ok":
+                    trial.compilations.restore(name)
+            except BaseException as error:
+                exit_if_device_is_lost(self._device.synchronize, error)
+                row |= failure(error, "on a later call: ")
+
     def _watch_rounds(self, timer: Timer, shuffler: random.Random) -> tuple[list[Row], int, Row]:
         """Run the rounds, and read what else the CPU and the card were doing."""
         card = nvml.CardWatch(self._device.card) if self._device.card else None
@@ -134,11 +149,15 @@ class Worker:
                 continue
             held: list[Any] = []
             try:
+                call, arguments = trial.calls[name], trial.start_call(name)
                 row["peak_bytes"] = probes.peak_bytes(
-                    lambda name=name, held=held: held.append(trial.call_as_checked(name)),  # type: ignore[misc]
+                    lambda name=name, held=held, given=arguments: held.append(trial.call(name, given)),  # type: ignore[misc]
                     self._device,
                 )
-                if row["status"] == "ok" and (verdict := trial.judge(name, held[0]))["status"] != "ok":
+                if (
+                    row["status"] == "ok"
+                    and (verdict := trial.judge(name, call.result(held[0], arguments)))["status"] != "ok"
+                ):
                     row |= verdict | {"message": f"on a later call: {verdict['message']}"}
             except BaseException as error:
                 exit_if_device_is_lost(self._device.synchronize, error)
@@ -150,7 +169,8 @@ class Worker:
                 self._beat("probe", name)
                 call = trial.calls[name]
                 try:
-                    row["reading"] = json.loads(json.dumps(pickle.loads(probe)(call.function, *call.argument_sets[0])))
+                    with call.mode():
+                        row["reading"] = json.loads(json.dumps(pickle.loads(probe)(call.function, *call.arguments())))
                 except BaseException as error:
                     row |= failure(error, "in its probe: ")
 

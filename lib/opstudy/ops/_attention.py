@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, tensor
 
 from opstudy.ops import _softmax
-from opstudy.ops._common import footprint, parse_shape
+from opstudy.ops._common import footprint, parse_dtype, parse_shape
 from opstudy.ops._from_softmax import attention_variants, stock_steps
 from opstudy.spec import Op, grid
 from opstudy.system.compiling import compiled
@@ -21,13 +21,13 @@ def setup(shape: str, dtype: str = "float32") -> tuple[Tensor, Tensor, float]:
     sizes = parse_shape(shape if "x" in shape else f"1x{shape}")
     queries, keys = sizes[-2:]
     mask = (torch.arange(queries) < queries - queries // 4)[:, None] & (torch.arange(keys) < keys - keys // 4)
-    return (8 * torch.randn(sizes)).to(getattr(torch, dtype)), mask, 0.125
+    return (8 * torch.randn(sizes)).to(parse_dtype(dtype)), mask, 0.125
 
 
 OP = Op(
     name="scale, mask and softmax",
     variants=attention_variants(),
-    compiled={"torch.compile": compiled(stock_steps)},
+    compiled={"torch.compile": compiled(stock_steps, fullgraph=True)},
     reference=reference,
     check="relative",
     setup=setup,

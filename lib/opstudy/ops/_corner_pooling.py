@@ -11,6 +11,8 @@ from opstudy.ops._common import awkward, footprint, parse_shape
 from opstudy.ops._from_cummax import pooling_variants
 from opstudy.spec import Op, grid
 
+_DIRECTIONS = ["forward", "reversed"]
+
 
 def reference(x: Tensor, dim: int, reverse: bool) -> Tensor:
     flipped = (dim,) if reverse else ()
@@ -18,7 +20,7 @@ def reference(x: Tensor, dim: int, reverse: bool) -> Tensor:
 
 
 def setup(shape: str, dim: int = -2, direction: str = "forward") -> tuple[Tensor, int, bool]:
-    require_choice("direction", direction, ["forward", "reversed"])
+    require_choice("direction", direction, _DIRECTIONS)
     return torch.randn(parse_shape(shape)), dim, direction == "reversed"
 
 
@@ -29,7 +31,7 @@ OP = Op(
     check="exact",
     setup=setup,
     cases=grid(shape="1x128x256x256", direction=["forward", "reversed"]),
-    footprint=lambda shape, dim=-2, **_: footprint(56)(shape, dim=dim),
+    footprint=lambda shape, dim=-2, **others: footprint(56, direction=_DIRECTIONS)(shape, dim=dim, **others),
     edge_cases={
         "negative values": (tensor([[-3.0], [-1], [-2]]), -2, True),
         "NaN": (tensor([[1], [nan], [3], [2]]), -2, True),

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, tensor
 
 from opstudy.errors import require_choice
-from opstudy.ops._common import FLOATS, awkward, footprint, parse_shape
+from opstudy.ops._common import FLOATS, awkward, footprint, parse_dtype, parse_shape
 from opstudy.ops._from_cummax import cummax_variants
 from opstudy.spec import EdgeCase, Op, grid
+
+_VALUES = ["prices", "signed", "falling"]
 
 
 def reference(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -25,7 +27,7 @@ def reference(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 def setup(shape: str, dim: int = -1, dtype: str = "float32", values: str = "prices") -> tuple[Tensor, int]:
     """`prices` is a positive random walk, `signed` is noise, and `falling` counts down to 0, as on the forum."""
-    require_choice("values", values, ["prices", "signed", "falling"])
+    require_choice("values", values, _VALUES)
     sizes = parse_shape(shape)
     if values == "falling":
         x = (sizes[dim] - torch.ones(sizes).cumsum(dim)).contiguous()
@@ -33,7 +35,7 @@ def setup(shape: str, dim: int = -1, dtype: str = "float32", values: str = "pric
         x = 100 * torch.randn(sizes)
     else:
         x = 100 * (torch.randn(sizes).cumsum(dim) / sizes[dim] ** 0.5).exp()
-    return x.to(getattr(torch, dtype)), dim
+    return x.to(parse_dtype(dtype)), dim
 
 
 OP = Op(
@@ -43,7 +45,7 @@ OP = Op(
     check="exact",
     setup=setup,
     cases=grid(shape=["64x64", "1024x1024"], dim=[0, 1]),
-    footprint=footprint(96, (*FLOATS, "int64", "int32")),
+    footprint=footprint(96, (*FLOATS, "int64", "int32"), values=_VALUES),
     edge_cases={
         "negative values": (tensor([-3.0, -1, -2]), -1),
         "ties": (tensor([1.0, 1, 1]), -1),

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, tensor
 
 from opstudy.errors import require_choice
-from opstudy.ops._common import footprint, parse_shape
+from opstudy.ops._common import footprint, parse_dtype, parse_shape
 from opstudy.ops._from_softmax import aten_safe_softmax, softmax_variants
 from opstudy.spec import EdgeCase, Op, grid
 from opstudy.system.compiling import compiled
+
+_MASKS = ["no mask", "padded"]
 
 
 def reference(x: Tensor, dim: int) -> Tensor:
@@ -24,7 +26,7 @@ def reference(x: Tensor, dim: int) -> Tensor:
 
 def setup(shape: str, dtype: str = "float32", dim: int = -1, mask: str = "no mask") -> tuple[Tensor, int]:
     """`padded` masks the last quarter of the keys and of the queries, so some rows are masked throughout."""
-    require_choice("mask", mask, ["no mask", "padded"])
+    require_choice("mask", mask, _MASKS)
     sizes = parse_shape(shape)
     x = tensor([[1, 2, -inf], [3, 4, 5]]) if sizes == (2, 3) else torch.randn(sizes)  # 2×3 is the published test
     if mask == "padded":
@@ -32,18 +34,18 @@ def setup(shape: str, dtype: str = "float32", dim: int = -1, mask: str = "no mas
         rows[..., rows.shape[-1] - rows.shape[-1] // 4 :] = -inf
         if rows.ndim > 1:
             rows[..., rows.shape[-2] - rows.shape[-2] // 4 :, :] = -inf
-    return x.to(getattr(torch, dtype)), dim
+    return x.to(parse_dtype(dtype)), dim
 
 
 OP = Op(
     name="safe softmax",
     variants=softmax_variants(),
-    compiled={"torch.compile": compiled(aten_safe_softmax)},
+    compiled={"torch.compile": compiled(aten_safe_softmax, fullgraph=True)},
     reference=reference,
     check="relative",
     setup=setup,
     cases=grid(shape=["2x3", "1536x128", "6144x512", "64x50257"]),
-    footprint=footprint(56),
+    footprint=footprint(56, mask=_MASKS),
     edge_cases={
         "large values": (tensor([1000.0, 1001.0]), -1),
         "NaN in a masked row": (tensor([-inf, nan, -inf]), -1),

@@ -42,6 +42,7 @@ class Recommendation:
         first = decision.experiments[0]
         self.study, self.device = first.study, first.facts["device"]
         self.operation = first.facts["operation"] + (", forward and backward" if first.facts["backward"] else "")
+        self.operation += ", inference" if first.facts.get("inference") else ""
         self.operation += ", cold cache" if first.cache == "cold" else ""
         self.choice, self.stock = (
             Choice(name, _installable(decision.pastes[name])) if name else None

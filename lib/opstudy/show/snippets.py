@@ -34,7 +34,10 @@ def paste(variant: Variant) -> str:
         if compiled := getattr(variant.prepare, "compiles", None):
             name = snippet.add(compiled, "variant")
             snippet.imports.add("import torch")
-            snippet.definitions[""] = f"{name} = torch.compile({name}, dynamic=False, fullgraph=True)"
+            options = getattr(variant.prepare, "options", {})
+            ast.literal_eval(repr(options))  # a back end of the user's own cannot be written out
+            keywords = "".join(f", {key}={value!r}" for key, value in options.items())
+            snippet.definitions[""] = f"{name} = torch.compile({name}{keywords})"
         elif variant.function is None:
             return ""
         else:
@@ -43,6 +46,8 @@ def paste(variant: Variant) -> str:
             snippet.add(variant.function, "variant")
     except _UNPASTEABLE:
         return ""
+    if variant.autocast:
+        snippet.definitions["autocast"] = f"# Call it under torch.autocast(device, torch.{variant.autocast})."
     return snippet.code()
 
 
@@ -65,7 +70,8 @@ def _functions(shown: Any) -> Iterator[Function]:
         if isinstance(item, Mapping):
             yield from _functions(item.values())
         elif isinstance(item, Variant):
-            yield from (function for function in (item.prepare, item.function) if function is not None)
+            prepare = getattr(item.prepare, "compiles", item.prepare)
+            yield from (function for function in (prepare, item.function) if function is not None)
         else:
             yield item
 

@@ -185,11 +185,12 @@ def basis(experiment: Experiment) -> str:
     threads = " or ".join([*map(str, fewer), wording.counted(most, "thread")])
     reused = f" It was reused from run {facts['reused_from']}." if facts.get("reused_from") else ""
     cold = " The cache was emptied before each call." if experiment.cache == "cold" else ""
+    inference = " Calls ran in inference mode." if facts.get("inference") else ""
     clocks = " Verdicts use the time that a caller waits. Device time leaves out the launch and the wait."
     return (
         f"On {facts['device']} with {threads}, "
         f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}."
-        f"{cold}{clocks if experiment.has_device_times else ''}{reused}"
+        f"{inference}{cold}{clocks if experiment.has_device_times else ''}{reused}"
     )
 
 
@@ -214,6 +215,10 @@ def _note(row: Any, probed: str) -> str:
         probed,
         f"fell back to the CPU: {row.fallback}" if row.fallback else "",
         "launch-bound" if row.launch_bound else "",
+        "records a graph for autograd" if row.records_graph else "",
+        "compiled again while it was measured" if row.recompiles > 0 else "",
+        "ran eagerly, not compiled" if row.ran_eagerly else "",
+        wording.counted(int(row.graph_breaks), "graph break") if row.graph_breaks > 0 else "",
         "" if row.message in ("matches the reference", "agrees with the baseline") else row.message,
         "" if row.advice.startswith("not evidence") else row.advice,  # said once, above the table
         "another process disturbed a worker" if row.busy and not row.advice else "",
