@@ -38,10 +38,12 @@ test-device: $(if $(PYTHON),,install)
 	@DEVICE="$${DEVICE:-cuda}" $(python) -m pytest -q --tb=short \
 		$(addprefix tests/devices/test_,hardware.py cuda.py triton_variants.py) $(wildcard tests/kernels/test_gpu.py)
 
-# The slowest tests, and those that install more: three studies' libraries, Dask, a wheel and a git URL.
+# The slowest tests, and those that install more: three studies' libraries, Dask, Triton, a wheel and a git URL.
+# Triton goes in a folder of its own, since a CUDA build of torch pins another version.
 # Two run at once, so idle threads must not spin.
 test-extras: install
 	@$(python) -m pip install --quiet $$(grep -E '^(distributed|pytest-xdist)==' constraints.txt)
+	@$(python) -m pip install --quiet --no-deps --upgrade --target build/triton triton==3.9.0
 	@OMP_WAIT_POLICY=PASSIVE $(python) -m pytest -m extras -n 2 --dist loadfile
 
 lint: install

@@ -1,5 +1,6 @@
 """Written by `make export` from notebooks/cummax.ipynb. Edit the notebook, and not this file."""
 
+from collections.abc import Callable
 from math import inf
 
 import numpy as np
@@ -58,6 +59,10 @@ def opstudy_cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return opstudy.kernels.cummax(x, dim)
 
 
+def kernel(function: Callable) -> Variant:
+    return Variant(function, needs=["numba"], devices=["cpu"], advice="Use opstudy's kernel")
+
+
 def pair_count(x: Tensor, dim: int) -> int:
     """The values in the tiled rows, and in the mask itself."""
     return (x.numel() + x.shape[dim]) * x.shape[dim] if x.ndim else 0
@@ -71,7 +76,7 @@ def cummax_variants() -> dict[str, Variant]:
         "mask as posted": Variant(mask_as_posted, memory=lambda x, dim: 8 * pair_count(x, dim)),
         "mask corrected": Variant(mask_corrected, memory=lambda x, dim: 12 * pair_count(x, dim)),
         "log-step scan": Variant(log_step_scan),
-        "opstudy": Variant(opstudy_cummax, needs=["numba"], devices=["cpu"]),
+        "opstudy": kernel(opstudy_cummax),
     }
 
 
@@ -102,8 +107,8 @@ def pooling_variants() -> dict[str, Variant]:
     return {
         "torch.cummax": Variant(pool_by_cummax),
         "log-step scan": Variant(pool_by_log_steps),
-        "opstudy": Variant(pool_by_opstudy, needs=["numba"], devices=["cpu"]),
-        "opstudy, values only": Variant(pool_without_indices, needs=["numba"], devices=["cpu"]),
+        "opstudy": kernel(pool_by_opstudy),
+        "opstudy, values only": kernel(pool_without_indices),
     }
 
 
@@ -128,5 +133,5 @@ def drawdown_variants() -> dict[str, Variant]:
         "torch.cummax": Variant(drawdown_by_cummax),
         "torch.cummax, gaps ignored": Variant(drawdown_ignoring_gaps),
         "numpy.fmax": Variant(drawdown_by_numpy, devices=["cpu"]),
-        "opstudy, values only": Variant(drawdown_by_opstudy, needs=["numba"], devices=["cpu"]),
+        "opstudy, values only": kernel(drawdown_by_opstudy),
     }

@@ -1,5 +1,6 @@
 """Written by `make export` from notebooks/softmax.ipynb. Edit the notebook, and not this file."""
 
+from collections.abc import Callable
 from math import inf
 
 import torch
@@ -39,6 +40,10 @@ def opstudy_softmax(x: Tensor, dim: int) -> Tensor:
     return opstudy.kernels.safe_softmax(x, dim)
 
 
+def kernel(function: Callable) -> Variant:
+    return Variant(function, needs=["numba"], devices=["cpu"], advice="Use opstudy's kernel")
+
+
 def softmax_variants() -> dict[str, Variant]:
     """Add your own here. The first is the baseline."""
     return {
@@ -48,7 +53,7 @@ def softmax_variants() -> dict[str, Variant]:
         "naive exp/sum": Variant(naive),
         "max subtracted": Variant(max_subtracted),
         "nan_to_num": Variant(nan_to_num),
-        "opstudy": Variant(opstudy_softmax, needs=["numba"], devices=["cpu"]),
+        "opstudy": kernel(opstudy_softmax),
     }
 
 
@@ -69,5 +74,5 @@ def attention_variants() -> dict[str, Variant]:
     return {
         "aten._safe_softmax": Variant(stock_steps),
         "aten._safe_softmax, mask added": Variant(added_mask),
-        "opstudy": Variant(opstudy_attention, needs=["numba"], devices=["cpu"]),
+        "opstudy": kernel(opstudy_attention),
     }
