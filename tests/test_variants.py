@@ -98,6 +98,12 @@ def test_a_baseline_that_detaches_its_weight_says_so(run):
     assert "a gradient for `weight`, expected none" in rows.message["right"]
 
 
+def test_a_function_that_closes_over_a_module_is_told_what_is_left_out(run):
+    norm = Norm()
+    assert "closes over" in run({"closure": lambda x: norm(x)}, backward=True).message["closure"]
+    assert "closes over" not in run({"module": norm}, backward=True).message["module"]
+
+
 def test_fused_parameters_are_said_to_be_unchecked(run):
     class Halves(nn.Module):
         def __init__(self):
@@ -420,7 +426,8 @@ def test_no_number_of_shapes_turns_a_compiled_variant_dynamic_or_eager(run, low_
 def test_a_compiled_variant_may_be_a_module_under_autocast_or_work_in_place(run):
     variants = {"eager": Norm(), "compiled": traced(Norm()), "detached": traced(Norm(torch.detach))}
     variants["autocast"] = traced(Variant(Norm(), autocast=torch.bfloat16))
-    assert statuses(run(variants, backward=True)) == "ok ok wrong ok"
+    variants["through AOT"] = opstudy.compiled(Norm(), backend="aot_eager")
+    assert statuses(run(variants, backward=True)) == "ok ok wrong ok ok"
     in_place = traced(Variant(lambda x: x.relu_(), mutates=True))
     assert statuses(run({"relu": torch.relu, "relu_": in_place}, inference=True)) == "ok ok"
     with pytest.raises(UsageError, match="refuses these options"):

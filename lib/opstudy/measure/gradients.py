@@ -56,6 +56,18 @@ def with_backward(function: Function, upstream: Any = None, module: Any = None) 
     return forward_and_backward
 
 
+def leaves_out_parameters(result: WithGradients) -> bool:
+    """Whether the graph reaches parameters that got no gradient, as those of a module that a function closes over."""
+    waiting = [leaf.grad_fn for leaf in trees.leaves(result.output) if arrays.is_tensor(leaf)]
+    nodes = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    reached = sum(arrays.is_parameter(getattr(node, "variable", None)) for node in nodes)
+    return reached > sum(gradient is not None for _, _, gradient in result.parameters)
+
+
 def _trained_parameters(modules: list[Any]) -> list[tuple[str, Any]]:
     found = {}
     for number, module in enumerate(modules, 1):

@@ -7,7 +7,7 @@ from typing import Any
 
 from opstudy.measure import arrays, calls, expect, trees
 from opstudy.measure.failures import is_wrong_argument_count
-from opstudy.measure.gradients import WithGradients, with_backward
+from opstudy.measure.gradients import WithGradients, leaves_out_parameters, with_backward
 from opstudy.measure.job import Job, Row
 from opstudy.spec import EdgeCase, Function
 from opstudy.system.devices import Device
@@ -64,6 +64,8 @@ class Judge:
         if not problem and isinstance(result, WithGradients) and result.parameters:
             source, problem, note = self._judge_parameters(name, result)
             notes.append(note)
+        if not problem and isinstance(result, WithGradients) and leaves_out_parameters(result):
+            notes.append("the gradients of the parameters that it closes over are neither timed nor checked")
         if not problem:
             source = self.answer.source
             message = "; ".join(filter(None, [self._agreement(name, source), *notes]))
