@@ -21,6 +21,7 @@ import opstudy
 from opstudy import Pool, UsageError, Variant, comparison, grid, ops
 from opstudy.measure import calls, supervisor, timing, worker
 from opstudy.measure.job import Heartbeat
+from opstudy.measure.trial import Trial
 from opstudy.show import snippets
 from opstudy.spec import PRESETS
 from opstudy.system.devices import Device
@@ -144,6 +145,21 @@ def test_a_module_among_the_arguments_has_its_gradients_checked(run):
     variants = {"call": lambda table, rows: table(rows), "halved": lambda t, rows: (t(rows) + t(rows).detach()) / 2}
     rows = run(variants, lambda: (nn.Embedding(9, 4), torch.arange(3)), reference=variants["call"], backward=True)
     assert statuses(rows) == "ok wrong"
+
+
+def test_a_module_is_moved_to_the_device_as_a_variant_and_as_an_argument(monkeypatch):
+    def capture(job, *_):
+        raise StopIteration(job)
+
+    monkeypatch.setattr(comparison, "_measure", capture)
+    monkeypatch.setattr("opstudy.measure.arrays.fingerprint", lambda _: 0)  # this device holds no values
+    with pytest.raises(StopIteration) as stopped:
+        opstudy.compare({"norm": Norm()}, setup=lambda: (Norm(), torch.ones(8)))
+    job, device = stopped.value.value, Device("meta", backend=torch.cpu)
+    trial = Trial(job, job.tasks[0], device, lambda *_: None)
+    trial.check("norm")
+    assert trial.calls["norm"].function.weight.is_meta and trial.arguments[0].weight.is_meta
+    assert trial.host_arguments[0].weight.is_cpu
 
 
 def test_a_forward_pass_says_whether_it_records_a_graph(run):
