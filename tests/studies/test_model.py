@@ -151,7 +151,7 @@ def test_the_study_races_the_default_model_at_its_shapes(backward, tmp_path, mon
     assert cli.main(["report", "model", "--preset", "smoke", "--run", "r", "-p", f"backward={backward}"]) == 0
     rows = opstudy.load("r").summary
     shapes = rows.dropna(subset="case_shape").groupby("experiment").case_shape.agg(set).to_dict()
-    assert shapes == {"softmax with backward" if backward else "softmax": {"4x4x256x256"}, "cummax": {"4x256"}}
+    assert shapes == {"softmax with backward" if backward else "softmax": {"1x4x256x256"}, "cummax": {"1x256"}}
     assert set(rows[rows.variant.isin(["as written", "swapped", "opstudy"])].status) == {"ok"}
     assert "This run cannot tell" in Path("reports/r/index.html").read_text()
 
