@@ -47,7 +47,10 @@ class Parameter:
 
     def parse(self, name: str, text: str) -> Any:
         try:
-            return _parse(self.kind, text)
+            value = _parse(self.kind, text)
+            if self.kind.name == "list" and not value:  # a study would take it for "not given", and use its default
+                raise ValueError
+            return value
         except (ValueError, TypeError, RecursionError):  # a list in a set is a TypeError
             raise UsageError(f"parameter {name} must be {self.kind}, not {text!r}") from None
 
