@@ -107,8 +107,11 @@ def test_a_documented_make_target_still_exists(target, runs):
 
 @pytest.mark.parametrize(("study", "released"), json.loads((RELEASED / "parameters.json").read_text()).items())
 def test_a_study_keeps_its_parameters(study, released):
+    def annotation(kind):
+        return kind.name + "".join(f"[{annotation(item)}]" for item in kind.items)
+
     now = notebooks.find(study).parameters
-    assert {name: [now[name].default, now[name].kind, now[name].private] for name in released} == released
+    assert {name: [now[name].default, annotation(now[name].kind), now[name].private] for name in released} == released
 
 
 @pytest.fixture(scope="module")

@@ -226,7 +226,7 @@ def test_a_plug_in_without_a_card_is_refused_before_anything_runs(gaudi, monkeyp
 
 def test_a_run_on_the_cpu_mentions_the_card_and_leaves_it_free(gaudi, notebook, monkeypatch, capsys):
     gaudi.forget()
-    monkeypatch.setattr(runs, "_run_study", lambda folder, plan: True)
+    monkeypatch.setattr(runs, "_run_study", lambda *_: True)
     assert cli.main(["report", notebook("mine")]) == 0
     assert "This machine also has hpu: add DEVICE=hpu" in capsys.readouterr().err
     assert not gaudi.events()
