@@ -6,6 +6,8 @@ $(foreach name,STUDY PRESET DEVICE RUN REUSE PARAMS PYTHON,$(eval override $(nam
 export STUDY PRESET DEVICE RUN REUSE PARAMS PYTHON
 
 python = "$${PYTHON:-.venv/bin/python}"
+# Two files run at once, so idle threads must not spin.
+pytest = OMP_WAIT_POLICY=PASSIVE $(python) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: report render doctor lab test test-fast test-device test-extras lint export bench calibrate install
 
@@ -24,11 +26,11 @@ lab: install
 	@JUPYTER_PREFER_ENV_PATH=1 $(python) -m jupyterlab --allow-root notebooks
 
 test: install
-	@$(python) -m pytest
+	@$(pytest)
 
 # Leaves out what starts a worker, a notebook or a browser.
 test-fast: install
-	@$(python) -m pytest -m 'not slow and not extras'
+	@$(pytest) -m 'not slow and not extras'
 
 # The tests that need an accelerator. With PYTHON=... nothing is installed, and Jupyter is not needed.
 test-device: export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -40,11 +42,10 @@ test-device: $(if $(PYTHON),,install)
 
 # The slowest tests, and those that install more: three studies' libraries, Dask, Triton, a wheel and a git URL.
 # Triton goes in a folder of its own, since a CUDA build of torch pins another version.
-# Two run at once, so idle threads must not spin.
 test-extras: install
-	@$(python) -m pip install --quiet $$(grep -E '^(distributed|pytest-xdist)==' constraints.txt)
+	@$(python) -m pip install --quiet $$(grep -E '^distributed==' constraints.txt)
 	@$(python) -m pip install --quiet --no-deps --upgrade --target build/triton triton==3.9.0
-	@OMP_WAIT_POLICY=PASSIVE $(python) -m pytest -m extras -n 2 --dist loadfile
+	@$(pytest) -m extras
 
 lint: install
 	@$(python) -m ruff check

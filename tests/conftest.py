@@ -10,6 +10,13 @@ from opstudy import store
 from opstudy.results import Results
 from opstudy.system import machine
 
+LONGEST_FILES = ("test_studies.py", "test_zendnn.py", "test_triton.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither of two processes is left to finish alone."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture
 def made_up():

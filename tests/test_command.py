@@ -113,6 +113,7 @@ def test_a_copy_of_a_built_in_study_has_its_own_name_and_its_code(study):
     assert Path(f"{study}_support").is_dir() == (f"{study}_support" in code)
 
 
+@pytest.mark.slow
 def test_failed_studies_are_on_the_index_and_the_others_still_render(notebook, saving, tmp_path, monkeypatch, capsys):
     decoy = tmp_path / "jupyter" / "kernels" / "python3"
     decoy.mkdir(parents=True)
@@ -146,6 +147,7 @@ def test_failed_studies_are_on_the_index_and_the_others_still_render(notebook, s
     assert Path("reports/r/index.html").read_text() == index
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.extras)])
 def test_a_stopped_run_leaves_nothing_behind_and_can_be_finished(notebook, saving, stop, wait_until, has_ended):
     measure = """
@@ -174,6 +176,7 @@ if not os.path.exists("stalling"):
     assert (run / "first" / "samples.parquet").stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_a_run_refuses_studies_made_in_another_way(notebook, saving, made_up, capsys, monkeypatch):
     made_up({1: {"base": [3.0, 3.0]}}, study="another").save("canned")
     arguments = ["report", notebook("mine", saving, parameters="n = 1"), "--run", "r"]
@@ -197,6 +200,7 @@ def test_a_run_refuses_studies_made_in_another_way(notebook, saving, made_up, ca
     assert "is now abacus" in refusal()
 
 
+@pytest.mark.slow
 def test_private_parameters_are_used_and_never_stored(notebook, saving, capsys):
     Path("payroll.csv").write_text("1")
     cell = 'table = ""  # private: a file\nlabel = "# private"\nfolder = "payrolls"  # private'
@@ -253,4 +257,4 @@ def test_installing_into_another_environment_keeps_its_torch(tmp_path):
     script = "import sys, install; sys.prefix = 'elsewhere'; print(*install.constraints())"
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'scripts'}"}
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
-    assert printed.split() == ["torch==2.5.1a0+vendor", "numpy==1.26.4"]
+    assert printed.split() == ["torch==2.5.1a0+vendor", "numpy==1.26.4", "pyarrow<26"]

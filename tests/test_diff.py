@@ -111,6 +111,7 @@ def test_drift_shows_in_seconds_and_not_relative_to_the_baseline(run):
     assert (a["before"], a["after"]) == pytest.approx((1, 2.6), rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "options", "outcome", "culprits"),
     [
@@ -171,6 +172,7 @@ def test_a_worked_example_comes_out_as_the_docs_say(made_up, mine, rivals, platf
     assert (means(found)["mine"]["step"] or "none", found["outcome"]) == (step, outcome)
 
 
+@pytest.mark.slow
 def test_drifting_repeats_pass_and_a_planted_slowdown_is_named(run):
     noise = {"cases": 3, "wobble": 0.08, "noise": 0.04}
     repeats = [run(FOUR, drift=drift, **noise) for drift in (1, 1.25, 0.9, 1.2)]
@@ -192,6 +194,7 @@ def test_more_comparisons_need_more_evidence(made_up):
     assert means(judged(*(joined(each, others) for each in runs)))["a"]["verdict"] == "drift"
 
 
+@pytest.mark.slow
 def test_a_reused_measurement_is_no_evidence_of_speed(run, capsys):
     def diff(*arguments):
         return cli.main(["diff", *arguments]), capsys.readouterr().out
@@ -241,6 +244,7 @@ def test_a_changed_module_is_listed_and_is_not_a_change_of_platform(run):
     assert differences(judged(old, after)) == []  # it recorded no modules
 
 
+@pytest.mark.slow
 def test_a_released_run_is_compared_with_one_that_records_more(capsys):
     released = ROOT / "tests/released/example/layout"
     tables = load(released).tables
@@ -335,6 +339,7 @@ def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     assert last["relative"]["low"] < 2 < last["relative"]["high"] < 2.1
 
 
+@pytest.mark.slow
 def test_exit_codes_tell_the_outcomes_apart(run, capsys):
     def code(before, after, *options):
         capsys.readouterr()

@@ -13,6 +13,8 @@ import pytest
 from opstudy import Variant, compare, environments
 from opstudy.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):

@@ -119,11 +119,13 @@ def released_run():
     return opstudy.load(RELEASED / "example")
 
 
+@pytest.mark.slow
 def test_a_released_run_gives_the_summary_that_it_gave(released_run):
     expected = pd.read_parquet(RELEASED / "summary.parquet")
     pd.testing.assert_frame_equal(released_run.summary[expected.columns], expected, rtol=1e-9, check_dtype=False)
 
 
+@pytest.mark.slow
 def test_todays_example_has_every_row_of_the_released_one(released_run):
     """Rows are matched by name, so a renamed one could not be compared with an old run."""
     today = opstudy.load(ROOT / "data/example")
@@ -133,6 +135,7 @@ def test_todays_example_has_every_row_of_the_released_one(released_run):
         assert before - now == set()
 
 
+@pytest.mark.slow
 def test_two_released_runs_give_the_diff_that_they_gave(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["diff", str(ROOT / "tests/formats/1"), str(RELEASED / "example"), "--json"]) == 0
@@ -145,6 +148,7 @@ def test_two_released_runs_give_the_diff_that_they_gave(tmp_path, monkeypatch, c
     pd.testing.assert_frame_equal(ratios[expected.columns], expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_released_run_renders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["render", str(RELEASED / "example")]) == 0
@@ -152,6 +156,7 @@ def test_a_released_run_renders(tmp_path, monkeypatch):
     assert {page.stem for page in Path("reports/example").glob("*.html")} == {"index", *studies}
 
 
+@pytest.mark.slow
 def test_a_notebook_that_the_release_wrote_still_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(RELEASED / "mine.ipynb", tmp_path)

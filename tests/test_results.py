@@ -57,6 +57,7 @@ def test_experiments_of_one_name_in_two_studies_can_both_be_reached(made_up, tmp
         both.select("experiment")
 
 
+@pytest.mark.slow
 def test_a_saved_copy_of_a_run_renders_and_loads_by_name(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     original = opstudy.load(request.config.rootpath / "tests/formats/1")

@@ -84,6 +84,7 @@ def test_references_give_known_answers():
     assert references.expected_bmm(tensor([[[1, 2]]]), tensor([[[3], [4]]])).tolist() == [[[11]]]
 
 
+@pytest.mark.slow
 def test_no_reference_calls_an_operation_under_test():
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -102,6 +102,7 @@ def test_the_index_has_every_published_claim_and_each_outcome_explains_itself():
     assert list(claims.grouped({"mine": {"claims": [row]}}, {})) == ["mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outputs",
     [

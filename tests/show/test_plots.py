@@ -70,6 +70,7 @@ def test_a_variant_that_was_not_timed_stays_with_its_reason(made_up, x):
     assert "mine ✗" in shown
 
 
+@pytest.mark.slow
 def test_facets_of_throughput_show_a_plain_copy(cummax):
     figure = cummax.plot("scans", x="shape", y="bytes_per_second", col="dim", where={"dtype": "float32"})
     assert [axes.get_title() for axes in figure.axes] == ["dim 1", "dim 0"]
@@ -80,6 +81,7 @@ def test_facets_of_throughput_show_a_plain_copy(cummax):
     assert "(plain copy)" in words(figure.svg())
 
 
+@pytest.mark.slow
 def test_many_cases_are_cut_with_a_note(made_up):
     figure = made_up({n: {"base": [1.0], "other": [0.5]} for n in range(1, 41)}).plot()
     assert figure.get_figheight() * 96 < 2400
@@ -109,6 +111,7 @@ def test_a_captioned_figure_has_a_version_that_a_phone_can_read():
     assert {**mpl.rcParams, "backend": None} == {**style, "backend": None}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")  # matplotlib only warns when it cannot lay a figure out
 @pytest.mark.parametrize("kind", ["heat map", "two of ours"])
 def test_other_kinds_of_figure_fit_a_phone(made_up, kind):

@@ -107,6 +107,7 @@ def cpu(zentorch_ops, monkeypatch):
         yield state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", operations.cases(["3x5x7x4"], ["2x3x5x8"], varied=True), ids=str)
 @pytest.mark.parametrize("library", ["stock", "zentorch"])
 def test_each_op_matches_the_reference_and_only_zentorchs_shows_its_op(cpu, cells, library, case):
@@ -119,6 +120,7 @@ def test_each_op_matches_the_reference_and_only_zentorchs_shows_its_op(cpu, cell
     assert operations.probe(function, op, *tensors) == {"zentorch_ops": seen}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dtype", "name", "reason"),
     [
@@ -252,6 +254,7 @@ def test_a_model_that_could_not_be_loaded_declines_with_the_reason(cpu):
 NAMES = ["stock", "zentorch", "stock compile", "zentorch compile", "stock export", "zentorch export"]
 
 
+@pytest.mark.slow
 def test_zentorchs_rewrites_get_workers_and_a_cache_of_their_own(cpu, cells, installed, monkeypatch):
     here, named = setting.Setting([]), {name: way_of(cells, name) for name in NAMES}
     assert here.runs_bfloat16

@@ -424,6 +424,7 @@ def test_a_random_table_in_a_random_dialect_is_read_exactly_or_refused(write, se
     assert table.to_numpy().tolist() == rows
 
 
+@pytest.mark.slow
 def test_a_table_over_the_budget_is_refused_before_it_is_loaded(write, tmp_path):
     np.lib.format.open_memmap(tmp_path / "holes.npy", "w+", float, (6_000_000, 50))
     text = ("a,b\n" + "1.5,2\n" * 5_000_000).encode()
