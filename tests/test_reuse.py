@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from importlib.util import spec_from_file_location
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import numpy as np
@@ -17,6 +19,7 @@ from opstudy import cli, store
 from opstudy.measure.digest import digest
 from opstudy.run import runs
 from opstudy.run.execute import ThisInterpreter
+from opstudy.system import modules
 from opstudy.system.processes import scratch_folder
 
 DEFINITIONS = """
@@ -77,6 +80,15 @@ def test_a_digest_changes_with_a_file_that_is_named(tmp_path):
         return {digest(name, []) for name in (tmp_path, tmp_path / "data.txt", str(tmp_path / "data.txt"))}
 
     assert len(digests("1") | digests("22")) == 6
+
+
+def test_what_a_compiler_loads_from_its_cache_is_not_a_module_of_the_users(tmp_path, monkeypatch):
+    files = {"kernel": ("kernel.so", "binary"), "package": ("__init__.py", ""), "by_path": ("by_path.py", "x = 1")}
+    for name, (file, text) in files.items():
+        (tmp_path / file).write_text(text)
+        spec = spec_from_file_location(f"cached_{name}", tmp_path / file)
+        monkeypatch.setitem(sys.modules, spec.name, SimpleNamespace(__spec__=spec))
+    assert [name for name in modules.loaded() if name.startswith("cached_")] == ["cached_by_path"]
 
 
 def test_a_table_in_a_temporary_folder_counts_by_its_contents():

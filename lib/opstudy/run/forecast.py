@@ -11,14 +11,14 @@ from opstudy.system.progress import duration
 
 # From the tracked example. The other presets are scaled as the default run's whole time is, in docs/method.md.
 _QUICK_SECONDS = {
-    "softmax": 175,
-    "cummax": 99,
-    "layout": 104,
-    "conformance": 33,
-    "model": 60,
-    "zendnn": 333,
-    "blas": 323,
-    "advi": 313,
+    "softmax": 147,
+    "cummax": 97,
+    "layout": 122,
+    "conformance": 36,
+    "model": 66,
+    "zendnn": 665,
+    "blas": 360,
+    "advi": 308,
 }
 _SCALES = {"smoke": 0.25, "quick": 1, "full": 4}
 _RUNS_SEARCHED = 20

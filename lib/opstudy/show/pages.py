@@ -130,7 +130,8 @@ def _render(
 
 def _rank(study: StudyRecord | StudyView) -> int:
     """A user's own studies come first, and then the built-in ones in the order of the table of claims."""
-    return claims.STUDIES.index(study.name) if study.name in claims.STUDIES else -1
+    built_in = [*claims.STUDIES, "model"]
+    return built_in.index(study.name) if study.name in built_in else -1
 
 
 def _plain_plots(experiments: list[Experiment]) -> list[cells.Block]:

@@ -26,9 +26,16 @@ def loaded() -> dict[str, str]:
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(getattr(module, "__dict__", {}).get("__spec__"), "origin", None)
-        if name != "__main__" and file and Path(file).is_file() and not is_installed(file):
+        is_users = name != "__main__" and file and Path(file).is_file() and not is_installed(file)
+        if file and is_users and not _is_generated(name, Path(file)):
             found[name] = _digest(file)
     return found
+
+
+def _is_generated(name: str, file: Path) -> bool:
+    """Inductor and PyTensor load what they compile from their caches, where no import would find it."""
+    has_source = file.suffix == ".py" and file.stat().st_size > 0
+    return not has_source and not _current_digest(name, sys.path)
 
 
 def write_loaded(path: str) -> None:

@@ -110,7 +110,7 @@ def _split_plain(
     try:
         columns = pyarrow.csv.read_csv(
             pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=list(schema), block_size=block_size, use_threads=False),
+            pyarrow.csv.ReadOptions(column_names=list(schema), block_size=block_size),
             pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=schema, null_values=gaps, check_utf8=False),
         ).columns
