@@ -128,11 +128,15 @@ def test_a_released_run_gives_the_summary_that_it_gave(released_run):
 @pytest.mark.slow
 def test_todays_example_has_every_row_of_the_released_one(released_run):
     """Rows are matched by name, so a renamed one could not be compared with an old run."""
+
+    def names(rows, place):
+        # The length of zendnn's inputs has always followed the CPU, and the two examples come from different ones.
+        rows = rows.assign(**{place: rows[place].str.replace(r', "tokens": \d+', "", regex=True)})
+        return set(rows[["study", "experiment", place, "variant"]].itertuples(index=False))
+
     today = opstudy.load(ROOT / "data/example")
     for table, place in {"summary": "case", "checks": "edge_case"}.items():
-        keys = ["study", "experiment", place, "variant"]
-        before, now = (set(getattr(run, table)[keys].itertuples(index=False)) for run in (released_run, today))
-        assert before - now == set()
+        assert names(getattr(released_run, table), place) - names(getattr(today, table), place) == set()
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from opstudy.system.progress import duration
 # From the tracked example. The other presets are scaled as the default run's whole time is, in docs/method.md.
 _QUICK_SECONDS = {
     "softmax": 147,
-    "cummax": 97,
+    "cummax": 92,
     "layout": 122,
     "conformance": 36,
     "model": 66,
