@@ -47,11 +47,12 @@ SCHEMAS = {
     "checks": _schema("edge_case variant status message input checked_against fallback traceback expected actual"),
     "provenance": _schema("key value"),
 }
-_ADDED_COLUMNS = {"traceback", "expected", "actual"}  # older runs lack these, and read as if they were blank
-_ADDED_COLUMNS |= {"device_seconds", "gpu_limits", "gpu_mhz", "gpu_throttled"}
-_ADDED_COLUMNS |= {"gpu_busy", "other_gpu", "other_gpu_processes"}
-_ADDED_COLUMNS |= {"compile_seconds", "graph_breaks", "graph_break_reasons", "recompiles", "ran_eagerly"}
-_ADDED_COLUMNS |= {"records_graph"}
+# Older runs lack these, and read as if they were blank.
+_ADDED_COLUMNS = {
+    *("traceback", "expected", "actual", "records_graph"),
+    *("device_seconds", "gpu_limits", "gpu_mhz", "gpu_throttled", "gpu_busy", "other_gpu", "other_gpu_processes"),
+    *("compile_seconds", "graph_breaks", "graph_break_reasons", "recompiles", "ran_eagerly"),
+}
 _BLANKS = {pa.string(): "", pa.bool_(): False}
 
 

@@ -18,9 +18,7 @@ from nbclient.exceptions import DeadKernelError
 
 from opstudy import store
 from opstudy.run import notebooks
-from opstudy.run.sharing import KERNEL_ARGUMENT, make_shareable
-
-_INJECTED = "injected-parameters"
+from opstudy.run.sharing import INJECTED_TAG, KERNEL_ARGUMENT, make_shareable
 
 
 class ThisInterpreter(AsyncKernelManager):
@@ -62,12 +60,12 @@ def _with_values(found: notebooks.Notebook, values: dict[str, str], imported: Pa
     notebook, cells = notebooks.read(found.path), []
     first = next(cell for cell in notebook.cells if notebooks.tagged(cell, "parameters"))
     for cell in notebook.cells:
-        if not notebooks.tagged(cell, _INJECTED):
+        if not notebooks.tagged(cell, INJECTED_TAG):
             cells.append(cell)
         has_parameters = cell is first or notebooks.tagged(cell, notebooks.MORE_PARAMETERS)
         if has_parameters and (given := found.given_to(cell, values)):
             source = "# Parameters\n" + "".join(f"{name} = {value}\n" for name, value in given.items())
-            cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": [_INJECTED]}))
+            cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": [INJECTED_TAG]}))
     last = f"import opstudy.system.modules\nopstudy.system.modules.write_loaded({str(imported)!r})"
     notebook.cells = [*cells, nbformat.v4.new_code_cell(last)]
     return notebook

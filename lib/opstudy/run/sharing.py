@@ -10,9 +10,9 @@ from opstudy.system.privacy import scrub, scrub_markup
 
 # Makes a kernel call `load_ipython_extension` as it starts.
 KERNEL_ARGUMENT = f"--ext={__name__}"
+INJECTED_TAG = "injected-parameters"
 
 _DECLARING_TAGS = {"parameters", "more-parameters"}
-_INJECTED_TAG = "injected-parameters"
 _MARK = re.compile(rb"(\s*\))*[ \t]*# private")  # after a value, which may stand in brackets
 _HIDDEN = '"(private)"'
 
@@ -41,7 +41,7 @@ def make_shareable(notebook: Any) -> None:
     for cell in declaring:
         cell.source = _with_hidden_values(cell.source, private)
     for cell in code:
-        if _INJECTED_TAG in cell.metadata["tags"]:
+        if INJECTED_TAG in cell.metadata["tags"]:
             source = re.sub(r"^run_dir = .*\n?", "", cell.source, flags=re.MULTILINE)  # a temporary folder
             cell.source = scrub(_with_hidden_values(source, private)).strip()
         cell.outputs = _shareable_outputs(cell.outputs)

@@ -26,8 +26,9 @@ def loaded() -> dict[str, str]:
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(getattr(module, "__dict__", {}).get("__spec__"), "origin", None)
-        is_users = name != "__main__" and file and Path(file).is_file() and not is_installed(file)
-        if file and is_users and not _is_generated(name, Path(file)):
+        if name == "__main__" or not file or not Path(file).is_file():
+            continue
+        if not is_installed(file) and not _is_generated(name, Path(file)):
             found[name] = _digest(file)
     return found
 
