@@ -353,3 +353,23 @@ def test_a_compiled_function_is_refused_with_the_remedy():
 
 def test_grid():
     assert grid(a=range(2), b="text", c=3) == [{"a": 0, "b": "text", "c": 3}, {"a": 1, "b": "text", "c": 3}]
+
+
+@pytest.mark.parametrize(
+    ("too_much", "message"),
+    [
+        (lambda: grid(a=range(1000), b=range(1000)), "1,000,000 cases"),
+        (lambda: grid(a=range(10**12)), "1,000,000,000,000 cases"),
+        (lambda: opstudy.compare({"a": abs}, cases=({"n": n} for n in range(10**12))), "over 10,000 cases"),
+        (lambda: opstudy.compare(dict.fromkeys(map(str, range(1001)), abs)), "1,001 variants"),
+        (
+            lambda: opstudy.compare(
+                dict.fromkeys(map(str, range(200)), abs), setup=lambda n: n, cases=grid(n=range(600))
+            ),
+            "120,000 rows",
+        ),
+    ],
+)
+def test_too_much_work_is_refused_at_once_with_its_count(too_much, message):
+    with pytest.raises(UsageError, match=message):
+        too_much()

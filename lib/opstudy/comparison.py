@@ -6,26 +6,37 @@ import json
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from types import FunctionType
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from opstudy import reuse, store
 from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
-from opstudy.measure import bulk, interpreters, process, supervisor
+from opstudy.measure import bulk, process, state, supervisor
 from opstudy.measure.checks import RULES
 from opstudy.measure.digest import digest
-from opstudy.measure.job import Job, PackedVariant, Task
-from opstudy.measure.pickling import pack
+from opstudy.measure.job import Job, Task
+from opstudy.measure.pickling import pack, pack_variant
 from opstudy.results import Results
 from opstudy.show import snippets
-from opstudy.spec import CACHES, CONTROL, PRESETS, Case, EdgeCase, Function, Op, Variant, as_label
+from opstudy.spec import (
+    CACHES,
+    CONTROL,
+    PRESETS,
+    Case,
+    EdgeCase,
+    Function,
+    Op,
+    Variant,
+    as_label,
+    limited,
+    require_within_limit,
+)
 from opstudy.system import devices, files, machine
-from opstudy.system.compiling import Compiler
 from opstudy.system.progress import progress
 
 if TYPE_CHECKING:
@@ -39,7 +50,8 @@ def compare(
     cases: Iterable[Case] | None = None,
     op: Op | None = None,
     reference: Function | None = None,
-    check: str | Function | None = None,
+    check: str | Function | Literal[False] | None = None,
+    metrics: Mapping[str, Function] | None = None,
     edge_cases: Mapping[str, Any] | None = None,
     backward: bool = False,
     inference: bool = False,
@@ -80,15 +92,24 @@ def compare(
     named = _named_variants(variants, op)
     if op:
         cases = op.cases if cases is None and setup is None else cases
-        setup, reference, check = setup or op.setup, reference or op.reference, check or op.check
-    if not callable(check := check or "scaled"):
+        setup, reference = setup or op.setup, reference or op.reference
+    if check is None:
+        check = op.check if op else "scaled"
+    if check is False:
+        reference, edge_cases = None, {}
+    elif not callable(check):
         require_choice("check", check, RULES)
+    metrics = {} if metrics is None else metrics
+    if not isinstance(metrics, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in metrics.items()):
+        raise UsageError('metrics must be a dict of names and functions of (actual, expected), such as {"cosine": f}')
     for name, function in {"setup": setup, "reference": reference}.items():
         if function is not None and not callable(function):
             raise UsageError(f"{name} must be a function, not {type(function).__name__}")
     setup = setup or _no_arguments
     edges = _edge_cases(edge_cases, op, backward, reference)
-    tasks = _case_tasks([{}] if cases is None else cases, setup, counts, is_sweep)
+    tasks = _case_tasks([{}] if cases is None else limited("cases", cases), setup, counts, is_sweep)
+    require_within_limit("variants", len(named))
+    require_within_limit("rows", (len(tasks) + len(edges)) * len(named))
     if not tasks and not edges:
         raise UsageError("there is nothing to measure: cases is empty")
     if is_sweep and (fixed := [name for name, variant in named.items() if "OMP_NUM_THREADS" in variant.env]):
@@ -104,11 +125,13 @@ def compare(
         send = functools.partial(pack, data=writer)
         tasks += [Task(name, max(counts), edge_case=send(edge, f"edge case {name!r}")) for name, edge in edges.items()]
         job = Job(
-            variants={name: _pack_variant(name, variant, send) for name, variant in named.items()},
+            variants={name: pack_variant(name, variant, send) for name, variant in named.items()},
             tasks=tasks,
             setup=send(setup, "setup"),
             reference=send(reference, "the reference") if reference else None,
             check=send(check, "the check"),
+            metrics={name: send(metric, f"the metric {name!r}") for name, metric in metrics.items()},
+            modes=state.callers_modes(),
             backward=backward,
             reads_all_input=op.reads_all_input if op else True,
             preset=PRESETS[preset],
@@ -123,15 +146,20 @@ def compare(
             profile=bool(profile),
             shared_data=writer.shared,
         )
-        key = _digest(job, named, [setup, reference, check, edges, counts, machine.identity(), device_memory])
+        key = _digest(job, named, [setup, reference, check, metrics, edges, counts, machine.identity(), device_memory])
         rows, facts = reuse.find(key) or _measure(job, data, experiment, key)
     facts |= {
         "operation": op.name if op else experiment,
         "variants": [
-            {"name": name, "paste": variant.paste or snippets.paste(variant), "advice": variant.advice}
+            {
+                "name": name,
+                "paste": variant.paste or snippets.paste(variant),
+                "advice": variant.advice,
+                "tolerance": variant.tolerance,
+            }
             for name, variant in named.items()
         ],
-        "check": check if isinstance(check, str) else "custom",
+        "check": check if isinstance(check, str) else "custom" if check else "none",
         "preset": preset,
         "threads": counts if is_sweep else threads,
     }
@@ -143,7 +171,7 @@ def compare(
 def _digest(job: Job, variants: Mapping[str, Variant], others: list[Any]) -> str:
     """A job's functions are hashed as they were given, since their pickles differ from one process to the next."""
     cases = [task for task in job.tasks if not task.edge_case]
-    settings = replace(job, variants={}, tasks=cases, setup=b"", reference=None, check=b"", shared_data=())
+    settings = replace(job, variants={}, tasks=cases, setup=b"", reference=None, check=b"", metrics={}, shared_data=())
     measured = {name: replace(variant, paste="", advice="", python=None) for name, variant in variants.items()}
     pythons = [variant.python for variant in job.variants.values()]
     return digest([settings, measured, pythons, others], filter(None, pythons))
@@ -159,6 +187,7 @@ def _measure(job: Job, data: IO[bytes], experiment: str, key: str) -> tuple[dict
         "has_reference": job.reference is not None,
         "backward": job.backward,
         "inference": job.inference,
+        "modes": job.modes,
         "workers": job.preset.workers,
         "device": job.device,
         "cache": job.cache,
@@ -174,8 +203,8 @@ def _measure(job: Job, data: IO[bytes], experiment: str, key: str) -> tuple[dict
         "virtual_machine": machine.is_virtual(),
         "processes": record.processes,
         "readings": record.readings,
-        "modules": record.modules,
-        "digest": key if record.modules_complete else "",
+        "modules": record.usage.modules,
+        "digest": key if record.usage.is_complete else "",
     }
     rows = {"samples": record.samples, "outcomes": record.outcomes, "checks": record.checks, "profile": record.profile}
     return rows, facts
@@ -228,24 +257,6 @@ def _warn_if_redefined(name: str, variant: Variant) -> None:
             if isinstance(latest, FunctionType) and latest.__code__ != inspect.unwrap(function).__code__:
                 message = f"variant {name!r} is an earlier {function.__name__} than the one now defined"
                 warnings.warn(f"{message}. To measure the new one, build the dict of variants again", stacklevel=5)
-
-
-def _pack_variant(name: str, variant: Variant, send: Callable[[object, str], bytes]) -> PackedVariant:
-    what = f"variant {name!r}"
-    return PackedVariant(
-        function=send(variant.function, what),
-        prepare=send(variant.prepare, what) if variant.prepare else None,
-        memory=send(variant.memory, what) if variant.memory else None,
-        probe=send(variant.probe, what) if variant.probe else None,
-        needs=tuple(variant.needs),
-        devices=tuple(variant.devices),
-        isolated=variant.isolated,
-        env={key: None if value is None else str(value) for key, value in variant.env.items()},
-        python=interpreters.require(variant.python) if variant.python else "",
-        mutates=bool(variant.mutates),
-        autocast=variant.autocast or "",
-        compiles=isinstance(variant.prepare, Compiler),
-    )
 
 
 def _case_tasks(cases: Iterable[Case], setup: Function, counts: list[Any], is_sweep: bool) -> list[Task]:

@@ -1,9 +1,10 @@
 """What a comparison is made of: variants, cases, operations and presets."""
 
 import itertools
+import math
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -15,7 +16,10 @@ Function = Callable[..., Any]
 Case = dict[str, Any]
 
 CONTROL = "(control)"  # the baseline, timed a second time under another name
+NOT_CHECKED = "not checked"  # the status of a row that was timed, though no check could have failed it
 CACHES = ("warm", "cold")
+# Far above real use: at the quick preset, a row takes at least 0.2 s.
+_LIMITS = {"cases": 10_000, "variants": 1_000, "rows": 100_000}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Variant:
     prepare: Function | None = None  # untimed: returns new arguments, or the function to time
     mutates: bool = False  # it changes its arguments, so each call gets a fresh copy, untimed
     autocast: Any = None  # torch.bfloat16 or torch.float16, to run the forward pass under torch.autocast
+    tolerance: float | None = None  # the error that it may have, relative to the output's scale
     needs: Sequence[str] = ()  # modules; without one the variant is `unsupported`
     devices: Sequence[str] = ()  # the kinds of device that it runs on; empty for all
     memory: Callable[..., float] | None = None  # arguments -> bytes; over the budget the variant is `skipped`
@@ -60,6 +65,9 @@ class Variant:
             raise UsageError(f"a Variant's env must be a dict of names and values, not {self.env!r}")
         if not isinstance(self.python, str | os.PathLike | None):
             raise UsageError(f"a Variant's python must be the path of an interpreter, not {self.python!r}")
+        is_number = isinstance(self.tolerance, int | float) and not isinstance(self.tolerance, bool)
+        if self.tolerance is not None and not (is_number and 0 < self.tolerance < 1):
+            raise UsageError(f"a Variant's tolerance is a fraction between 0 and 1, not {self.tolerance!r}")
         if self.autocast is not None:
             object.__setattr__(self, "autocast", as_label(self.autocast))
             require_choice("autocast dtype", self.autocast, ["bfloat16", "float16"])
@@ -204,11 +212,28 @@ def as_label(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def require_within_limit(what: str, count: int, known: bool = True) -> None:
+    if count > _LIMITS[what]:
+        amount = f"{count:,}" if known else f"over {_LIMITS[what]:,}"
+        raise UsageError(f"that is {amount} {what}, and one comparison takes at most {_LIMITS[what]:,}")
+
+
+def limited(what: str, values: Iterable[Any]) -> list[Any]:
+    """The values as a list. Too many are refused at once, even if they never end."""
+    if isinstance(values, Sized):
+        require_within_limit(what, len(values))
+    found = list(itertools.islice(values, _LIMITS[what] + 1))
+    require_within_limit(what, len(found), known=False)
+    return found
+
+
 def grid(**axes: Iterable[Any]) -> list[Case]:
     """Cases for every combination of the values.
 
     >>> grid(a=[1, 2], b=3)
     [{'a': 1, 'b': 3}, {'a': 2, 'b': 3}]
     """
-    lists = [[axis] if isinstance(axis, str) or not isinstance(axis, Iterable) else axis for axis in axes.values()]
+    given = [[axis] if isinstance(axis, str) or not isinstance(axis, Iterable) else axis for axis in axes.values()]
+    lists = [limited("cases", axis) for axis in given]
+    require_within_limit("cases", math.prod(map(len, lists)))
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]

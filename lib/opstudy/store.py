@@ -40,7 +40,7 @@ SCHEMAS = {
         "case variant", "worker group round calls pass_number", "seconds page_faults device_seconds", "discarded"
     ),
     "outcomes": _schema(
-        "case variant status message checked_against fallback traceback gpu_limits graph_break_reasons",
+        "case variant status message checked_against fallback traceback gpu_limits graph_break_reasons metrics",
         "worker group",
         "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads "
         "gpu_mhz other_gpu other_gpu_processes compile_seconds graph_breaks recompiles max_error",
@@ -52,7 +52,7 @@ SCHEMAS = {
 }
 # Older runs lack these, and read as if they were blank.
 _ADDED_COLUMNS = {
-    *("traceback", "expected", "actual", "records_graph", "max_error", "pass_number"),
+    *("traceback", "expected", "actual", "records_graph", "max_error", "metrics", "pass_number"),
     *("device_seconds", "gpu_limits", "gpu_mhz", "gpu_throttled", "gpu_busy", "other_gpu", "other_gpu_processes"),
     *("compile_seconds", "graph_breaks", "graph_break_reasons", "recompiles", "ran_eagerly"),
 }

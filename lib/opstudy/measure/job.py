@@ -32,6 +32,7 @@ class PackedVariant:
     python: str  # empty for the caller's own
     mutates: bool = False
     autocast: str = ""
+    tolerance: float = 0.0
     compiles: bool = False
     changes: str = ""  # the process-wide state that it was seen to change
 
@@ -66,6 +67,8 @@ class Job:
     seed: int
     timeout: float
     memory_budget: float
+    metrics: dict[str, bytes] = field(default_factory=dict)
+    modes: dict[str, Any] = field(default_factory=dict)  # the caller's grad mode, autocast and default dtype
     cache: str = "warm"
     inference: bool = False
     private: bool = False  # no message about a timed case may quote its values

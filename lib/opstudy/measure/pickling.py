@@ -5,6 +5,7 @@ import functools
 import io
 import pkgutil
 import sys
+from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,7 +13,10 @@ import cloudpickle
 import numpy as np
 
 from opstudy.errors import UsageError
-from opstudy.measure import bulk, triton_kernels
+from opstudy.measure import bulk, interpreters, triton_kernels
+from opstudy.measure.job import PackedVariant
+from opstudy.spec import Variant
+from opstudy.system.compiling import Compiler
 
 
 def pack(value: object, what: str, data: bulk.Writer | None = None) -> bytes:
@@ -28,6 +32,25 @@ def pack(value: object, what: str, data: bulk.Writer | None = None) -> bytes:
             "opstudy.compiled(fn). Build custom ops and open resources in the worker, with Variant(prepare=...)"
         ) from error
     return buffer.getvalue()
+
+
+def pack_variant(name: str, variant: Variant, send: Callable[[object, str], bytes]) -> PackedVariant:
+    what = f"variant {name!r}"
+    return PackedVariant(
+        function=send(variant.function, what),
+        prepare=send(variant.prepare, what) if variant.prepare else None,
+        memory=send(variant.memory, what) if variant.memory else None,
+        probe=send(variant.probe, what) if variant.probe else None,
+        needs=tuple(variant.needs),
+        devices=tuple(variant.devices),
+        isolated=variant.isolated,
+        env={key: None if value is None else str(value) for key, value in variant.env.items()},
+        python=interpreters.require(variant.python) if variant.python else "",
+        mutates=bool(variant.mutates),
+        autocast=variant.autocast or "",
+        tolerance=variant.tolerance or 0.0,
+        compiles=isinstance(variant.prepare, Compiler),
+    )
 
 
 class Pickler(cloudpickle.Pickler):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opstudy.measure.job import Job, Row
+from opstudy.measure.usage import Usage
 
 _MOST_FRAMES = 5
 
@@ -21,8 +22,7 @@ class Record:
     checked: dict[tuple[int, str], Row] = field(default_factory=dict)
     costs: dict[tuple[int, str], float] = field(default_factory=dict)  # the seconds that one more pass would take
     libraries: dict[str, None] = field(default_factory=dict)  # worth importing once, before the forks
-    modules: dict[str, str] = field(default_factory=dict)  # the user's own that were imported, with digests
-    modules_complete: bool = True  # a process that died, or an import that failed, may have needed more
+    usage: Usage = field(default_factory=Usage)
     _by_pass: dict[tuple[str, str, int], list[Row]] = field(default_factory=dict)
 
     @property
@@ -32,16 +32,14 @@ class Record:
 
     def add(self, job: Job, group: int, report: Row) -> None:
         index, task = report["task"], job.tasks[report["task"]]
+        self.usage.add(report)
         if job.only_profiles:  # a variant that cannot be profiled keeps its status
             self.profile += [{"case": task.name, **row} for row in report.get("profile", [])]
             self.failed.setdefault(index, set()).update(report["rows"] if report.get("unfinished") else [])
             return
         place = {"case": task.name, "worker": job.worker, "group": group}
-        self.modules |= report.get("modules", {})
         self.libraries |= dict.fromkeys(report.get("libraries", []))
         for variant, row in report["rows"].items():
-            if report.get("unfinished") or row.get("import_failed"):
-                self.modules_complete = False
             if row.get("frames"):
                 row["traceback"] = _traceback(row["frames"])
             if job.private and not task.edge_case and row["status"] in ("error", "crashed"):

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from opstudy.spec import as_label
+
 State = dict[str, Any]
 
 _TORCH_SWITCHES = (
@@ -31,6 +33,24 @@ def read(tf32: Callable[[], object]) -> State:
             found[name] = None
     found["a BLAS or OpenMP thread count"] = [pool.num_threads for pool in thread_pools()]
     return found
+
+
+def callers_modes() -> State:
+    """The modes that the caller has set, which its workers take on. Only those that are not torch's defaults."""
+    if not (torch := sys.modules.get("torch")):
+        return {}
+    kinds = [kind for kind in ("cpu", "cuda", "hpu", "xpu", "mps") if _autocasts(torch, kind)]
+    modes = {
+        "no_grad": not torch.is_grad_enabled(),
+        "inference_mode": torch.is_inference_mode_enabled(),
+        "autocast": {kind: as_label(torch.get_autocast_dtype(kind)) for kind in kinds},
+        "default_dtype": torch.get_default_dtype() != torch.float32 and as_label(torch.get_default_dtype()),
+    }
+    return {name: value for name, value in modes.items() if value}
+
+
+def _autocasts(torch: Any, kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def changes(before: State, after: State) -> list[str]:

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opstudy.measure import arrays, bulk, probes, profiling, state
+from opstudy.measure import arrays, bulk, probes, profiling, state, usage
 from opstudy.measure.failures import exit_if_device_is_lost, failure
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row
 from opstudy.measure.timing import SLOW_CALL, Timer
 from opstudy.measure.trial import InputChanged, Trial
 from opstudy.spec import CONTROL, Preset
-from opstudy.system import devices, machine, modules, nvml
+from opstudy.system import devices, machine, nvml
 
 _CHANGED_INPUT = {
     "status": "wrong",
@@ -297,6 +297,7 @@ def work(job_descriptor: int, data_descriptor: int, report_descriptor: int, beat
         job: Job = pickle.load(file)
     bulk.reader.descriptor = data_descriptor
     beat = Heartbeat(beat_descriptor, list(job.variants))
+    watch = usage.Watch(job)
     device = _start(job)
     worker, modules_seen = Worker(job, device, beat), 0
     with os.fdopen(report_descriptor, "w") as reports:
@@ -305,10 +306,11 @@ def work(job_descriptor: int, data_descriptor: int, report_descriptor: int, beat
             beat("report")
             is_last = report["is_last"] or step == next(reversed(job.todo))
             if job.is_first and len(sys.modules) != modules_seen:
-                report["modules"], modules_seen = modules.loaded(), len(sys.modules)
+                modules_seen = len(sys.modules)
                 report["libraries"] = [name for name in list(sys.modules) if name not in preloaded]
             if job.is_first and is_last:
                 report["process"] = _describe(job, device)
+            report["usage"] = watch.report(is_last)
             print(json.dumps(report), file=reports, flush=True)
             if is_last:
                 break

@@ -61,7 +61,7 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 def inherited_environment() -> dict[str, str]:
     """This process's variables and import path, so that a child finds the same modules."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(entry) or str(Path.cwd()) for entry in sys.path)}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
 
 
 def describe_exit(code: int, log: IO[bytes]) -> str:
