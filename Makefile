@@ -40,10 +40,10 @@ test-device: $(if $(PYTHON),,install)
 	@DEVICE="$${DEVICE:-cuda}" $(python) -m pytest -q --tb=short --continue-on-collection-errors \
 		$(addprefix tests/devices/test_,hardware.py cuda.py triton_variants.py) $(wildcard tests/kernels/test_gpu.py)
 
-# The slowest tests, and those that install more: three studies' libraries, Dask, Triton, a wheel and a git URL.
+# The slowest tests, and those that install more: studies' libraries, real models, Dask, Triton and Python 3.10.
 # Triton goes in a folder of its own, since a CUDA build of torch pins another version.
 test-extras: install
-	@$(python) -m pip install --quiet $$(grep -E '^distributed==' constraints.txt)
+	@$(python) -m pip install --quiet $$(grep -E '^(distributed|polars|transformers)==' constraints.txt)
 	@$(python) -m pip install --quiet --no-deps --upgrade --target build/triton triton==3.9.0
 	@$(pytest) -m extras
 
