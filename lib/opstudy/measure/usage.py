@@ -1,10 +1,13 @@
 """What the measuring processes used, so that a stored result can be known to be still true."""
 
+import contextlib
 import sys
 from dataclasses import dataclass, field
 
 from opstudy.measure.job import Job, Row
 from opstudy.system import modules
+
+paused = contextlib.nullcontext
 
 
 class Watch:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opstudy.errors import UsageError
+from opstudy.system import cells
 
 _SCALARS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 _EXAMPLES = {"list": "[a,b]", "tuple": "(a,b)", "set": "{a,b}", "dict": "{a:b}"}
@@ -72,29 +73,10 @@ def split_settings(text: str) -> list[str]:
 
 def declared_in(path: Path, source: str) -> dict[str, Parameter]:
     """The parameters of a cell. papermill.inspect_notebook cannot read `int | None`, or a value with = or # in it."""
-    parameters = {}
-    try:
-        for statement in ast.parse(source).body:
-            private = is_marked_private(statement, source)
-            match statement:
-                case ast.AnnAssign(target=ast.Name(id=name), annotation=annotation, value=ast.expr() as value):
-                    required = ast.parse(ast.unparse(annotation).removesuffix(" | None"), mode="eval").body
-                    parameters[name] = Parameter(ast.literal_eval(value), _annotated_kind(required), private)
-                case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                    default = ast.literal_eval(value)
-                    parameters[name] = Parameter(default, _kind_of(default), private)
-                case _:
-                    raise ValueError
-    except (SyntaxError, ValueError, TypeError):
-        raise UsageError(
-            f"the parameters cell of {path} may hold only lines such as `name = 1`, with literals"
-        ) from None
-    return parameters
-
-
-def is_marked_private(statement: ast.stmt, source: str) -> bool:
-    rest_of_line = source.encode().splitlines()[(statement.end_lineno or 1) - 1][statement.end_col_offset :]
-    return rest_of_line.strip().startswith(b"# private")
+    settings = cells.settings(source)
+    if settings is None or any(setting.value is ... for setting in settings):
+        raise UsageError(f"the parameters cell of {path} may hold only lines such as `name = 1`, with literals")
+    return {setting.name: Parameter(setting.value, _declared_kind(setting), setting.is_private) for setting in settings}
 
 
 def as_source(value: Any) -> str:
@@ -117,6 +99,12 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [as_json(item) for item in (sorted(value, key=repr) if isinstance(value, set) else value)]
     return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def _declared_kind(setting: cells.Setting) -> Kind:
+    if setting.annotation is None:
+        return _kind_of(setting.value)
+    return _annotated_kind(ast.parse(ast.unparse(setting.annotation).removesuffix(" | None"), mode="eval").body)
 
 
 def _annotated_kind(annotation: ast.expr) -> Kind:

@@ -1,6 +1,5 @@
-"""An executed notebook, made fit to store and share. Its code and prose stay as they were written."""
+"""An executed notebook, made fit to store and share."""
 
-import ast
 import atexit
 import functools
 import re
@@ -8,15 +7,12 @@ from collections.abc import Collection
 from typing import Any
 
 from opstudy.run import startup
-from opstudy.run.parameters import is_marked_private
+from opstudy.system import cells, privacy
 from opstudy.system.privacy import scrub, scrub_markup
 
 # Makes a kernel call `load_ipython_extension` as it starts.
 KERNEL_ARGUMENT = f"--ext={__name__}"
 INJECTED_TAG = "injected-parameters"
-
-_DECLARING_TAGS = {"parameters", "more-parameters"}
-_HIDDEN = '"(private)"'
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -47,44 +43,28 @@ def make_shareable(notebook: Any) -> None:
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.get("tags", [])}
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    declaring = [cell for cell in code if _DECLARING_TAGS & set(cell.metadata["tags"])]
-    private = {name for cell in declaring for name in _private_names(cell.source)}
-    for cell in declaring:
-        cell.source = _with_hidden_values(cell.source, private)
-    for cell in code:
-        if INJECTED_TAG in cell.metadata["tags"]:
-            source = re.sub(r"^run_dir = .*\n?", "", cell.source, flags=re.MULTILINE)  # a temporary folder
-            cell.source = scrub(_with_hidden_values(source, private)).strip()
-        cell.outputs = _shareable_outputs(cell.outputs)
-
-
-def _assignments(source: str) -> list[tuple[str, ast.stmt, ast.expr, int, int]]:
-    """Each name that is set, its statement, its value, and the value's ends in UTF-8 bytes, which `ast` counts."""
-    lines = source.encode().splitlines(keepends=True)
-
-    def offset(line: Any, column: Any) -> int:
-        return sum(map(len, lines[: line - 1])) + column
-
-    found: list[tuple[str, ast.stmt, ast.expr, int, int]] = []
-    for statement in ast.parse(source).body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                start, end = offset(value.lineno, value.col_offset), offset(value.end_lineno, value.end_col_offset)
-                found.append((name, statement, value, start, end))
-    return found
-
-
-def _private_names(source: str) -> list[str]:
-    return [name for name, statement, *_ in _assignments(source) if is_marked_private(statement, source)]
+    sources = [cell.source for cell in code]
+    for position, cell in enumerate(code):
+        with privacy.after_cells(sources[: position + 1]):  # no output can hold a value that is set later
+            cell.outputs = _shareable_outputs(cell.outputs)
+    private = {setting.name for source in sources for setting in cells.settings(source) or [] if setting.is_private}
+    with privacy.after_cells(sources):
+        for cell in notebook.cells:
+            cell.source = _with_hidden_values(cell.source, private) if cell.cell_type == "code" else cell.source
+            if INJECTED_TAG in cell.metadata["tags"]:  # run_dir is a temporary folder
+                cell.source = scrub(re.sub(r"(?m)^run_dir = .*\n?", "", cell.source)).strip()
+            cell.source = privacy.scrub_source(cell.source)
 
 
 def _with_hidden_values(source: str, private: Collection[str]) -> str:
     """An empty value stays, since it says only that nothing was given."""
-    encoded = source.encode()
-    for name, _, value, start, end in reversed(_assignments(source)):
-        if name in private and ast.unparse(value) not in ("''", "[]", "None"):
-            encoded = encoded[:start] + _HIDDEN.encode() + encoded[end:]
-    return encoded.decode()
+    lines = source.encode().splitlines(keepends=True)  # `ast` counts columns in bytes
+    for setting in reversed(cells.settings(source) or []):
+        if setting.name in private and setting.value not in ("", [], None):
+            node, last = setting.node, setting.node.end_lineno or 1
+            before, after = lines[node.lineno - 1][: node.col_offset], lines[last - 1][node.end_col_offset :]
+            lines[node.lineno - 1 : last] = [before + f'"{privacy.HIDDEN}"'.encode() + after]
+    return b"".join(lines).decode()
 
 
 def _shareable_outputs(outputs: list[Any]) -> list[Any]:
@@ -97,7 +77,7 @@ def _shareable_outputs(outputs: list[Any]) -> list[Any]:
         else:
             kept.append(output)
     for output in kept:
-        output.update({key: _scrubbed(value) for key, value in output.items()})
+        output.update({key: _scrubbed(output[key]) for key in output.keys() - {"output_type", "name"}})
     return kept
 
 
@@ -108,7 +88,8 @@ def _scrubbed(value: Any, key: str = "") -> Any:
     if isinstance(value, list):
         return [_scrubbed(item, key) for item in value]
     if not isinstance(value, str):
-        return value
+        is_data = isinstance(value, int | float) and key not in ("execution_count", "width", "height")
+        return privacy.label(value) if is_data else value
     if key in ("text/html", "image/svg+xml", "narrow"):
         return scrub_markup(value)
     return value if key.startswith(("image/", "application/pdf")) else scrub(value)

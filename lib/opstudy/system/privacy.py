@@ -1,4 +1,4 @@
-"""Keep the user's folders, login and secrets out of text that is stored or shared.
+"""The one place where private values are removed: private parameters, folders, logins and secrets.
 
 Only whole values in a known form are replaced. A bare word never is, since a user may be called `max` or `li`.
 """
@@ -7,16 +7,26 @@ import contextlib
 import functools
 import getpass
 import html
+import json
+import math
 import os
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
+
+from opstudy.system import cells
+
+HIDDEN = "(private)"
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|PROXY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
-_Secrets = dict[str, str]  # each value, with the name of its variable
+# Shorter values, and numbers rounded further, occur by chance on any page. Hiding them there would point at them.
+_SHORTEST_TEXT, _SHORTEST_NUMBER = 3, 4
+_NUMBER = re.compile(r"(?:(?<![\w.])|(?<=[_x]))(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)([eE][-+]?\d+)?(?!\d|[a-f]\w*\d)")
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # A password may hold a slash or an @, so this runs to the last @. Digits and a slash after the colon are a port.
 _URL_LOGIN = re.compile(r'://(?:[^\s/:"<>]*:(?!\d+/)[^\s"]{0,2000}|[^\s/"<>]*)@')
@@ -29,21 +39,25 @@ _PATH_START = r"(?:(?<![\w.:/<~…)\]-])|(?<=file://)|(?<=:)(?!//)|(?<=\s-[A-Z])
 _FOLDER = r"[\w.@+-]+"
 _ANY_HOME = re.compile(rf"{_PATH_START}/(?:home|Users)/{_FOLDER}(?:(?: [\w.'-]+){{1,3}}(?=/))?")
 # Spaces are part of any other folder's name only where quotes show how far the path goes.
-_QUOTED_FOLDERS = re.compile(r"""(?<=['"])[~…]?/[\w.][^'"\n<>:]*/(?=[\w.][^'"\n<>/]*['"])""")
-_FOLDERS = re.compile(rf"{_PATH_START}[~…]?(?:/{_FOLDER})+/(?=[\w.])")
+_QUOTED_FOLDERS = re.compile(r"""(?<=['"])[~…]?/[\w.][^'"\n<>:]*/(?=[\w.(][^'"\n<>/]*['"])""")
+_FOLDERS = re.compile(rf"{_PATH_START}[~…]?(?:/{_FOLDER})+/(?=[\w.]|\(private)")
 
 _EMBEDDED_FILE = re.compile(r"(;base64,\n?(?:[A-Za-z0-9+/=]+|\n(?=[A-Za-z0-9+/=]{40})|&#10;)+)")
 _TAG = re.compile(r"(<style\b.*?</style>|<[A-Za-z/!?][^<>]*>)", re.DOTALL)
-_ATTRIBUTE_VALUE = re.compile(r"""(?<==)(["'])(.*?)\1""", re.DOTALL)
+_ATTRIBUTE = re.compile(r"""([\w:-]+)=(["'])(.*?)\2""", re.DOTALL)
+_TEXT_ATTRIBUTE = re.compile("alt|title|value|href|src|download|placeholder|aria-.*|data-.*")  # the others lay out
+
+_notebook: list[Sequence[str]] = []  # cells that stand in for those of this process
+_labels: dict[tuple[Any, str], str] = {}  # (value, scrubbed value) -> its label
 
 
 def scrub(text: str) -> str:
-    """Plain text without folders, logins and secrets.
+    """Plain text without private values, and with its control codes made visible.
 
     >>> scrub("cannot read /srv/client/prices.csv or https://ada:hunter2@example.org/prices")
     'cannot read …/prices.csv or https://…@example.org/prices'
     """
-    return _scrub(text, _secrets() if len(text) >= _SHORTEST_SECRET else {})
+    return _scrub(text, private_values())
 
 
 def scrub_markup(markup: str) -> str:
@@ -52,50 +66,147 @@ def scrub_markup(markup: str) -> str:
     >>> scrub_markup('<li title="/srv/client/a.csv">/srv/client/b.csv</li>')
     '<li title="…/a.csv">…/b.csv</li>'
     """
-    scrub_escaped = functools.cache(functools.partial(_scrub_escaped, secrets=_secrets()))  # markup repeats itself
+    private = private_values()
+
+    @functools.cache  # markup repeats itself
+    def scrub_escaped(escaped: str, is_text: bool = True) -> str:
+        text = html.unescape(escaped)
+        scrubbed = _scrub(text, private if is_text else ())
+        return escaped if scrubbed == text else html.escape(scrubbed)
+
     pieces = _TAG.split(markup)
     pieces[::2] = map(scrub_escaped, pieces[::2])
     pieces[1::2] = [_scrub_tag(tag, scrub_escaped) for tag in pieces[1::2]]
     return "".join(pieces)
 
 
-def _scrub(text: str, secrets: _Secrets) -> str:
+def scrub_source(source: str) -> str:
+    """Code or prose as it was written, but for private parameters. One that is a plain word goes only from quotes."""
+    private = private_values()
+    words = [value for value in private if isinstance(value, str) and value.isidentifier()]
+    for word in words:
+        source = re.sub(rf"""(?<=['"`]){word}(?=['"`])""", HIDDEN, source)
+    return visible(_without_values(source, [value for value in private if value not in words]))
+
+
+def visible(text: str) -> str:
+    """Text that cannot command a terminal."""
+    return _CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def label(value: Any) -> Any:
+    """A name or a case's value as it is stored. Different values keep different labels."""
+    private = private_values()
+    if value in private and not isinstance(value, bool):
+        scrubbed = HIDDEN
+    elif not isinstance(value, str) or (scrubbed := scrub(value)) == value:
+        return value
+    if (value, scrubbed) not in _labels:
+        earlier = sum(other == scrubbed for _, other in _labels)
+        _labels[value, scrubbed] = f"{scrubbed} #{earlier + 1}" if earlier else scrubbed
+    return _labels[value, scrubbed]
+
+
+def withhold_data(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of a private comparison, without what was computed from its data, which would give that away."""
+    row = row | dict.fromkeys(row.keys() & {"input", "expected", "actual"}, "") | {"max_error": None}
+    if row["status"] in ("error", "crashed"):
+        row["message"] = f"{row.get('error_type', 'its worker ended')}; the details are private"
+    elif row["status"] == "wrong" and row.get("checked_against"):
+        row["message"] = "its result differs; the values are private"
+    return row
+
+
+def withhold_constants(code: str) -> str:
+    """Code to paste, without the numbers that it took from the notebook, which may follow from a private one."""
+    return re.sub(r"(?m)^\w+ = .*", lambda line: _NUMBER.sub(HIDDEN, line[0]), code)
+
+
+def private_values() -> tuple[Any, ...]:
+    """The numbers and texts in the private parameters of the cells that have run."""
+    return _declared(tuple(_notebook[-1] if _notebook else cells.executed()))
+
+
+@contextlib.contextmanager
+def after_cells(sources: Sequence[str]) -> Iterator[None]:
+    """Scrub as a notebook would that had run these cells."""
+    _notebook.append(sources)
+    try:
+        yield
+    finally:
+        _notebook.pop()
+
+
+@functools.lru_cache(maxsize=1)
+def _declared(sources: tuple[str, ...]) -> tuple[Any, ...]:
+    settings = [setting for source in sources for setting in cells.settings(source) or []]
+    values = {setting.name: setting.value for setting in settings if setting.value is not ...}
+    private = [values.get(setting.name) for setting in settings if setting.is_private]
+    return () if values.get("reveal") is True else tuple(dict.fromkeys(_parts(private)))
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple | set):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _parts(item)
+    elif value and isinstance(value, str | int | float) and value is not True:
+        yield value
+
+
+def _scrub(text: str, private: Iterable[Any]) -> str:
+    if not text.strip():
+        return visible(text)
     pieces = _EMBEDDED_FILE.split(text)  # base64 has slashes, but no paths
-    pieces[::2] = [_without_login(_without_folders(_without_secrets(piece, secrets))) for piece in pieces[::2]]
-    return "".join(pieces)
+    for remove in (functools.partial(_without_values, private=private), _without_secrets, _without_folders):
+        pieces[::2] = map(remove, pieces[::2])
+    pieces[::2] = map(_without_login, pieces[::2])
+    return visible("".join(pieces))
 
 
-def _scrub_tag(tag: str, scrub_escaped: Callable[[str], str]) -> str:
+def _scrub_tag(tag: str, scrub_escaped: Callable[..., str]) -> str:
+    def scrub_attribute(found: re.Match) -> str:
+        name, mark, value = found.groups()
+        return f"{name}={mark}{scrub_escaped(value, bool(_TEXT_ATTRIBUTE.fullmatch(name)))}{mark}"
+
     if comment := re.fullmatch("<!--(.*)-->", tag, re.DOTALL):  # matplotlib repeats a figure's text in comments
         return f"<!--{scrub_escaped(comment[1])}-->"
-    return _ATTRIBUTE_VALUE.sub(lambda found: found[1] + scrub_escaped(found[2]) + found[1], tag)
+    return _ATTRIBUTE.sub(scrub_attribute, tag)
 
 
-def _scrub_escaped(escaped: str, secrets: _Secrets) -> str:
-    if not escaped.strip():
-        return escaped
-    text = html.unescape(escaped)
-    scrubbed = _scrub(text, secrets)
-    return escaped if scrubbed == text else html.escape(scrubbed)
+def _without_values(text: str, private: Iterable[Any]) -> str:
+    names = [name for value in private if isinstance(value, str) for name in (value, Path(value).name)]
+    spellings = {each for name in names for each in (name, repr(name)[1:-1], json.dumps(name)[1:-1], quote(name))}
+    for spelling in sorted(spellings, key=len, reverse=True):  # one may hold another
+        if len(spelling) >= _SHORTEST_TEXT and spelling in text and spelling not in HIDDEN:
+            in_no_word = rf"(?<![^\W\d_]){re.escape(spelling)}(?![^\W\d_])"
+            text = re.sub(in_no_word if spelling.isalpha() else re.escape(spelling), HIDDEN, text)
+    if numbers := [abs(value) for value in private if not isinstance(value, str)]:
+        text = _NUMBER.sub(lambda found: HIDDEN if any(_shows(found, each) for each in numbers) else found[0], text)
+    return text
 
 
-def _secrets() -> _Secrets:
-    found = {os.environ[name]: name for name in _secret_names(tuple(os.environ))}
-    longest_first = sorted(found, key=len, reverse=True)  # one secret may hold another
-    return {value: found[value] for value in longest_first if len(value) >= _SHORTEST_SECRET}
+def _shows(found: re.Match, number: float) -> bool:
+    """Whether a number in a text is this one: exactly, rounded, as float32 holds it, or as a percentage."""
+    digits, exponent = re.sub("[,_]", "", found[1]), found[2] or ""
+    shown = float(digits + exponent) / (100 if found.string.startswith("%", found.end()) else 1)
+    if len(found[0]) >= _SHORTEST_NUMBER and math.isclose(shown, number, rel_tol=2**-23):
+        return True
+    precision = len(digits.replace(".", "").strip("0"))
+    return precision >= _SHORTEST_NUMBER and math.isclose(shown, float(f"{number:.{precision}g}"))
+
+
+def _without_secrets(text: str) -> str:
+    if len(text) < _SHORTEST_SECRET:
+        return text
+    secrets = {os.environ[name]: name for name in _secret_names(tuple(os.environ))}
+    for value in sorted(secrets, key=len, reverse=True):  # one may hold another
+        text = text.replace(value, f"${secrets[value]}") if len(value) >= _SHORTEST_SECRET else text
+    return _URL_SECRET.sub(r"\1…", _URL_LOGIN.sub("://…@", text)) if "/" in text else text
 
 
 @functools.lru_cache(maxsize=1)
 def _secret_names(variables: tuple[str, ...]) -> list[str]:
     return list(filter(_SECRET_NAME.search, variables))
-
-
-def _without_secrets(text: str, secrets: _Secrets) -> str:
-    if len(text) < _SHORTEST_SECRET:
-        return text
-    for value, name in secrets.items():
-        text = text.replace(value, f"${name}")
-    return _URL_SECRET.sub(r"\1…", _URL_LOGIN.sub("://…@", text)) if "/" in text else text
 
 
 def _without_folders(text: str) -> str:
