@@ -60,32 +60,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
 
 
-def rand(like: Tensor) -> Tensor:
-    return torch.rand(like.shape, dtype=like.dtype, device=like.device)
-
-
-def randn(like: Tensor) -> Tensor:
-    return torch.randn(like.shape, dtype=like.dtype, device=like.device)
-
-
-def randint(like: Tensor) -> Tensor:
-    return torch.randint(10, like.shape, dtype=like.dtype, device=like.device)
-
-
-def zeros_with_strides(like: Tensor) -> Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device).zero_()
-
-
-def fill_uniform(like: Tensor) -> Tensor:
-    return zeros_with_strides(like).uniform_(1, 2)
-
-
-def fill_normal(like: Tensor) -> Tensor:
-    return zeros_with_strides(like).normal_()
-
-
-def fill_bernoulli(like: Tensor) -> Tensor:
-    return zeros_with_strides(like).bernoulli_(0.25)
+def draw(like: Tensor, name: str, *parameters: Any) -> Tensor:
+    """Numbers from one of torch's random operations, in the shape and dtype of `like`."""
+    count, options = like.numel(), {"dtype": like.dtype, "device": like.device}
+    if name.endswith("_"):  # it fills a tensor, whose strides matter
+        return getattr(torch.empty_strided(like.shape, like.stride(), **options).zero_(), name)(*parameters)
+    if name in ("rand", "randn", "randint"):
+        return getattr(torch, name)(*parameters, like.shape, **options)
+    if name == "randperm":  # the sixteenth of the range in which each of the first numbers lies
+        return torch.randperm(16 * count, **options)[:count].reshape(like.shape) // count
+    if name == "multinomial":  # with replacement, one row gives every number; without, each row gives one
+        (replacement,) = parameters
+        weights = torch.arange(1, 5, **options).repeat(1 if replacement else count, 1)
+        return torch.multinomial(weights, count if replacement else 1, replacement).reshape(like.shape)
+    if name == "_sample_dirichlet":
+        return torch._sample_dirichlet(torch.full((*like.shape, 2), 2, **options))[..., 0]
+    if name == "dropout":
+        return torch.dropout(torch.ones_like(like), *parameters, train=True)
+    return getattr(torch, name)(*(torch.full_like(like, parameter) for parameter in parameters))
 
 
 def once(function: Function, *arguments: Any) -> Any:
@@ -107,12 +99,36 @@ class Call:
     reference: Function
     check: str | Function
     drive: Function = once  # what happens around the function, and is never compiled
+    fixed: tuple = ()  # arguments that follow those of every case
 
 
-def _random(function: Function, reference: Function) -> Call:
-    return Call("random numbers", function, reference, right.check_draws, twice_from_one_seed)
-
-
+# Each name's operation and parameters. An operation that changes its method with its parameters has two names.
+DRAWS: dict[str, tuple] = {
+    "rand": ("rand",),
+    "randn": ("randn",),
+    "randint": ("randint", 10),
+    "randperm": ("randperm",),
+    "fill_uniform": ("uniform_", 1, 2),
+    "fill_normal": ("normal_", 0, 1),
+    "fill_bernoulli": ("bernoulli_", 0.25),
+    "fill_exponential": ("exponential_", 2),
+    "fill_geometric": ("geometric_", 0.25),
+    "fill_log_normal": ("log_normal_", 0.5, 0.75),
+    "fill_cauchy": ("cauchy_", 1, 0.5),
+    "fill_random": ("random_", 10),
+    "normal": ("normal", 1, 2),
+    "bernoulli": ("bernoulli", 0.25),
+    "dropout": ("dropout", 0.75),
+    "multinomial": ("multinomial", False),
+    "multinomial_with_replacement": ("multinomial", True),
+    "poisson": ("poisson", 3),
+    "poisson_large": ("poisson", 16),
+    "binomial": ("binomial", 10, 0.25),
+    "binomial_large": ("binomial", 40, 0.5),
+    "gamma": ("_standard_gamma", 2),
+    "gamma_small": ("_standard_gamma", 0.5),
+    "dirichlet": ("_sample_dirichlet",),
+}
 CALLS = {
     call.function.__name__: call
     for call in [
@@ -128,13 +144,10 @@ CALLS = {
         Call("index_select", index_select, right.expected_index_select, "exact"),
         Call("bmm", bmm, right.expected_bmm, "scaled"),
         Call("attention", attention, right.expected_attention, "scaled"),
-        _random(rand, right.expected_rand),
-        _random(randn, right.expected_normal),
-        _random(randint, right.expected_randint),
-        _random(fill_uniform, right.expected_fill_uniform),
-        _random(fill_normal, right.expected_normal),
-        _random(fill_bernoulli, right.expected_fill_bernoulli),
     ]
+} | {
+    name: Call("random numbers", draw, right.expected_draws, right.check_draws, twice_from_one_seed, fixed)
+    for name, fixed in DRAWS.items()
 }
 OPERATIONS = list(dict.fromkeys(call.operation for call in CALLS.values()))
 

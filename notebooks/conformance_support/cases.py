@@ -3,10 +3,9 @@
 A case holds its arguments as source text, so that the worker and the repro script build them from the same words.
 """
 
-import difflib
 import inspect
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 
 from conformance_support import calls, inputs
 from opstudy import EdgeCase, UsageError
+from opstudy.errors import require_choice
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int32", "int64")
@@ -53,6 +53,10 @@ class Case:
     def name(self) -> str:
         return f"{self.call}, {self.dtype}, {self.label}" + ", gradient" * self.backward
 
+    @property
+    def source(self) -> str:
+        return ", ".join([self.arguments, *map(repr, calls.CALLS[self.call].fixed)])
+
     def is_out_of_range(self) -> bool:
         """Whether the right answer is a refusal."""
         try:
@@ -64,7 +68,7 @@ class Case:
     def build(self) -> tuple:
         """The call's name, and then its arguments, on the CPU."""
         names = vars(inputs) | {"inf": math.inf, "nan": math.nan, "dtype": getattr(torch, self.dtype)}
-        return self.call, *eval(f"({self.arguments},)", names)
+        return self.call, *eval(f"({self.source},)", names)
 
 
 OUT_OF_RANGE = Case("index_select", "float32", "row out of range", "noise(5, 3, dtype=dtype), 0, torch.tensor([5])")
@@ -86,9 +90,9 @@ def select(
     spelt = {name.replace(" ", "_"): name for name in calls.OPERATIONS}  # a space would end a PARAMS value
     operations = [spelt.get(name, name) for name in operations or calls.OPERATIONS]
     for operation in operations:
-        _require_choice("operation", operation, calls.OPERATIONS)
+        require_choice("operation", operation, calls.OPERATIONS)
     for dtype in dtypes or ():
-        _require_choice("dtype", dtype, DTYPES)
+        require_choice("dtype", dtype, DTYPES)
     # On some devices an index out of range spoils every later call, so it comes last.
     cases = _for_compiling() if compiled else [*_special(), *_sweep(preset), *(_huge() if huge else ()), OUT_OF_RANGE]
     chosen = [case for case in cases if case.operation in operations and case.dtype in (dtypes or DTYPES)]
@@ -112,16 +116,10 @@ def as_options(cases: Sequence[Case]) -> dict[str, Any]:
     return {"cases": [], "edge_cases": edge_cases, "reference": calls.reference, "timeout": 180}
 
 
-def _require_choice(what: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(str(value), choices, n=1))
-        raise UsageError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
-
-
 def _require_usable(case: Case) -> None:
     """A slip in a case of your own must not count against the back end."""
-    _require_choice("call", case.call, calls.CALLS)
-    _require_choice("dtype", case.dtype, DTYPES)
+    require_choice("call", case.call, calls.CALLS)
+    require_choice("dtype", case.dtype, DTYPES)
     try:
         _, *arguments = case.build()
         inspect.signature(calls.CALLS[case.call].function).bind(*arguments)
@@ -283,9 +281,14 @@ def _special() -> Iterator[Case]:
     yield from each("attention", FLOATS, attentions)
     yield from each("attention", FLOATS, attentions, backward=True)
     yield from each("fill_uniform", FLOATS, {"transposed": "torch.zeros(4, 5, dtype=dtype).T"})
-    many = {"distribution": "torch.zeros(256, 256, dtype=dtype)"}
-    yield from each("rand randn fill_uniform fill_normal fill_bernoulli", FLOATS, many)
-    yield from each("randint", INTEGERS, many)
+    for name in calls.DRAWS:
+        # torch has no binomial, gamma or Dirichlet in 16 bits.
+        dtypes: Sequence[str] = (
+            ("float32", "float64") if name.startswith(("binomial", "gamma", "dirichlet")) else FLOATS
+        )
+        dtypes = INTEGERS if name in ("randint", "randperm", "fill_random") else dtypes
+        yield from each(name, dtypes, {"distribution": "torch.zeros(256, 256, dtype=dtype)"})
+        yield from each(name, dtypes[:1], {"odd sizes, transposed": "torch.zeros(33, 17, dtype=dtype).T"})
 
 
 def _huge() -> Iterator[Case]:

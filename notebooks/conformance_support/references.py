@@ -5,6 +5,7 @@ They get float64 or integer tensors on the CPU. Autograd through them gives the 
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -104,29 +105,42 @@ def expected_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = No
     return expected_bmm(expected_safe_softmax(scores, -1), v)
 
 
-def law(like: Tensor, low: float, high: float, points: list[float], cdf: Callable[[float], float]) -> Law:
-    """A draw's shape, its range, and the share of it that lies below each of some points."""
+def expected_draws(like: Tensor, name: str, a: float = 0, b: float = 1) -> Law:
+    """A draw's shape, its range, and the share of it that is at most each of some points, given its parameters."""
+    inf, floor = math.inf, math.floor
+
+    def normal(x: float) -> float:
+        return math.erfc(-(x - a) / b / math.sqrt(2)) / 2
+
+    def summed(probability: Callable[[int], float]) -> Callable[[float], float]:
+        return lambda x: sum(map(probability, range(floor(x) + 1)))
+
+    laws: dict[str, tuple[float, float, Callable[[float], float]]] = {
+        "rand": (0, math.nextafter(1, 0), lambda x: x),
+        "uniform": (a, b, lambda x: (x - a) / (b - a)),
+        "normal": (a - 9 * b, a + 9 * b, normal),
+        "log_normal": (0, math.exp(a + 9 * b), lambda x: normal(math.log(x)) if x else 0),
+        "exponential": (0, 45 / (a or 1), lambda x: 1 - math.exp(-a * x)),
+        "cauchy": (-inf, inf, lambda x: 0.5 + math.atan((x - a) / b) / math.pi),
+        "standard_gamma": (
+            0,
+            50,
+            lambda x: sum(x ** (a + k) / math.gamma(a + k + 1) for k in range(120)) / math.exp(x),
+        ),
+        "sample_dirichlet": (0, 1, lambda x: 3 * x**2 - 2 * x**3),
+        "randint": (0, a - 1, summed(lambda k: 1 / a)),
+        "randperm": (0, 15, summed(lambda k: 1 / 16)),
+        "bernoulli": (0, 1, lambda x: 1 - a),
+        "dropout": (0, 1 / ((1 - a) or 1), lambda x: a),
+        "multinomial": (0, 3, summed(lambda k: (k + 1) / 10)),
+        "geometric": (1, inf, lambda x: 1 - (1 - a) ** floor(x)),
+        "poisson": (0, inf, summed(lambda k: math.exp(-a) * a**k / math.factorial(k))),
+        "binomial": (0, a, summed(lambda k: math.comb(int(a), k) * b**k * (1 - b) ** (a - k))),
+    }
+    low, high, cdf = laws[{"randn": "normal", "random_": "randint"}.get(name, name.strip("_"))]
+    # Every dtype holds these exactly. Those between whole numbers show a count that is not one.
+    points = [x for x in [i / 16 for i in range(-64, 64)] + [i / 2 for i in range(8, 64)] if low <= x < high]
     return list(like.shape), low, high, points, list(map(cdf, points))
-
-
-def expected_rand(like: Tensor) -> Law:
-    return law(like, 0, math.nextafter(1, 0), [i / 16 for i in range(1, 16)], lambda x: x)
-
-
-def expected_fill_uniform(like: Tensor) -> Law:
-    return law(like, 1, 2, [1 + i / 16 for i in range(1, 16)], lambda x: x - 1)
-
-
-def expected_normal(like: Tensor) -> Law:
-    return law(like, -9, 9, [i / 4 for i in range(-10, 11)], lambda x: math.erfc(-x / math.sqrt(2)) / 2)
-
-
-def expected_fill_bernoulli(like: Tensor) -> Law:
-    return law(like, 0, 1, [0.5], lambda x: 0.75)
-
-
-def expected_randint(like: Tensor) -> Law:
-    return law(like, 0, 9, [i + 0.5 for i in range(9)], lambda x: (x + 0.5) / 10)
 
 
 def check_draws(draws: tuple[Tensor, ...], expected: Law) -> None:
@@ -146,8 +160,9 @@ def check_draws(draws: tuple[Tensor, ...], expected: Law) -> None:
     require(first.equal(first_again) and second.equal(second_again), "the same seed gave other numbers")
     # By the Dvoretzky-Kiefer-Wolfowitz bound, a correct generator strays further once in 10^9 tries.
     margin = math.sqrt(math.log(2e9) / (2 * len(values)))
-    for point, share in zip(points, shares, strict=True):
-        # A value that was rounded onto the point may have come from either side of it.
-        least, most = (float(below.double().mean()) for below in (values < point, values <= point))
-        problem = f"{least:.3f} of the values are below {point:g}, expected {share:.3f} ± {margin:.3f}"
+    # A value that was rounded onto a point may have come from either side of it.
+    places = (torch.bucketize(values, torch.tensor(points).double(), right=side) for side in (True, False))
+    below, up_to = (accumulate((each.bincount(minlength=len(points)) / len(values)).tolist()) for each in places)
+    for point, share, least, most in zip(points, shares, below, up_to, strict=False):
+        problem = f"{most:.3f} of the values are at most {point:g}, expected {share:.3f} ± {margin:.3f}"
         require(least - margin <= share <= most + margin, problem)

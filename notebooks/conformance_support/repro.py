@@ -25,6 +25,7 @@ from __future__ import annotations
 import faulthandler
 import math
 import sys
+from itertools import accumulate
 from math import inf, nan
 
 {preamble}
@@ -106,15 +107,17 @@ def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compi
     mode = "compiled" if compiled else "eager"
     given = [f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}" for x in cases[0].build() if torch.is_tensor(x)]
     header = (
-        f"{cases[0].name} ({mode}, on {setting.device})\nArguments: {cases[0].arguments}\nInput: {'; '.join(given)}\n"
+        f"{cases[0].name} ({mode}, on {setting.device})\nArguments: {cases[0].source}\nInput: {'; '.join(given)}\n"
         f"Result: {first_message}\nSeen with: {setting.description}"
     )
-    lines = [
-        f"    {case.name!r}: ({case.call}, {calls.CALLS[case.call].reference.__name__}, torch.{case.dtype}, "
-        f"lambda dtype: ({case.arguments},), {case.backward}),"
-        for case in cases
-    ]
-    used = [part for case in cases for part in (calls.CALLS[case.call].function, calls.CALLS[case.call].reference)]
+    lines, used = [], []
+    for case in cases:
+        own = calls.CALLS[case.call]
+        used += [own.function, own.reference]
+        lines.append(
+            f"    {case.name!r}: ({own.function.__name__}, {own.reference.__name__}, torch.{case.dtype}, "
+            f"lambda dtype: ({case.source},), {case.backward}),"
+        )
     used += _mentioned(" ".join(case.arguments for case in cases), vars(inputs))
     used += [call.drive, *([call.check] if callable(call.check) else []), standalone.problem_with]
     checks = [f"torch.{dtype}: {_check(call.check, dtype)}" for dtype in dict.fromkeys(case.dtype for case in cases)]

@@ -5,6 +5,7 @@ from math import inf, nan
 
 import pandas as pd
 import pytest
+import torch
 from torch import tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -82,6 +83,26 @@ def test_references_give_known_answers():
     assert references.expected_argsort(tensor([1, nan, 1, inf]), 0, True).tolist() == [1, 3, 0, 2]
     assert references.expected_safe_softmax(tensor([[-inf, -inf], [0, 0]]), -1).tolist() == [[0, 0], [0.5, 0.5]]
     assert references.expected_bmm(tensor([[[1, 2]]]), tensor([[[3], [4]]])).tolist() == [[[11]]]
+
+
+@pytest.mark.parametrize("name", calls.DRAWS)
+def test_each_distribution_passes_as_it_is_and_fails_when_it_is_distorted(name):
+    case = next(case for case in BY_NAME.values() if (case.call, case.label) == (name, "distribution"))
+    _, *arguments = case.build()
+    torch.manual_seed(0)
+    first, second = (calls.draw(*arguments) for _ in range(2))
+    law = references.expected_draws(*arguments)
+    references.check_draws((first, second) * 2, law)
+    # The second keeps the range, and gives a tenth of the values the lesser of two draws.
+    for distort in (torch.zeros_like, lambda x: torch.cat([x[:26].minimum(x[26:52]), x[26:]])):
+        with pytest.raises(AssertionError):
+            references.check_draws((distort(first), distort(second)) * 2, law)
+
+
+def test_every_random_operation_that_torch_documents_is_drawn_from():
+    in_place = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
+    functions = "bernoulli multinomial normal poisson rand randint randn randperm"
+    assert {fixed[0] for fixed in calls.DRAWS.values()} >= {*in_place.split(), *functions.split()}
 
 
 @pytest.mark.slow

@@ -181,6 +181,11 @@ def normal_is_too_wide(op, *args, **options):
     return 1.1 * op(*args, **options)
 
 
+@fault("exponential_", "fill_exponential, float32, distribution")
+def exponential_gives_zeros(op, x, *rest):
+    return x.zero_()
+
+
 @fault("uniform_", "fill_uniform, float32, transposed")
 def fill_skips_strided_tensors(op, x, *rest):
     op(x.contiguous(), *rest)
