@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import os
+import pickle
 import shutil
 import site
 import sys
@@ -12,17 +13,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import filelock
 
 from opstudy.measure import interpreters
 from opstudy.spec import Function, Variant
 from opstudy.system import files
 from opstudy.system.privacy import scrub
-from opstudy.system.processes import describe_exit, guarded
+from opstudy.system.processes import describe_exit, guarded, scratch_folder
 from opstudy.system.progress import progress
 
 _SOLVERS = ("micromamba", "mamba", "conda")
 _ALONE = {"PYTHONNOUSERSITE": "1"}  # or a NumPy in ~/.local would stand in for the one under test
+_CALL = """import pathlib, pickle, sys
+file = pathlib.Path(sys.argv[1])
+function, arguments = pickle.loads(file.read_bytes())
+file.write_bytes(pickle.dumps(function(*arguments)))"""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,17 @@ class Environment:
         if self.missing:
             raise RuntimeError(self.missing)
         return _run("Python", [*interpreters.command(self.python, code), *map(str, arguments)])
+
+    def call(self, function: Function, *arguments: Any) -> Any:
+        """Call a function here, and return its value. It raises RuntimeError as `run` does.
+
+        >>> mkl.call(threadpoolctl.threadpool_info)
+        """
+        with scratch_folder() as folder:
+            file = folder / "call"
+            file.write_bytes(cloudpickle.dumps((function, arguments)))
+            self.run(_CALL, file)
+            return pickle.loads(file.read_bytes())
 
 
 def unavailable(reason: str) -> Variant:
