@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import pickle
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import psutil
@@ -122,6 +126,51 @@ def test_what_comes_back_is_only_data(made_up, tmp_path):
     }
     written = {str(path.relative_to(tmp_path / run)) for path in tmp_path.rglob("*") if path.is_file()}
     assert {name for name in written if not name.endswith(".failed")} == {f"good/{file}" for file in study}
+
+
+def test_a_host_is_asked_by_calls_that_a_scheduler_without_opstudy_can_unpickle(monkeypatch):
+    class Client:
+        status = "running"
+
+        def nthreads(self):
+            return {"worker": 1}
+
+        def submit(self, function, *arguments, **_):
+            assert b"opstudy" not in (sent := pickle.dumps(function))
+            future = Future()
+            future.release = lambda: None
+            future.set_result(pickle.loads(sent)(*(a.result() if isinstance(a, Future) else a for a in arguments)))
+            return future
+
+    monkeypatch.setitem(sys.modules, "opstudy.host", SimpleNamespace(report=lambda *given: given))
+    monkeypatch.setattr(cluster, "_POLL_SECONDS", 0)
+    host = cluster._Host("name", "worker", Path("run"))
+    assert list(cluster._answers(Client(), [host], ["a"], {"b": b""})) == [(host, (["a"], {"b": b""}))]
+
+
+@pytest.mark.extras
+@pytest.mark.skipif(os.geteuid(), reason="only root can act as two users")
+def test_two_users_take_turns_on_a_host(monkeypatch):
+    from opstudy import host
+
+    def take_turn(user, stack):
+        os.seteuid(user)
+        mask = os.umask(0o077)
+        try:
+            host._wait_for_turn(stack, iter([False, True]).__next__)
+        finally:
+            os.umask(mask)
+            os.seteuid(0)
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as shared, contextlib.ExitStack() as second:
+        Path(shared).chmod(0o1777)
+        monkeypatch.setattr(host, "_LOCK", Path(shared, "lock"))
+        with contextlib.ExitStack() as first:
+            take_turn(60001, first)
+            with pytest.raises(InterruptedError):
+                take_turn(60002, second)
+        take_turn(60002, second)
+        assert host._LOCK.stat().st_uid == 60001
 
 
 def write(files):

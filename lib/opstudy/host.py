@@ -1,14 +1,16 @@
 """The task that a cluster's host runs: `opstudy report` in a child process."""
 
 import contextlib
+import fcntl
+import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import dask.config
-import filelock
 from distributed import get_worker
 
 from opstudy.system.privacy import scrub
@@ -51,11 +53,19 @@ def report(arguments: list[str], notebooks: dict[str, bytes]) -> dict[str, Any]:
 
 
 def _wait_for_turn(stack: contextlib.ExitStack, abandoned: Callable[[], bool]) -> None:
-    """One measurement at a time on this machine, whichever worker, client or user asks."""
+    """One measurement at a time on this machine, whichever worker, client or user asks.
+
+    The file may be another user's. filelock refuses that, and Linux refuses to open it with O_CREAT alone.
+    """
+    with contextlib.suppress(FileExistsError), _LOCK.open("x") as made:
+        os.fchmod(made.fileno(), 0o444)
+    lock = os.open(_LOCK, os.O_RDONLY | os.O_NOFOLLOW)
+    stack.callback(os.close, lock)
     while not abandoned():
-        with contextlib.suppress(filelock.Timeout):
-            stack.enter_context(filelock.FileLock(_LOCK, timeout=_POLL_SECONDS, mode=0o666))
-            return
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(_POLL_SECONDS)
     raise InterruptedError("the client no longer wants this run")
 
 

@@ -49,7 +49,7 @@ import sys
 
 class Absent:
     def find_spec(name, *_):
-        if name in "IPython arch ipykernel mistune nbclient nbconvert nbformat openpyxl papermill statsmodels".split():
+        if name in "IPython ipykernel mistune nbclient nbconvert nbformat openpyxl papermill".split():
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Absent)
@@ -112,6 +112,7 @@ def test_lazy_mode_on_a_stock_torch_is_explained():
             ["aten::sort.values"],
         ),
         ("xpu", "The operator 'aten::topkon the XPU backend and will fall back to run on the CPU.", ["aten::topk"]),
+        ("xpu", "The operator 'aten::geqrf.a on the XPU backend is falling back to run on the CPU.", ["aten::geqrf.a"]),
         ("xpu", "Aten Op fallback from XPU to CPU happends.", ["an unnamed operation"]),
         ("mps", "Something is deprecated.", []),
     ],

@@ -1,15 +1,19 @@
 """Machines unlike this one: Intel's Gaudi images, conda, Windows, Apple silicon and Arm."""
 
 import ast
+import contextlib
+import errno
 import importlib.metadata
 import json
 import os
 import runpy
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -18,7 +22,7 @@ import opstudy
 from opstudy.errors import UsageError
 from opstudy.system import devices, machine
 
-tomllib = pytest.importorskip("tomllib")
+tomllib = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")  # pytest brings tomli
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -49,7 +53,7 @@ def test_the_conda_environment_solves_to_versions_that_pip_accepts(tmp_path):
     command = ["micromamba", "create", "--dry-run", "--json", "-y", "-p", tmp_path / "env", "-f", "environment.yml"]
     packages = json.loads(subprocess.check_output(command, cwd=ROOT))["actions"]["LINK"]
     solved = {package["name"]: package["version"] for package in packages}
-    for name in REQUIRED.keys() - {"arch"}:  # which pip installs
+    for name in REQUIRED:
         assert solved[CONDA_NAMES.get(name, name)] in REQUIRED[name], name
 
 
@@ -113,8 +117,32 @@ def test_a_mac_uses_its_performance_cores(performance_cores, threads, monkeypatc
     assert machine.default_threads() == threads
 
 
+@pytest.fixture
+def macos_kernel(monkeypatch):
+    """XNU's killpg1 gives EPERM for a group of zombies, and its sendmsg ENOMEM for no descriptors (bpo-24725)."""
+    killpg, sendmsg = os.killpg, socket.socket.sendmsg
+
+    def is_alive_in(group, pid):
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            return os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    def killpg_of_xnu(group, number):
+        if not any(is_alive_in(group, pid) for pid in psutil.pids()):
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+        killpg(group, number)
+        os.waitid(os.P_PID, group, os.WEXITED | os.WNOWAIT)  # so that the next call surely meets a zombie
+
+    def sendmsg_of_xnu(self, buffers, ancillary=()):
+        if any(not len(descriptors) for *_, descriptors in ancillary):
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        return sendmsg(self, buffers, ancillary)
+
+    monkeypatch.setattr(os, "killpg", killpg_of_xnu)
+    monkeypatch.setattr(socket.socket, "sendmsg", sendmsg_of_xnu)
+
+
 @pytest.mark.slow
-def test_workers_on_a_mac_set_accelerates_threads(monkeypatch):
+def test_workers_run_on_a_mac_and_set_accelerates_threads(macos_kernel, monkeypatch):
     compare = opstudy.compare  # imported as on this machine
     monkeypatch.setattr(sys, "platform", "darwin")
     variants = {"reads it": lambda: int(os.environ["VECLIB_MAXIMUM_THREADS"])}
@@ -133,9 +161,17 @@ def test_an_arm_cpu_is_named_by_its_model(monkeypatch):
     assert machine.identity()["cpu"] == "Neoverse-V1"
 
 
-def test_gaudi_keeps_its_recipes_unless_the_user_chose_otherwise(monkeypatch):
+def test_gaudi_keeps_its_recipes_unless_the_user_chose_otherwise(monkeypatch, tmp_path):
     name = "PT_HPU_RECIPE_CACHE_CONFIG"
-    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": "/cache"})
-    assert devices.environment("hpu", "eager")[name] == "/cache/opstudy/gaudi-recipes,false,1024"
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
+    assert (devices.environment("cpu", "eager"), list(tmp_path.iterdir())) == ({}, [])
+    assert devices.environment("hpu", "eager")[name] == f"{tmp_path}/opstudy/gaudi-recipes,false,1024"
     os.environ[name] = ""
     assert devices.environment("hpu", "eager")[name] == ""
+
+
+@pytest.mark.parametrize("folder", ["a file", "a,b"])
+def test_gaudi_gets_no_recipe_cache_that_it_could_not_make(folder, monkeypatch, tmp_path):
+    (tmp_path / "a file").touch()
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path / folder)})
+    assert devices.environment("hpu", "eager") == {"PT_HPU_LAZY_MODE": "0"}

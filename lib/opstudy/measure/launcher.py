@@ -102,8 +102,12 @@ class Interpreter:
 
     def _send(self, request: dict, descriptors: Sequence[int] = ()) -> None:
         text = json.dumps(request).encode()
+        size = f"{len(text):8}".encode()
         with contextlib.suppress(ConnectionError):  # whoever waits for the answer finds out why
-            socket.send_fds(self._channel, [f"{len(text):8}".encode()], descriptors)
+            if descriptors:
+                socket.send_fds(self._channel, [size], descriptors)
+            else:  # macOS refuses an empty list of them
+                self._channel.sendall(size)
             self._channel.sendall(text)
 
     def _receive(self) -> int | None:

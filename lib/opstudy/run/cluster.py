@@ -91,7 +91,7 @@ def _answers(
         pinned = {"workers": [host.worker], "allow_other_workers": False, "pure": False, "retries": 0}
         # Named, not pickled: the scheduler needs no opstudy, and a host without it can say so.
         task = client.submit(pkgutil.resolve_name, "opstudy.host:report", **pinned)
-        waiting[host] = client.submit(operator.call, task, arguments, own, **pinned)
+        waiting[host] = client.submit(operator.methodcaller("__call__", arguments, own), task, **pinned)
     while waiting:
         time.sleep(_POLL_SECONDS)
         present = [host.worker for host in waiting]

@@ -27,12 +27,13 @@ _HOW_TO_GET = {
     "mps": "it needs a Mac with Apple silicon and the macOS build of torch",
 }
 _HPU_MODES = {"eager": "0", "lazy": "1"}
+_RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
 _ACQUIRE_SECONDS = 10.0
 _PROBE_SECONDS = 120.0
 _FULL_GAUDI_SERVER = 8  # cards
 _ASSUMED_CACHE_BYTES = 2**27
 _HIGHEST_HERTZ = 2.5e9  # of any card's clock, roughly. A slower card is only held for longer
-_FALLBACK_WARNING = re.compile(r"operator '([\w:.]+?)(?:'|on the XPU).*fall back to run on the CPU|fallback from XPU")
+_FALLBACK_WARNING = re.compile(r"operator '([\w:.]+?)(?:'| ?on the XPU).*fall(?:ing)? back|fallback from XPU")
 _UNNAMED = "an unnamed operation"
 
 
@@ -51,10 +52,10 @@ def is_accelerator(name: str) -> bool:
 def environment(name: str, hpu_mode: str) -> dict[str, str]:
     """Variables that a worker needs before it imports torch."""
     require_choice("hpu_mode", hpu_mode, _HPU_MODES)
-    return {
-        "hpu": {"PT_HPU_LAZY_MODE": _HPU_MODES[hpu_mode], "PT_HPU_RECIPE_CACHE_CONFIG": _recipe_cache()},
-        "xpu": {"PYTORCH_DEBUG_XPU_FALLBACK": "1"},  # so that its warning names the operation
-    }.get(parse(name)[0], {})
+    kind, _ = parse(name)
+    if kind == "hpu":
+        return {"PT_HPU_LAZY_MODE": _HPU_MODES[hpu_mode], **_recipe_cache()}
+    return {"PYTORCH_DEBUG_XPU_FALLBACK": "1"} if kind == "xpu" else {}  # so that its warning names the operation
 
 
 def how_to_get(kind: str) -> str:
@@ -88,7 +89,7 @@ def require(name: str, hpu_mode: str = "eager") -> int | None:
 
 def survey(kinds: tuple[str, ...] = tuple(_HOW_TO_GET), **variables: str) -> dict[str, dict[str, Any]]:
     """For each kind, how many devices there are or why there are none, as a child process sees it."""
-    variables = inherited_environment() | environment("hpu", "eager") | variables
+    variables = inherited_environment() | {"PT_HPU_LAZY_MODE": _HPU_MODES["eager"]} | variables
     try:
         child = subprocess.run(
             module_command(__name__, *kinds), env=variables, capture_output=True, text=True, timeout=_PROBE_SECONDS
@@ -245,10 +246,19 @@ def open_device(name: str) -> Device:
             time.sleep(0.25)
 
 
-def _recipe_cache() -> str:
-    """Where Gaudi keeps compiled graphs, or each worker would compile them again: folder, whether to clear it, MB."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opstudy/gaudi-recipes"
-    return os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", f"{folder},false,1024")
+def _recipe_cache() -> dict[str, str]:
+    """Where Gaudi keeps compiled graphs, or each worker would compile them again.
+
+    The plug-in ends its process if it cannot make the folder, so without a usable one there is no cache.
+    """
+    if _RECIPE_CACHE in os.environ:
+        return {_RECIPE_CACHE: os.environ[_RECIPE_CACHE]}
+    with contextlib.suppress(OSError, RuntimeError):  # the second is for a user without a home
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opstudy/gaudi-recipes"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and "," not in str(folder):
+            return {_RECIPE_CACHE: f"{folder},false,1024"}  # the folder, whether to clear it, and its MB
+    return {}
 
 
 def _chooses_card(name: str) -> bool:

@@ -28,7 +28,7 @@ def guarded_group(scratch: Path | None = None) -> Iterator[int]:
         try:
             yield guard.pid
         finally:
-            os.killpg(guard.pid, signal.SIGKILL)
+            _kill_group(guard.pid)
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: A
         try:
             yield child
         finally:
-            os.killpg(group, signal.SIGKILL)
+            _kill_group(group)
             child.kill()  # in case it left the group
             child.wait()
 
@@ -74,6 +74,11 @@ def describe_exit(code: int, log: IO[bytes]) -> str:
         ending = "was killed by " + {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
         ending += " (out of memory?)" if -code == signal.SIGKILL else ""
     return f"{ending}: {tail}" if tail else ending
+
+
+def _kill_group(group: int) -> None:
+    with contextlib.suppress(PermissionError):  # what macOS says of a group whose members have all ended
+        os.killpg(group, signal.SIGKILL)
 
 
 def _joining_group(group: int) -> dict[str, Any]:
