@@ -30,8 +30,5 @@ dependencies:
   - python-xxhash
   - scipy
   - seaborn-base>=0.13
-  - statsmodels
   - threadpoolctl
   - tqdm
-  - pip:
-      - arch>=6  # conda-forge's arch-py can be too old, and then holds NumPy back too

@@ -1,5 +1,6 @@
 """Installed outside the checkout."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import opstudy
 
@@ -40,3 +42,33 @@ def test_the_command_works_in_an_empty_folder(source, tmp_path):
     assert results.summary.seconds.max() > 0
     assert set(results.provenance.query("key == 'git_commit'").value) == {'""'}  # it did not run from the checkout
     assert "<img" in (work / "reports/r/index.html").read_text()
+
+
+def with_all_they_need(names):
+    found, waiting = {}, list(names)
+    while waiting:
+        distribution = importlib.metadata.distribution(waiting.pop())
+        if found.setdefault(distribution.name, distribution) is distribution:
+            needs = map(Requirement, distribution.requires or [])
+            waiting += [each.name for each in needs if not each.marker or each.marker.evaluate({"extra": ""})]
+    return found.values()
+
+
+@pytest.mark.extras
+def test_the_kernels_install_alone_and_run_with_only_torch_numpy_and_numba(tmp_path):
+    subprocess.run([*PIP, "install", "--no-deps", "--target", tmp_path, ROOT / "lib/opstudy/kernels"], check=True)
+    (alone,) = importlib.metadata.distributions(path=[str(tmp_path)])
+    needs = [Requirement(each).name for each in alone.requires]
+    assert needs == ["numba", "numpy", "torch"]
+    for distribution in with_all_they_need(needs):
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (tmp_path / top).exists():
+                (tmp_path / top).symlink_to(distribution.locate_file(top))
+    program = """
+import importlib.util, numpy, torch
+from opstudy import kernels
+assert not importlib.util.find_spec("pandas") and not importlib.util.find_spec("opstudy.spec")
+x = torch.randn(64, 64)
+torch.testing.assert_close(kernels.safe_softmax(x, -1), x.softmax(-1))
+"""
+    subprocess.run([sys.executable, "-S", "-E", "-c", program], cwd=tmp_path, check=True)  # no site-packages

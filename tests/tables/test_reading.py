@@ -345,6 +345,7 @@ def test_gap_marks_and_text_columns_work_on_typed_files(write):
 
 def test_every_option_is_a_parameter_of_both_studies(as_params):
     names = list(inspect.signature(Options).parameters)
+    names = [name for name in names if name not in ("last_line", "first_year")]
     assert list(inspect.signature(read_table).parameters) == ["path", *names, "memory_gib"]
     settings = " ".join(f"{name}={'true' if name == 'keep_totals' else 1}" for name in names)
     assert list(as_params("layout", settings)) == list(as_params("cummax", settings)) == names

@@ -1,16 +1,11 @@
-"""Real data, read from the packages that ship it."""
+"""Real data for the studies. data/NOTICE.md gives its sources and their terms."""
 
-import importlib.util
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from opstudy.errors import UsageError
-
-_RAND_LABEL = "binexp"
-# The other outcomes, which would give the label away, and the person's id.
-_RAND_DROPPED = "outpdol drugdol suppdol mentdol inpdol meddol lnmeddol totadm inpmis mentvis mdvis notmdvis zper"
+_DATA = Path(__file__).parent / "data"
 
 
 def rand_health() -> tuple[pd.DataFrame, pd.Series]:
@@ -20,8 +15,8 @@ def rand_health() -> tuple[pd.DataFrame, pd.Series]:
     >>> features.shape, int(spent.sum())
     ((20190, 31), 15737)
     """
-    table = pd.read_csv(_packaged("statsmodels", "datasets/randhie/src/randhie.csv"))
-    return table.drop(columns=[_RAND_LABEL, *_RAND_DROPPED.split()]), table[_RAND_LABEL]
+    table = pd.read_csv(_DATA / "rand_health.csv.xz")
+    return table.drop(columns="binexp"), table["binexp"]
 
 
 def sp500() -> pd.Series:
@@ -30,7 +25,7 @@ def sp500() -> pd.Series:
     >>> sp500().idxmin()
     Timestamp('2009-03-09 00:00:00')
     """
-    return _prices("sp500", "Adj Close")
+    return pd.read_csv(_DATA / "sp500.csv.xz", index_col=0, parse_dates=True)["Adj Close"]
 
 
 def oil() -> pd.Series:
@@ -39,7 +34,7 @@ def oil() -> pd.Series:
     >>> int(oil().isna().sum())
     290
     """
-    return _prices("wti", "DCOILWTICO")
+    return pd.read_csv(_DATA / "oil.csv.xz", index_col=0, parse_dates=True)["DCOILWTICO"]
 
 
 def standardised(features: pd.DataFrame) -> np.ndarray:
@@ -49,16 +44,3 @@ def standardised(features: pd.DataFrame) -> np.ndarray:
     [-1.0, 0.0, 0.0, 1.0]
     """
     return ((features - features.mean()) / features.std().replace(0, 1)).fillna(0).to_numpy(np.float64)
-
-
-def _prices(name: str, column: str) -> pd.Series:
-    path = _packaged("arch", f"data/{name}/{name}.csv.gz")
-    return pd.read_csv(path, index_col=0, parse_dates=True, na_values=".")[column]
-
-
-def _packaged(package: str, path: str) -> Path:
-    """Found without importing the package, which takes seconds."""
-    spec = importlib.util.find_spec(package)
-    if not spec or not spec.origin:
-        raise UsageError(f"this data comes with {package}: pip install {package}")
-    return Path(spec.origin).parent / path

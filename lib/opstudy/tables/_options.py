@@ -25,6 +25,8 @@ class Options:
     date_order: str = ""
     missing: Sequence[str] = ()
     text_columns: Sequence[str] = ()
+    last_line: int | None = None
+    first_year: int | None = None
 
     def __post_init__(self) -> None:
         for name, item in {"skip_lines": lambda line: line, "missing": str, "text_columns": str}.items():
