@@ -136,7 +136,8 @@ def test_a_host_is_asked_by_calls_that_a_scheduler_without_opstudy_can_unpickle(
             return {"worker": 1}
 
         def submit(self, function, *arguments, **_):
-            assert b"opstudy" not in (sent := pickle.dumps(function))
+            sent = pickle.dumps(function)
+            assert b"opstudy" not in sent
             future = Future()
             future.release = lambda: None
             future.set_result(pickle.loads(sent)(*(a.result() if isinstance(a, Future) else a for a in arguments)))
