@@ -15,6 +15,7 @@ from ._target import VECTOR_BITS
 
 # task(begin, end, arguments) does the items from begin to end. PyTorch's thread pool calls this signature.
 _TASK = types.void(types.int64, types.int64, types.CPointer(types.int64))
+_HELPER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 def _source_digest() -> str:
@@ -27,8 +28,12 @@ _SOURCE_DIGEST = _source_digest()
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Mark a helper that only compiled code calls."""
-    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    return numba.njit(forceinline=True, **options)(function)
+    return numba.njit(forceinline=True, **_HELPER)(function)
+
+
+def shared(function: Callable[..., Any]) -> Any:
+    """Mark a helper that is too large to copy into each of its callers."""
+    return numba.njit(**_HELPER)(function)
 
 
 def compile_task(task: Callable[..., None], *variant: object) -> Any:

@@ -42,6 +42,7 @@ _FORMATS = {
     ),
 }
 _HEADROOM_BITS = 64
+EXP_SCALE = 2.0**_HEADROOM_BITS
 
 
 @primitive

@@ -25,6 +25,7 @@ def new_output(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return _with_huge_pages(torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype))
 
 
+@functools.lru_cache(maxsize=1024)
 def output_maker(shape: torch.Size, dtype: torch.dtype) -> Callable[[], Tensor]:
     """`new_output` for one shape on the CPU. It allocates as torch.compile's code does, in under half the time."""
     strides = tuple(shape[axis + 1 :].numel() for axis in range(len(shape)))

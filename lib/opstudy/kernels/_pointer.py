@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from ._halves import HALVES
+from ._halves import HALVES, working_dtype
 from ._vector import ELEMENTS, I8, I32, I64, Vector, as_vector, call, llvm_name, primitive
 
 _NONE = ir.Constant(I8.as_pointer(), None)
@@ -104,8 +104,8 @@ def prefetch(_pointer: Pointer, _index: Any) -> Any:
 
 @primitive
 def filled(pointer: Pointer, lanes: Any, _scalar: Any) -> Any:
-    """A vector of the element that `pointer` holds, with `scalar` in every lane."""
-    vector = Vector(pointer.element, lanes.literal_value)
+    """A vector in the precision that `pointer`'s floats are worked in, with `scalar` in every lane."""
+    vector = Vector(working_dtype(pointer.element), lanes.literal_value)
     return vector, lambda builder, _pointer, _lanes, scalar: as_vector(builder, scalar, vector.llvm)
 
 

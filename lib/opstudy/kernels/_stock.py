@@ -27,6 +27,23 @@ def softmax_backward(output: Tensor, grad: Tensor, dim: int, keep: Tensor | None
     return logits_grad if scale is None else logits_grad * scale
 
 
+def truncated_softmax(x: Tensor, scale: float, top_k: int, share: float, least: float) -> Tensor:
+    """Top-p may drop `share` of the probability, and min-p drops the logits that are below the peak plus `least`."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    peak = x.detach().amax(-1, keepdim=True)
+    shifted = x - peak.masked_fill(peak == -torch.inf, 0)
+    scaled = shifted * scale
+    if top_k:
+        scaled = scaled.masked_fill(x < x.topk(top_k).values[..., -1:], -torch.inf)
+    if share:
+        order = x.argsort(dim=-1, stable=True)
+        sums = scaled.detach().gather(-1, order).exp().cumsum(-1)
+        dropped = sums <= share * sums[..., -1:]
+        dropped[..., -1] = False
+        scaled = scaled.masked_fill(dropped.scatter(-1, order, dropped), -torch.inf)
+    return safe_softmax(scaled.masked_fill(shifted < least, -torch.inf), -1)
+
+
 def cummax(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> torch.return_types.cummax:
     if x.ndim == 0 or x.numel() == 0:
         return torch.cummax(x, dim)

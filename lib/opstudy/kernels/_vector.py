@@ -135,6 +135,7 @@ _define_operator(operator.truediv, _arithmetic("fdiv", "sdiv"))
 _define_operator(operator.or_, _arithmetic("or_", "or_"))
 _define_operator(operator.eq, _comparison("=="), compares=True)
 _define_operator(operator.ne, _comparison("!="), compares=True)
+_define_operator(operator.gt, _comparison(">"), compares=True)
 _define_operator(operator.ge, _comparison(">="), compares=True)
 
 
@@ -167,6 +168,12 @@ def maximum(left: Vector, _right: Vector) -> Any:
 @primitive
 def any_lane(flags: Vector) -> Any:
     return types.boolean, lambda builder, value: call(builder, f"llvm.vector.reduce.or.v{flags.lanes}i1", I1, value)
+
+
+@primitive
+def lane_bits(flags: Vector) -> Any:
+    """Up to 64 flags as an integer, with the first in its lowest bit."""
+    return types.int64, lambda builder, value: builder.zext(builder.bitcast(value, ir.IntType(flags.lanes)), I64)
 
 
 def _fold(builder: ir.IRBuilder, value: ir.Value, lanes: int, combine: Callable[..., ir.Value]) -> ir.Value:
