@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from opstudy.analysis.intervals import interval
     from opstudy.comparison import compare
     from opstudy.errors import Inconclusive, UsageError
+    from opstudy.layouts import compare_layouts
+    from opstudy.magic import load_ipython_extension
     from opstudy.results import Results, load
     from opstudy.show.snippets import snippet
     from opstudy.spec import EdgeCase, Op, Pool, Variant, grid
@@ -27,10 +29,12 @@ _HOMES = {
     "UsageError": "errors",
     "Variant": "spec",
     "compare": "comparison",
+    "compare_layouts": "layouts",
     "compiled": "system.compiling",
     "grid": "spec",
     "interval": "analysis.intervals",
     "load": "results",
+    "load_ipython_extension": "magic",
     "scratch_folder": "system.processes",
     "snippet": "show.snippets",
 }
