@@ -74,6 +74,7 @@ class Job:
     private: bool = False  # no message about a timed case may quote its values
     profile: bool = False
     shared_data: tuple[int, ...] = ()  # the places of the large arrays that more than one pickle holds
+    named: tuple[str, ...] = ()  # the paths that its functions and cases hold
     answers: str = ""  # a folder in which the baseline leaves its outputs for other processes
     # One process's share:
     threads: int = 0
