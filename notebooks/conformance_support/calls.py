@@ -12,32 +12,8 @@ from conformance_support import references as right
 Function = Callable[..., Any]
 
 
-def softmax(x: Tensor, dim: int) -> Tensor:
-    return torch.softmax(x, dim)
-
-
-def safe_softmax(x: Tensor, dim: int) -> Tensor:
-    return torch.ops.aten._safe_softmax.default(x, dim)
-
-
-def log_softmax(x: Tensor, dim: int) -> Tensor:
-    return torch.log_softmax(x, dim)
-
-
-def cummax(x: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return tuple(torch.cummax(x, dim))
-
-
-def cummin(x: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return tuple(torch.cummin(x, dim))
-
-
-def cumsum(x: Tensor, dim: int) -> Tensor:
-    return torch.cumsum(x, dim)
-
-
 def sort(x: Tensor, dim: int, descending: bool = False, stable: bool = False) -> tuple[Tensor, ...]:
-    return tuple(torch.sort(x, dim=dim, descending=descending, stable=stable))
+    return torch.sort(x, dim=dim, descending=descending, stable=stable)
 
 
 def argsort(x: Tensor, dim: int, descending: bool = False, stable: bool = False) -> Tensor:
@@ -45,15 +21,7 @@ def argsort(x: Tensor, dim: int, descending: bool = False, stable: bool = False)
 
 
 def topk(x: Tensor, dim: int, k: int, largest: bool = True) -> tuple[Tensor, ...]:
-    return tuple(torch.topk(x, k, dim, largest))
-
-
-def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return torch.index_select(x, dim, index)
-
-
-def bmm(a: Tensor, b: Tensor) -> Tensor:
-    return torch.bmm(a, b)
+    return torch.topk(x, k, dim, largest)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
@@ -62,7 +30,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
 
 def draw(like: Tensor, name: str, *parameters: Any) -> Tensor:
     """Numbers from one of torch's random operations, in the shape and dtype of `like`."""
-    count, options = like.numel(), {"dtype": like.dtype, "device": like.device}
+    count = like.numel()
+    options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
     if name.endswith("_"):  # it fills a tensor, whose strides matter
         return getattr(torch.empty_strided(like.shape, like.stride(), **options).zero_(), name)(*parameters)
     if name in ("rand", "randn", "randint"):
@@ -76,7 +45,7 @@ def draw(like: Tensor, name: str, *parameters: Any) -> Tensor:
     if name == "_sample_dirichlet":
         return torch._sample_dirichlet(torch.full((*like.shape, 2), 2, **options))[..., 0]
     if name == "dropout":
-        return torch.dropout(torch.ones_like(like), *parameters, train=True)
+        return torch.dropout(torch.ones_like(like), parameters[0], train=True)
     return getattr(torch, name)(*(torch.full_like(like, parameter) for parameter in parameters))
 
 
@@ -130,19 +99,19 @@ DRAWS: dict[str, tuple] = {
     "dirichlet": ("_sample_dirichlet",),
 }
 CALLS = {
-    call.function.__name__: call
+    call.function.__name__.lstrip("_"): call
     for call in [
-        Call("softmax", softmax, right.expected_softmax, "relative"),
-        Call("safe softmax", safe_softmax, right.expected_safe_softmax, "relative"),
-        Call("log_softmax", log_softmax, right.expected_log_softmax, "scaled"),
-        Call("cummax", cummax, right.expected_cummax, "exact"),
-        Call("cummin", cummin, right.expected_cummin, "exact"),
-        Call("cumsum", cumsum, right.expected_cumsum, "scaled"),
+        Call("softmax", torch.softmax, right.expected_softmax, "relative"),
+        Call("safe softmax", torch._safe_softmax, right.expected_safe_softmax, "relative"),
+        Call("log_softmax", torch.log_softmax, right.expected_log_softmax, "scaled"),
+        Call("cummax", torch.cummax, right.expected_cummax, "exact"),
+        Call("cummin", torch.cummin, right.expected_cummin, "exact"),
+        Call("cumsum", torch.cumsum, right.expected_cumsum, "scaled"),
         Call("sort", sort, right.expected_sort, "exact"),
         Call("argsort", argsort, right.expected_argsort, "exact"),
         Call("topk", topk, right.expected_topk, "exact"),
-        Call("index_select", index_select, right.expected_index_select, "exact"),
-        Call("bmm", bmm, right.expected_bmm, "scaled"),
+        Call("index_select", torch.index_select, right.expected_index_select, "exact"),
+        Call("bmm", torch.bmm, right.expected_bmm, "scaled"),
         Call("attention", attention, right.expected_attention, "scaled"),
     ]
 } | {

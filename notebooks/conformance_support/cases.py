@@ -122,7 +122,7 @@ def _require_usable(case: Case) -> None:
     require_choice("dtype", case.dtype, DTYPES)
     try:
         _, *arguments = case.build()
-        inspect.signature(calls.CALLS[case.call].function).bind(*arguments)
+        inspect.signature(calls.CALLS[case.call].reference).bind(*arguments)
     except Exception as error:
         raise UsageError(f"the arguments of {case.name!r} cannot be used: {type(error).__name__}: {error}") from None
     if getattr(arguments[0], "dtype", None) != getattr(torch, case.dtype):

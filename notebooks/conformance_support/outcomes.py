@@ -17,10 +17,7 @@ _UNSUPPORTED = re.compile(r"not (\w+ )?(implemented|supported)|unsupported|does(
 
 
 def classify(results: Results, cases: Sequence[Case]) -> pd.DataFrame:
-    """A row for each variant and case of one experiment. `known` is the address of an upstream report, or empty.
-
-    >>> classify(results, cases).query("status == 'wrong' and known == ''")
-    """
+    """A row for each variant and case of one experiment. `known` is the address of an upstream report, or empty."""
     by_name = {case.name: case for case in cases}
     device = json.loads(results.provenance.set_index("key").value["device"])
     rows = []
@@ -34,11 +31,7 @@ def classify(results: Results, cases: Sequence[Case]) -> pd.DataFrame:
 
 
 def conclusion(outcomes: pd.DataFrame) -> str:
-    """One sentence for the rows that `classify` gave.
-
-    >>> conclusion(classify(results, cases))
-    'On cpu, all 3,176 checks are right.'
-    """
+    """One sentence for the rows that `classify` gave."""
     device, total = outcomes.device.iloc[0], len(outcomes)
     if (outcomes.status == "right").all():
         return f"On {device}, " + ("the one check is right." if total == 1 else f"all {total:,} checks are right.")

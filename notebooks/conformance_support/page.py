@@ -20,18 +20,12 @@ _TEMPLATES = jinja2.Environment(
 
 
 def matrix(outcomes: pd.DataFrame) -> HTML:
-    """For each variant, how many checks of each operation and dtype had each status.
-
-    >>> matrix(classify(results, cases))
-    """
+    """For each variant, how many checks of each operation and dtype had each status."""
     return _render("matrix.html", outcomes=_ordered(outcomes))
 
 
 def failures(outcomes: pd.DataFrame, setting: repro.Setting) -> HTML:
-    """An entry for each operation and status, so that the page stays small however many cases fail.
-
-    >>> failures(classify(results, cases), repro.Setting.of(results))
-    """
+    """An entry for each operation and status, so that the page stays small however many cases fail."""
     groups = _ordered(outcomes).query("status != 'right'").groupby(["variant", "status", "operation"], observed=True)
     return _render("failures.html", groups=list(groups), script=lambda rows: repro.script_for(rows, setting))
 

@@ -35,7 +35,7 @@ from math import inf, nan
 
 DEVICE = {kind!r}
 CHECKS = {checks}
-# name: call, reference, dtype, arguments, whether to check gradients too
+# name: dtype, arguments, whether to check gradients too
 CASES = {{
 {cases}
 }}
@@ -43,8 +43,9 @@ CASES = {{
 faulthandler.enable()
 print("torch", torch.__version__, "on", DEVICE)
 failed = 0
-for name, (call, reference, dtype, arguments, backward) in CASES.items():
+for name, (dtype, arguments, backward) in CASES.items():
     print(name, flush=True)
+    call, reference = {function}, {reference}
     torch.manual_seed({seed})
 {compile}    try:
         function = lambda *arguments: {drive}(call, *arguments)
@@ -102,7 +103,7 @@ def script_for(outcomes: pd.DataFrame, setting: Setting) -> str:
 
 
 def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compiled: bool) -> str:
-    """For failing cases of one operation, which share a check and a way to be driven."""
+    """For failing cases of one operation, which share a function, a reference and a check."""
     call, kind = calls.CALLS[cases[0].call], setting.device.partition(":")[0]
     mode = "compiled" if compiled else "eager"
     given = [f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}" for x in cases[0].build() if torch.is_tensor(x)]
@@ -110,21 +111,19 @@ def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compi
         f"{cases[0].name} ({mode}, on {setting.device})\nArguments: {cases[0].source}\nInput: {'; '.join(given)}\n"
         f"Result: {first_message}\nSeen with: {setting.description}"
     )
-    lines, used = [], []
-    for case in cases:
-        own = calls.CALLS[case.call]
-        used += [own.function, own.reference]
-        lines.append(
-            f"    {case.name!r}: ({own.function.__name__}, {own.reference.__name__}, torch.{case.dtype}, "
-            f"lambda dtype: ({case.source},), {case.backward}),"
-        )
-    used += _mentioned(" ".join(case.arguments for case in cases), vars(inputs))
-    used += [call.drive, *([call.check] if callable(call.check) else []), standalone.problem_with]
+    function = call.function.__name__ if inspect.isfunction(call.function) else f"torch.{call.function.__name__}"
+    lines = [
+        f"    {case.name!r}: (torch.{case.dtype}, lambda dtype: ({case.source},), {case.backward})," for case in cases
+    ]
+    used = [call.function, call.reference, *_mentioned(" ".join(case.arguments for case in cases), vars(inputs))]
+    used += [call.drive, call.check, standalone.problem_with]
     checks = [f"torch.{dtype}: {_check(call.check, dtype)}" for dtype in dict.fromkeys(case.dtype for case in cases)]
     return _SCRIPT.format(
         header="\n".join("# " + "".join(filter(str.isprintable, line)) for line in header.splitlines()),
         preamble=_preamble(setting),
         kind=kind,
+        function=function,
+        reference=call.reference.__name__,
         cases="\n".join(lines),
         functions="\n\n".join(_sources(used)),
         checks="{\n" + "".join(f"    {check},\n" for check in checks) + "}",
@@ -161,7 +160,7 @@ def _check(check: Any, dtype: str) -> str:
 def _sources(functions: Sequence[Any]) -> list[str]:
     """The source of these functions, and of those in their modules that they call."""
     found: dict[Any, str] = {}
-    waiting = list(dict.fromkeys(functions))
+    waiting = list(filter(inspect.isfunction, functions))
     while waiting:
         if (function := waiting.pop(0)) not in found:
             found[function] = _source_of(function)
