@@ -12,6 +12,10 @@ from conformance_support import references as right
 Function = Callable[..., Any]
 
 
+def safe_softmax(x: Tensor, dim: int) -> Tensor:
+    return torch.ops.aten._safe_softmax.default(x, dim)  # dynamo cannot trace torch._safe_softmax
+
+
 def sort(x: Tensor, dim: int, descending: bool = False, stable: bool = False) -> tuple[Tensor, ...]:
     return torch.sort(x, dim=dim, descending=descending, stable=stable)
 
@@ -99,10 +103,10 @@ DRAWS: dict[str, tuple] = {
     "dirichlet": ("_sample_dirichlet",),
 }
 CALLS = {
-    call.function.__name__.lstrip("_"): call
+    call.function.__name__: call
     for call in [
         Call("softmax", torch.softmax, right.expected_softmax, "relative"),
-        Call("safe softmax", torch._safe_softmax, right.expected_safe_softmax, "relative"),
+        Call("safe softmax", safe_softmax, right.expected_safe_softmax, "relative"),
         Call("log_softmax", torch.log_softmax, right.expected_log_softmax, "scaled"),
         Call("cummax", torch.cummax, right.expected_cummax, "exact"),
         Call("cummin", torch.cummin, right.expected_cummin, "exact"),

@@ -83,10 +83,7 @@ def select(
     huge: bool = False,
     extra: Sequence[Case] = (),
 ) -> list[Case]:
-    """Your `extra` cases, and then a preset's, the small ones first. Compiling is slow, so `compiled` gives few.
-
-    >>> select("quick", ["cummax", "sort"], ["bfloat16"])
-    """
+    """Your `extra` cases, and then a preset's, the small ones first. Compiling is slow, so `compiled` gives few."""
     spelt = {name.replace(" ", "_"): name for name in calls.OPERATIONS}  # a space would end a PARAMS value
     operations = [spelt.get(name, name) for name in operations or calls.OPERATIONS]
     for operation in operations:
@@ -106,10 +103,7 @@ def select(
 
 
 def as_options(cases: Sequence[Case]) -> dict[str, Any]:
-    """The keywords with which `compare` checks these cases and times nothing.
-
-    >>> opstudy.compare({"eager": eager}, **as_options(select("smoke")))
-    """
+    """The keywords with which `compare` checks these cases and times nothing."""
     edge_cases = {
         case.name: EdgeCase(case.build, backward=case.backward, check=calls.CALLS[case.call].check) for case in cases
     }

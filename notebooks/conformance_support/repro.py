@@ -92,10 +92,7 @@ class Setting:
 
 
 def script_for(outcomes: pd.DataFrame, setting: Setting) -> str:
-    """The script for some rows of what `classify` gave.
-
-    >>> print(script_for(outcomes.query("edge_case == 'cummax, float32, NaN'"), Setting.of(results)))
-    """
+    """The script for some rows of what `classify` gave."""
     if outcomes.operation.nunique() != 1 or outcomes.variant.nunique() != 1:
         raise UsageError("a script needs at least one row, and all its rows must be of one operation and one variant")
     first = outcomes.iloc[0]
