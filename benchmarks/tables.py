@@ -1,4 +1,4 @@
-"""Wall time and peak memory of read_table, and of the whole layout study, against a table's size.
+"""Time and peak memory of read_table, and of the whole layout study, against a table's size.
 
 It needs about 11 GiB of memory and 7 GiB in the temporary folder. docs/tables.md explains the table.
 """
@@ -24,12 +24,11 @@ COLUMNS = 50
 LARGEST_CSV = 1_000_000
 READ = """
 import re, sys, time
-from pandas import read_csv
 from opstudy.tables import read_table
 def status(key): return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-before, start = status("VmRSS"), time.perf_counter()
-globals()[sys.argv[1]](sys.argv[2])
-print(time.perf_counter() - start, status("VmHWM") - before)
+before, start = status("VmRSS"), time.process_time()
+read_table(sys.argv[1])
+print(time.process_time() - start, status("VmHWM") - before)
 """
 
 
@@ -47,9 +46,9 @@ def write_files(folder: Path, rows: int) -> list[Path]:
     return paths
 
 
-def time_reading(path: Path, reader: str = "read_table") -> tuple[float, float]:
-    """The seconds and the peak bytes of the median of three reads. Each has a fresh process, and omits the imports."""
-    outputs = [subprocess.check_output([sys.executable, "-c", READ, reader, path]).split() for _ in range(3)]
+def time_reading(path: Path) -> tuple[float, float]:
+    """The processor time and peak bytes of the median of three reads, each in a fresh process, without imports."""
+    outputs = [subprocess.check_output([sys.executable, "-c", READ, path]).split() for _ in range(3)]
     return sorted((float(seconds), float(peak)) for seconds, peak in outputs)[1]
 
 
@@ -83,18 +82,12 @@ def main() -> None:
     parser.add_argument("--study-on", default="parquet", choices=["parquet", "npy"], help="the file that it reads")
     parser.add_argument("--no-study", action="store_true", help="time only the reading")
     arguments = parser.parse_args()
-    print(f"| rows × {COLUMNS} | in memory | npy | parquet | CSV | `pandas.read_csv` | CSV ÷ pandas | layout study |")
-    print("| --- " * 8 + "|")
+    print(f"| rows × {COLUMNS} | in memory | npy | parquet | CSV | layout study |")
+    print("| --- " * 6 + "|")
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
             paths = write_files(Path(folder), rows)
-            reads = [time_reading(path) for path in paths]
-            cells = [describe(*read) for read in reads]
-            if rows > LARGEST_CSV:
-                cells += [wording.MISSING] * 3
-            else:
-                by_pandas = time_reading(paths[2], "read_csv")
-                cells += [describe(*by_pandas), f"{reads[2][0] / by_pandas[0]:.2f}×"]
+            cells = [describe(*time_reading(path)) for path in paths] + [wording.MISSING] * (rows > LARGEST_CSV)
             study_file = Path(folder, f"table.{arguments.study_on}")
             cells.append(wording.MISSING if arguments.no_study else time_study(study_file, arguments.preset))
         print(f"| {rows:,} | {wording.size(8 * COLUMNS * rows)} | {' | '.join(cells)} |", flush=True)

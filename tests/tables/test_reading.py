@@ -5,6 +5,7 @@ import datetime
 import gzip
 import inspect
 import lzma
+import os
 import pickle
 import random
 import re
@@ -18,9 +19,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 from opstudy.errors import UsageError
-from opstudy.tables import Options, _text, features, prices, read_table
+from opstudy.tables import Options, _grid, features, prices, read_table
+from opstudy.tables._options import Budget
 
 CLEAN = """date,Größe,count,city
 2024-01-02,1234.5,1000,Zürich
@@ -147,6 +150,7 @@ def test_npy_may_be_one_column_or_have_fields(write):
         ("BZh9,b\n1,2\n", {"BZh9": [1], "b": [2]}),
         ("Title\n\nt\n1\n", {"t": [1]}),
         ("a,b\n1,2\nNA,NA\n,\n\n3,4", {"a": [1, None, 3], "b": [2, None, 4]}),
+        ('a,b,c\nx,"y\ny",1\nz,w,\nu,v,2\n', {"a": ["x", "z", "u"], "b": ["y\ny", "w", "v"], "c": [1, None, 2]}),
         ("a,b\nx,y\nz,w\n", {"a": ["x", "z"], "b": ["y", "w"]}),
     ],
 )
@@ -212,8 +216,12 @@ SUMS = "a,b\n1,10\n2,20\n4,40\n7,70\n"
         ("a,b\nx,1\nTotal,1\n", "line 3, column 'a': 'Total'", "keep_totals=True", ["x", "Total"]),
         (SUMS, "line 5, column 'a': '7'", "skip_lines=[5]", [1, 2, 4]),
         (SUMS, "line 5, column 'a': '7'", "keep_totals=True", [1, 2, 4, 7]),
-        ("a,b\n神戸ビール,1\n".encode("shift_jis"), "line 2", "encoding='shift_jis'", ["神戸ビール"]),
+        ("a,b\n神戸ビール,1\n".encode("shift_jis"), "cannot be decoded", "encoding='shift_jis'", ["神戸ビール"]),
         ({"Q 1": [["a"], [1]], "Q 2": [["a"], [2]]}, "'Q 1', 'Q 2'", "sheet='Q 1'", [1]),
+        ("a,b\n1,2\na,b\n3,4\n", "line 3 has the names of a second table", "skip_lines=[3]", [1, 3]),
+        ("a,b\nx,y\na,b\nz,w\n", "line 3 has the names of a second table", "last_line=2", ["x"]),
+        ("a,b\n31/01/67,1\n", "31 January 2067 or 31 January 1967", "first_year=1930", [pd.Timestamp("1967-01-31")]),
+        ("a,b\n23-Nov-01,1\n23-Nov-02,2\n", "'23-Nov-01'", "date_order='ymd'", [*pd.date_range("2023-11", periods=2)]),
         ({"s": [["a"], [1], ["=A2*2"]]}, "cell A3", "skip_lines=[3]", [1]),
     ],
 )
@@ -345,7 +353,6 @@ def test_gap_marks_and_text_columns_work_on_typed_files(write):
 
 def test_every_option_is_a_parameter_of_both_studies(as_params):
     names = list(inspect.signature(Options).parameters)
-    names = [name for name in names if name not in ("last_line", "first_year")]
     assert list(inspect.signature(read_table).parameters) == ["path", *names, "memory_gib"]
     settings = " ".join(f"{name}={'true' if name == 'keep_totals' else 1}" for name in names)
     assert list(as_params("layout", settings)) == list(as_params("cummax", settings)) == names
@@ -367,7 +374,7 @@ class Trap:
         ("a,b\n2024-01-31 10:00 Mars,1\n", {}, "is not a date"),
         ("a,b\n13/01/2024,1\n", {"date_order": "mdy"}, "'13/01/2024' is not a date"),
         ("a,b\nx,1,2\ny,3,4\n", {}, "line 2 has 3 fields where the header has 2"),
-        ("a\né\n".encode("cp1252"), {"encoding": "utf-8"}, "line 2 is not utf-8"),
+        ("a\né\n".encode("cp1252"), {"encoding": "utf-8"}, r"cannot be decoded at .*xe9"),
         (np.array([Trap()]), {}, "pickled objects"),
         (pickle.dumps(Trap()), {}, "a pickle"),
         (np.ones((2, 2, 2)), {}, r"shape \(2, 2, 2\)"),
@@ -429,29 +436,121 @@ def test_a_random_table_in_a_random_dialect_is_read_exactly_or_refused(write, se
 def test_no_cut_between_blocks_moves_a_row_or_a_line_number(write, monkeypatch, ending, note):
     lines = ["n,half,note", *(f"{n},{n + 0.5 if n % 11 else ''},{note}" if n % 7 else "" for n in range(1, 2000))]
     numbers = [n for n in range(2000) if n % 7]
-    monkeypatch.setattr(_text, "_BLOCKS_PER_THREAD", 2)
-    monkeypatch.setattr(pa, "cpu_count", lambda: 1)
-    monkeypatch.delattr(_text._grid, "as_blocks")  # the slow way
-    for block_bytes in range(6000, 6020):  # some cut falls on each byte of a line
-        monkeypatch.setattr(_text, "_BLOCK_BYTES", block_bytes)
-        table = read_table(write(ending.join(lines)))
-        assert (list(table.n), set(table.note)) == (numbers, {note.strip('"')})
-        assert list(table.half.fillna(0)) == [n + 0.5 if n % 11 else 0 for n in numbers]
+    monkeypatch.setattr(_grid, "_BLOCK_CELLS", 1)
+    table = read_table(write(ending.join(lines)))
+    assert (list(table.n), set(table.note)) == (numbers, {note.strip('"')})
+    assert list(table.half.fillna(0)) == [n + 0.5 if n % 11 else 0 for n in numbers]
     table.loc[0] = 0, 0.5, "written"
     with pytest.raises(UsageError, match="line 2001, column 'n': 'word'"):
         read_table(write(ending.join([*lines, f"word,1.5,{note}", ""])))
 
 
-def test_a_plain_file_is_not_copied_and_its_table_outlives_it(write):
-    path = write("a,b\r\n" + f"0.{'5' * 500},x\r\n" * 40_000)
-    tracemalloc.start()
-    table = read_table(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < path.stat().st_size / 2
-    path.write_bytes(b"")
-    table.loc[0, "a"] = 2
-    assert (set(table.a), set(table.b)) == ({2, 5 / 9}, {"x"})
+@pytest.mark.parametrize("kept_bytes", [0, 2**20 + 2])
+def test_a_file_that_is_shortened_while_it_is_read_is_refused(write, monkeypatch, kept_bytes):
+    path, require = write("a,b\n" + f"1,0.{'5' * 1000}\n" * 3000), Budget.require
+    monkeypatch.setattr(Budget, "require", lambda *given: os.truncate(path, kept_bytes) or require(*given))
+    with pytest.raises(UsageError, match="it changed while it was read"):
+        read_table(path)
+
+
+def as_dated(days, form):
+    return "day,p\n" + "".join(f"{day.strftime(form)},{price}\n" for price, day in enumerate(days, 1))
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%m/%d/%y", "%y/%m/%d", "%d-%b-%y", "%y-%b-%d"])
+@pytest.mark.parametrize(
+    ("start", "count", "step"),
+    [
+        ("1967-01-31", 4, "12ME"),
+        ("1950-01-13", 90, "300D"),
+        ("1926-07-31", 40, "24ME"),
+        ("1955-03-01", 20, "D"),
+        ("1998-12-01", 30, "MS"),
+        ("2023-11-01", 20, "D"),
+        ("2023-11-20", 60, "D"),
+        ("2023-01-01", 24, "MS"),
+        ("2024-06-30", 30, "12ME"),
+    ],
+)
+def test_years_of_two_digits_are_right_or_refused(write, form, start, count, step):
+    days = pd.date_range(start, periods=count, freq=step)
+    order = "".join(re.findall("%(.)", form.replace("%b", "%m")))
+    remedies = {"date_order": order, "first_year": days[0].year}
+    rows = days[:: -1 if count == 20 else 1]
+    path, options, found = write(as_dated(rows, form)), {}, None
+    while found is None:
+        try:
+            found = read_table(path, **options)
+        except UsageError as refusal:
+            name = re.search("date_order|first_year", str(refusal))[0]
+            options[name] = remedies.pop(name)
+    assert found.day.tolist() == rows.tolist()
+
+
+@pytest.mark.parametrize(
+    ("days", "form"),
+    [
+        (pd.date_range("1967-01-31", periods=4, freq="12ME"), "%d/%m/%y"),
+        (pd.date_range("1995-01-13", periods=12, freq="400D"), "%m/%d/%y"),
+        (pd.date_range("2024-01-02", periods=9), "%d-%b-%y"),
+        (pd.date_range("2022-01-01", periods=30, freq="MS"), "%d-%b-%y"),
+        (pd.date_range("2019-12-31", periods=5, freq="12ME"), "%d-%b-%y"),
+    ],
+)
+def test_rising_prices_with_years_of_two_digits_never_fall(write, days, form):
+    path = write(as_dated(days, form))
+    assert read_table(path).day.tolist() == days.tolist()
+    assert "drawdown is 0.0000%" in prices(str(path), "", "", None, Options(), 2**30).private[-1]
+
+
+@pytest.mark.parametrize("results", [None, [0, 4]])
+def test_xlsxwriters_zeros_are_refused_and_its_given_results_are_read(tmp_path, results):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["a", 0, 2])
+        sheet.write(0, 1, "b")
+        for row in (1, 2):
+            sheet.write_formula(row, 1, f"=A{row + 1}*2", value=results[row - 1] if results else 0)
+    if results:
+        assert read_table(tmp_path / "t.xlsx").b.tolist() == results
+    else:
+        with pytest.raises(UsageError, match="cell B2 has a formula that was never calculated"):
+            read_table(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("rows", "lines"),
+    [
+        ("N,10|N,20|N Total,30|S,5|S,7|S Total,12|Grand Total,42", [4, 7, 8]),
+        ("a,10|b,20|Subtotal,30|c,5|d,7|Subtotal,12", [4, 7]),
+        ("Total North,30|a,10|b,20|Total South,12|c,5|d,7", [2, 5]),
+        ("N,10|N,20|N Average,15|S,12|S Average,12", [4, 6]),
+        ("Alien,10|Heat,5|Total Recall,20|Dow Jones Industrial Average,7", []),
+    ],
+)
+def test_one_refusal_names_every_subtotal(write, rows, lines):
+    path = write("name,n\n" + rows.replace("|", "\n"))
+    if lines:
+        with pytest.raises(UsageError, match=re.escape(f"skip_lines={lines}".replace(" ", ""))):
+            read_table(path)
+    assert read_table(path, skip_lines=lines).n.sum() == 42
+
+
+@pytest.mark.parametrize("as_sheet", [False, True])
+@pytest.mark.parametrize(("months", "years"), [(360, 30), (5, 30)])
+@pytest.mark.parametrize("between", [["", "Annual", ""], ["Annual"], [""]])
+@pytest.mark.parametrize("names", ["when,gain", "year,gain", "year,low,high"])
+def test_a_second_table_is_named_and_either_can_be_read(write, as_sheet, months, years, between, names):
+    first = ["when,gain", *(f"{190001 + month},0.5" for month in range(months))]
+    second = [names, *(f"{1900 + year}{',6.5' * names.count(',')}" for year in range(years))]
+    lines = first + between + second
+    path = write({"s": [line.split(",") for line in lines]} if as_sheet else "\n".join(lines))
+    remedy = {"last_line": len(first), "header_line": len(first + between) + 1}
+    with pytest.raises(
+        UsageError, match="second table.*last_line={last_line} .*header_line={header_line} ".format(**remedy)
+    ):
+        read_table(path)
+    assert [len(read_table(path, **{name: line})) for name, line in remedy.items()] == [months, years]
 
 
 @pytest.mark.slow

@@ -172,7 +172,7 @@ def test_a_series_that_hardly_falls_passes(functions_of):
         ("layout", "table=mine target=z", "mine: no column matches target='z'; choose from: 'x', 'y', 'w'"),
         ("layout", "table=mine target=y", "the target 'y' has 1 distinct value"),
         ("layout", "table=mine target=x text_columns=[y]", "no column but the target holds numbers"),
-        ("layout", "table=holes.npy", "about 8.94 GiB, over the memory budget of"),
+        ("layout", "table=holes.npy", "at least 8.94 GiB, over the memory budget of"),
         ("cummax", "series=mine column=x", "'-1' is not a positive"),
         ("cummax", "column=x", "series=FILE"),
     ],

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from opstudy.errors import UsageError
 from opstudy.tables import _numbers
-from opstudy.tables._table import Cells, Table
+from opstudy.tables._options import Options
+from opstudy.tables._table import Table
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 _MONTH = f"(?:{_MONTHS.replace(' ', '|')})[a-z]*"
@@ -20,6 +21,8 @@ PATTERN = (
     "(?:(?:T|,? +)(?P<time>[0-9]{1,2}:[0-9]{2}.*))?$"
 )
 _ISO = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
+# Years of two digits start at 1969 for strptime, and at 1930 for spreadsheets.
+_FIRST_YEAR, _EARLIER_FIRST_YEAR = 1969, 1930
 _OFFSET = "(?P<clock>:[0-9.]+(?: ?[AaPp][Mm])?) ?(?:UTC|GMT)?(?P<hours>[-+][01]?[0-9]):?(?P<minutes>[0-5][0-9])?$"
 _RESPELLINGS = {
     f"(?i)^({_MONTH}[- ][0-9]{{4}})$": r"1 \1",
@@ -37,88 +40,96 @@ def convert(table: Table, position: int) -> pd.Series | None:
     if pd.api.types.infer_dtype(column) != "string" or position in places.text_columns():
         return None
     written = pa.table({"cells": pa.array(column, pa.large_string())})["cells"]
-    if not _numbers.may_hold(written, places.options, lambda sample: _is_date(_respelled(sample))):
-        return None
     written = _numbers.without_gaps(written, places.options)
     if written.null_count == len(written):
         return None
     with contextlib.suppress(pa.ArrowInvalid):  # plain ISO dates need none of the slower steps below
-        return _numbers.cast(written, pa.timestamp("us")).to_pandas()
-    cells = _respelled(written)
-    if not _numbers.is_mostly(cells, _is_date(cells)):
-        return None
-    dates = _in_one_order(cells, table, position)
-    return None if dates is None else _with_offsets(dates, written)
-
-
-def _respelled(cells: Cells) -> Cells:
+        return written.cast(pa.timestamp("us")).to_pandas()
+    cells = written
     for pattern, replacement in _RESPELLINGS.items():
         cells = pc.replace_substring_regex(cells, pattern, replacement)
-    return cells
-
-
-def _is_date(cells: Cells) -> Cells:
-    return pc.match_substring_regex(cells, PATTERN)
-
-
-def _in_one_order(cells: Cells, table: Table, position: int) -> pd.Series | None:
-    """The dates in the one order of day, month and year that fits every cell."""
-    column, places = table.frame.iloc[:, position], table.places
-    date_order = places.options.date_order
-    if pc.all(pc.match_substring_regex(cells, _ISO)).as_py():
-        readings = {"ymd": _timestamps(cells.to_pandas(), "ISO8601")}
-    else:
-        parts = _extract(cells, PATTERN)
-        readings = {order: _read(parts, order) for order in ([date_order] if date_order else ["dmy", "mdy", "ymd"])}
-    given = cells.is_valid().to_numpy()
-    failures = {order: given & dates.isna().to_numpy() for order, dates in readings.items()}
-    best = min(failures, key=lambda order: failures[order].sum())
-    meant_as_dates = date_order or pc.any(pc.match_substring_regex(cells, "[0-9]{4}|:")).as_py()
-    if failures[best].all(where=given) and not meant_as_dates:  # such as version numbers
+    if not _numbers.is_mostly(cells, pc.match_substring_regex(cells, PATTERN)):
         return None
+    dates = _in_one_order(cells.to_pandas(), table, position)
+    return None if dates is None else _with_offsets(dates, written.to_pandas())
+
+
+def _in_one_order(cells: pd.Series, table: Table, position: int) -> pd.Series | None:
+    """The dates in the one order of day, month and year, and the one century, that fit every cell."""
+    column, places, options = table.frame.iloc[:, position], table.places, table.places.options
+    parts = None if cells.dropna().str.match(_ISO).all() else cells.str.extract(PATTERN).fillna("")
+    readings = {"ymd": _timestamps(cells, "ISO8601")} if parts is None else _readings(parts, options)
+    given = cells.notna()
+    failures = {order: given & dates.isna() for order, dates in readings.items()}
+    best = min(failures, key=lambda order: failures[order].sum())
+    if failures[best][given].all() and not (options.date_order or cells.str.contains("[0-9]{4}|:").any()):
+        return None  # such as version numbers
     if failures[best].any():
         row = int(failures[best].argmax())
-        raise places.stray(row, position, column.iloc[row], "a date that fits the column")
-    possible = [order for order in readings if not failures[order].any()]
-    for order in possible:
-        if (differs := given & (readings[order] != readings[best]).to_numpy()).any():
+        raise places.stray(row, position, column.iloc[row], f"a date that fits the column with date_order={best!r}")
+
+    def refuse_if_different(rival: pd.Series, remedy: str) -> None:
+        if (differs := given & (rival != dates)).any():
             row = int(differs.argmax())
-            raise UsageError(
-                f"{places.cell(row, position, column.iloc[row])} may be {readings[best][row]:%d %B %Y} or "
-                f"{readings[order][row]:%d %B %Y}; set {' or '.join(f'date_order={each!r}' for each in possible)}"
-            )
-    return readings[best]
+            cell = places.cell(row, position, column.iloc[row])
+            raise UsageError(f"{cell} may be {dates[row]:%d %B %Y} or {rival[row]:%d %B %Y}; {remedy}")
+
+    dates, possible = readings[best], [order for order in readings if not failures[order].any()]
+    for order in possible:
+        refuse_if_different(readings[order], "set " + " or ".join(f"date_order={each!r}" for each in possible))
+    if parts is not None and not options.first_year:
+        earlier = _read(parts, best, _EARLIER_FIRST_YEAR)
+        if _is_steadier(earlier, dates):
+            return earlier
+        if not _is_steadier(dates, earlier):
+            example = f"first_year={_FIRST_YEAR} or first_year={_EARLIER_FIRST_YEAR}"
+            refuse_if_different(earlier, f"give the century by the earliest year that the file may hold: {example}")
+    return dates
 
 
-def _read(parts: pd.DataFrame, order: str) -> pd.Series:
-    """A year in front, or a month's name, fixes a cell's order. The other cells take `order`."""
-    first, second, third, time = (parts[name].fillna("") for name in parts)
-    orders = pd.Series(order, parts.index).mask(second.str.isalpha(), "dmy").mask(first.str.isalpha(), "mdy")
+def _readings(parts: pd.DataFrame, options: Options) -> dict[str, pd.Series]:
+    orders = [options.date_order] if options.date_order else ["dmy", "mdy", "ymd"]
+    readings = {order: _read(parts, order, options.first_year or _FIRST_YEAR) for order in orders}
+    if options.date_order or not parts.second.str.isalpha().any() or readings["dmy"].isna().all():
+        return readings
+    # 23-Nov-01 has its day first, unless the rows speak against that. 30 and 31 in front are the ends of months.
+    if parts["first"].isin(["30", "31"]).any() or not _is_steadier(readings["ymd"], readings["dmy"]):
+        del readings["ymd"]
+    return readings
+
+
+def _is_steadier(dates: pd.Series, others: pd.Series) -> bool:
+    """Whether one reading of a column moves clearly less from row to row than another. A wrong reading jumps about."""
+    days, other_days = (each.dropna().diff().abs().dt.days.sum() for each in (dates, others))
+    return bool(days < 0.8 * other_days)
+
+
+def _read(parts: pd.DataFrame, order: str, first_year: int) -> pd.Series:
+    """A year of four digits, or a month's name, may fix a cell's order. The other cells take `order`."""
+    first, second, third, time = (parts[name] for name in parts)
+    is_day_first = second.str.isalpha() & ((order != "ymd") | (third.str.len() == 4))
+    orders = pd.Series(order, parts.index).mask(is_day_first, "dmy").mask(first.str.isalpha(), "mdy")
     orders = orders.mask(first.str.fullmatch("[0-9]{4}"), "ymd")
     year = first.where(orders == "ymd", third)
     month = first.where(orders == "mdy", second)
     day = first.where(orders == "dmy", second.where(orders == "mdy", third))
-    numbers = {name: str(number) for number, name in enumerate(_MONTHS.split(), 1)}
-    texts = year + "/" + month.str[:3].str.lower().map(numbers).fillna(month) + "/" + day
-    days = _timestamps(texts, "%Y/%m/%d").where(year.str.len() == 4, _timestamps(texts, "%y/%m/%d"))
+    years = {f"{each % 100:02}": str(each) for each in range(first_year, first_year + 100)}
+    months = {name: str(number) for number, name in enumerate(_MONTHS.split(), 1)}
+    year, month = year.map(years).fillna(year), month.str[:3].str.lower().map(months).fillna(month)
+    days = _timestamps(year + "/" + month + "/" + day, "%Y/%m/%d")
     return days + (_timestamps("2000-01-01 " + time, "mixed") - pd.Timestamp("2000-01-01"))
 
 
-def _with_offsets(as_written: pd.Series, cells: Cells) -> pd.Series:
+def _with_offsets(as_written: pd.Series, cells: pd.Series) -> pd.Series:
     """Whole days stay the days that were written. Times keep their offset, or go to UTC if they have several."""
     if as_written.dt.normalize().equals(as_written):
         return as_written
-    parts = _extract(cells, _OFFSET)[as_written.notna()].fillna("").replace("", "0")
+    parts = cells.str.extract(_OFFSET)[as_written.notna()].fillna("").replace("", "0")
     sign = 1 - 2 * parts.hours.str.startswith("-")
     offsets = pd.to_timedelta(60 * parts.hours.astype(int) + sign * parts.minutes.astype(int), unit="min")
     if offsets.nunique() > 1:
         return (as_written - offsets).dt.tz_localize("UTC")
     return as_written.dt.tz_localize(datetime.timezone(offsets.iloc[0])) if offsets.iloc[0] else as_written
-
-
-def _extract(cells: Cells, pattern: str) -> pd.DataFrame:
-    parts = pc.extract_regex(cells, pattern)
-    return pd.DataFrame({field.name: pc.struct_field(parts, field.name).to_pandas() for field in parts.type})
 
 
 def _timestamps(texts: pd.Series, form: str) -> pd.Series:

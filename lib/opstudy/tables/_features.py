@@ -1,6 +1,5 @@
 """A user's table for the layout study: its numbers as one standardised array, and a target of two classes."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +14,7 @@ from opstudy.tables._table import Table, counted, holds_numbers, loosely, some
 _BYTES_PER_VALUE = 32  # a worker holds the table, two in C order, and take's own copy
 
 
-@dataclass(frozen=True)
-class Features:
-    """Only `private` holds anything of the user's. Workers load the arrays from `folder`."""
-
-    folder: Path
-    rows: int
-    cols: int
-    findings: list[str]
-    private: list[str]
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.cols
-
-
-def features(path: str, target: str, options: Options, budget: float) -> Features | None:
+def features(path: str, target: str, options: Options, budget: float) -> _handover.Prepared | None:
     """The numbers of a user's table, standardised, for workers to load. It is None if `path` is empty.
 
     The result's `folder` holds table.npy, in float64 and Fortran order, and labels.npy if `target` names a column.
@@ -49,7 +33,7 @@ def features(path: str, target: str, options: Options, budget: float) -> Feature
     def prepare(file: Path, folder: Path) -> dict[str, Any]:
         return _prepare(_read.read(file, options, Budget(budget, _BYTES_PER_VALUE)), target, folder)
 
-    return Features(**_handover.once(path, (target, options, budget), "table", prepare))
+    return _handover.once(path, (target, options, budget), "table", prepare)
 
 
 def _prepare(table: Table, target: str, folder: Path) -> dict[str, Any]:

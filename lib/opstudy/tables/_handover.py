@@ -11,6 +11,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,20 @@ from opstudy.tables import _read
 _FOLDER = "OPSTUDY_TABLE_FOLDER"
 
 
-def once(path: str, settings: object, noun: str, prepare: Callable[[Path, Path], dict[str, Any]]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Prepared:
+    folder: Path  # workers load the arrays from it
+    rows: int
+    findings: list[str]  # sentences that are safe to share
+    private: list[str]  # sentences that name the file, its columns and its dates
+    cols: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.cols
+
+
+def once(path: str, settings: object, noun: str, prepare: Callable[[Path, Path], dict[str, Any]]) -> Prepared:
     """The facts that `prepare(file, folder)` returns, and the `folder` in which it left its arrays.
 
     The facts name the file, so they are kept beside the folder: equal data then gives folders of equal content.
@@ -42,7 +56,7 @@ def once(path: str, settings: object, noun: str, prepare: Callable[[Path, Path],
                 raise UsageError(f"its copy does not fit in {folder.parents[1]} ({error}); set TMPDIR") from None
             print(*facts["private"], file=sys.stderr)  # it reaches the terminal, and is never stored
             pa.default_memory_pool().release_unused()
-    return json.loads(saved.read_text()) | {"folder": folder}
+    return Prepared(folder, **json.loads(saved.read_text()))
 
 
 def _shared_folder() -> Path:

@@ -1,5 +1,7 @@
-"""From the first rows of a text file or a sheet: the names of its columns, and where its data starts."""
+"""In the rows of a text file or a sheet: the names of the columns, and where the data starts and ends."""
 
+import collections
+import itertools
 import re
 import statistics
 from collections.abc import Iterator
@@ -27,20 +29,22 @@ _UNIT = re.compile(
 @dataclass(frozen=True)
 class Layout:
     names: list[str]  # none if there is no header; an unnamed column has ""
-    first_line: int  # of the data
     width: int
     is_sheet: bool
-    sample: list[list[str]]  # the first rows of data
 
 
-def find(rows: Iterator[Row], options: Options, is_sheet: bool = False) -> Layout:
+def split(rows: Iterator[Row], options: Options, is_sheet: bool = False) -> tuple[Layout, Iterator[Row]]:
+    """The layout, and the rows of data."""
     sample = _sample(rows)
     if not sample:
         raise UsageError("it is empty" + (f" from line {options.header_line} on" if options.header_line else ""))
     if options.header_line and sample[0][0] != options.header_line:
         raise UsageError(f"header_line is {options.header_line}, but no row starts on that line")
     names, start = ([], 0) if options.header_line == 0 else _names(sample, options)
-    data = sample[start:]
+    above, data = sample[:start], sample[start:]
+    data_above = [line for line, cells in above[:-1] if sum(map(is_value, cells)) > 1]
+    if len(data_above) >= 3:  # more than the details that go with a title
+        raise _second_table(above[-1], data_above[-1])
     if names and data and set("".join(data[0][1])) <= set("-– "):  # a rule, or a row of units that has none
         del data[0]
     if not data:
@@ -52,12 +56,43 @@ def find(rows: Iterator[Row], options: Options, is_sheet: bool = False) -> Layou
         width = statistics.mode(lengths)
         if names and (any(names[width:]) or width > len(names) + 1):
             width = len(names)
-    return Layout(names, data[0][0], width, is_sheet, [cells for _, cells in data])
+    return Layout(names, width, is_sheet), _of_one_table(data, rows, names, options)
 
 
 def is_value(cell: str) -> bool:
     """Whether a cell looks like a number, a date or a boolean."""
     return bool(_DIGITS_OR_BOOLEAN.match(cell)) or any(pattern.match(cell) for pattern in _NUMBER_OR_DATE)
+
+
+def _of_one_table(sample: list[Row], rest: Iterator[Row], names: list[str], options: Options) -> Iterator[Row]:
+    """A second table has the same names again, or other names after an empty line or a title, and then its data."""
+    counts = collections.Counter(at for _, cells in sample for at, cell in enumerate(cells) if is_value(cell))
+    value_columns = {at for at, count in counts.items() if 2 * count > len(sample) and not options.text_columns}
+    gaps = {*_numbers.GAPS_AMONG_VALUES, *map(str.lower, options.missing)}
+    can_repeat = len(names) > 1 and not all(map(is_value, filter(None, names)))
+    header: Row | None = None
+    previous = end = 0  # the lines of the row before, and of the last row of data
+    for line, cells in itertools.chain(sample, rest):
+        if header and any(map(is_value, cells)):
+            raise _second_table(header, end)
+        if end and can_repeat and cells[-1].strip() == names[-1] and [*map(str.strip, cells)] == names:
+            raise _second_table((line, cells), end, options if end == previous else None)
+        if value_columns and 0 < end < line - 1 and not any(map(is_value, cells)):
+            words = {at for at, cell in enumerate(cells) if cell.strip().lower() not in gaps}
+            header = (line, cells) if len(words) > 1 and words & value_columns else header
+        elif len(cells) - cells.count("") > 1 or any(map(is_value, cells)):
+            end = line
+        previous = line
+        yield line, cells
+
+
+def _second_table(header: Row, end_of_first: int, may_go_on: Options | None = None) -> UsageError:
+    line, cells = header
+    return UsageError(
+        f"line {line} has the names of a second table: {quoted(', '.join(cells))}; set last_line={end_of_first} to "
+        f"read the first, or header_line={line} to read the second"
+        + (f", or {may_go_on.adding('skip_lines', line)} if it only continues the first" if may_go_on else "")
+    )
 
 
 def _sample(rows: Iterator[Row]) -> list[Row]:
@@ -147,7 +182,7 @@ def _levels_above(sample: list[Row], row: int) -> list[list[str]]:
     levels: list[list[str]] = []
     if start := _index_width(cells):
         for above, level in reversed(sample[:row]):
-            if above != line - len(levels) - 1 or not any(level[start : start + 1]):
+            if above != line - len(levels) - 1 or is_value(level[0]) or not any(level[start : start + 1]):
                 break
             levels.insert(0, level[start:])
     return levels

@@ -1,8 +1,7 @@
 """Columns of text to numbers, with one decimal mark for the whole file."""
 
 import contextlib
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,9 +15,6 @@ from opstudy.tables._table import TYPED, Cells, Places
 _ERRORS = "#n/a #na #div/0! #value! #ref! #name? #num! #null! #nv #wert!"
 _GAPS = ["", TYPED, "n/a", "na", "n.a.", "nan", "-nan", "null", "<na>", "nat", r"\n", *_ERRORS.split()]
 GAPS_AMONG_VALUES = [*_GAPS, "none", "-", "--", "–", "—", ".", "..", "?"]  # among text, these may mean something
-USUAL_GAPS = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "#N/A"]  # some of the same, in their usual letter case
-_WHOLE = re.compile("-?[0-9]{1,18}")
-_PLAIN = re.compile(r"(?i)[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?")
 _GROUPING = " '’\u00a0\u202f\u2009"
 _CURRENCY = "[$€£¥₹]"
 
@@ -47,58 +43,30 @@ def convert(columns: list[Cells], places: Places, usual_decimal: str) -> tuple[l
     `usual_decimal` is the decimal mark to assume where a cell such as 1.234 is the only evidence.
     """
     options, text = places.options, places.text_columns()
-    numeric: dict[int, Cells] = {}  # the columns that are mostly numbers
-    plain: dict[int, pd.Series] = {}  # those that Python would read too, with a decimal point and nothing else
+    numeric = {}  # the columns that are mostly numbers, and which of their cells fit each decimal mark
     for position, written in enumerate(columns):
-        if written.type != pa.string() or position in text:
-            continue
-        if not may_hold(written, options, lambda sample: _is_number(_without_symbols(sample))):
-            continue
-        if (numbers := _parse(cells := without_gaps(written, options))) is not None:
-            numeric[position], plain[position] = cells, numbers
-        elif is_mostly(cells := _without_symbols(cells), _is_number(cells)):
-            numeric[position] = cells
-    decimal = options.decimal or _decimal_mark(numeric, set(plain), places, usual_decimal)
+        fits = _fits(cells := without_gaps(written, options))
+        if not any(pc.all(fitting).as_py() for fitting in fits.values()):
+            fits = _fits(cells := _without_symbols(cells))
+        if position not in text and is_mostly(cells, pc.or_(*fits.values())):
+            numeric[position] = cells, fits
+    decimal = options.decimal or _decimal_mark(numeric, places, usual_decimal)
     converted, faults = [], {}
     for position in range(len(columns)):
-        written, cells, numbers = columns.pop(0), numeric.pop(position, None), plain.pop(position, None)
-        if written.type != pa.string():
-            numbers = _taken_over(written)
-        elif cells is not None and (numbers is None or (decimal == "," and numbers.dtype.kind == "f")):
-            if (row := _first(pc.invert(_matches(cells, decimal)))) is None:
+        written, numbers = columns.pop(0), None
+        if position in numeric:
+            cells, fits = numeric.pop(position)
+            if (row := _first(pc.invert(fits[decimal]))) is None:
                 numbers = _parse(_respell_plainly(cells, decimal))
             else:
                 faults[position] = places.stray(row, position, written[row].as_py(), "a number like the others")
-                numbers = None
         converted.append(_as_text(written, options, position in text) if numbers is None else numbers)
     return converted, faults
 
 
-def plain_type(cells: Sequence[str]) -> pa.DataType | None:
-    """int64 for whole numbers, and float64 for plain numbers of which one proves that the decimal mark is a point."""
-    given = [cell for cell in cells if cell not in USUAL_GAPS]
-    if given and all(map(_WHOLE.fullmatch, given)):
-        return pa.int64()
-    has_proof = any("." in cell and not re.match(PATTERNS[","], cell) for cell in given)
-    return pa.float64() if has_proof and all(map(_PLAIN.fullmatch, given)) else None
-
-
-def may_hold(cells: Cells, options: Options, fits: Callable[[Cells], Cells]) -> bool:
-    """False if no cell fits among a thousand from all over the column. That spares long columns of text a search."""
-    parts = [chunk for at in range(0, len(cells), max(len(cells) // 10, 100)) for chunk in cells[at : at + 100].chunks]
-    return pc.any(fits(without_gaps(pa.chunked_array(parts), options))).as_py() is not False
-
-
-def cast(cells: Cells, kind: pa.DataType) -> Cells:
-    cells[:100].cast(kind)  # Arrow is slow to fail on a long column, so it tries the top first
-    return cells.cast(kind)
-
-
 def without_gaps(cells: Cells, options: Options, gaps: Sequence[str] = GAPS_AMONG_VALUES) -> Cells:
     marks = pa.array([*gaps, *(mark.strip().lower() for mark in options.missing)], cells.type)
-    if (pc.min(pc.binary_length(cells)).as_py() or 0) > pc.max(pc.binary_length(marks)).as_py():
-        return cells
-    is_gap = pc.is_in(pc.utf8_lower(cells) if options.missing else pc.ascii_lower(cells), marks)
+    is_gap = pc.is_in(pc.utf8_lower(cells), marks)
     return pc.if_else(is_gap, None, cells) if pc.any(is_gap).as_py() else cells
 
 
@@ -112,8 +80,6 @@ def is_mostly(cells: Cells, fitting: Cells) -> bool:
 
 def _without_symbols(cells: Cells) -> Cells:
     """Without a currency, and with a plain sign and plain digits."""
-    if any(pc.all(_matches(cells, mark)).as_py() for mark in PATTERNS):
-        return cells
     symbols = pc.struct_field(pc.extract_regex(cells, f"(?P<symbol>{_CURRENCY})"), "symbol")
     if pc.count_distinct(symbols).as_py() > 1:  # amounts in two currencies are not one scale
         return cells
@@ -123,12 +89,8 @@ def _without_symbols(cells: Cells) -> Cells:
     return cells
 
 
-def _is_number(cells: Cells) -> Cells:
-    return pc.or_(_matches(cells, "."), _matches(cells, ","))
-
-
-def _matches(cells: Cells, decimal: str) -> Cells:
-    return pc.match_substring_regex(cells, PATTERNS[decimal])
+def _fits(cells: Cells) -> dict[str, Cells]:
+    return {mark: pc.match_substring_regex(cells, pattern) for mark, pattern in PATTERNS.items()}
 
 
 def _first(mask: Cells) -> int | None:
@@ -136,16 +98,10 @@ def _first(mask: Cells) -> int | None:
     return None if row < 0 else row
 
 
-def _decimal_mark(columns: dict[int, Cells], plain: set[int], places: Places, usual: str) -> str:
-    if usual == "." and plain == set(columns):
-        return usual
+def _decimal_mark(columns: dict[int, tuple[Cells, dict[str, Cells]]], places: Places, usual: str) -> str:
     proofs: dict[str, str] = {}  # for each mark, a cell that only it can explain
     doubts: dict[str, str] = {}  # for each mark, a cell that holds it and can be read both ways
-    # The tops of the columns usually prove a point, and then plain columns need no further look.
-    for position, cells in [*((at, cells[:100]) for at, cells in columns.items()), *columns.items()]:
-        if position in plain and ("." in proofs or not pc.any(pc.match_substring(cells, ".")).as_py()):
-            continue
-        fits = {mark: _matches(cells, mark) for mark in PATTERNS}
+    for position, (cells, fits) in columns.items():
         both = pc.and_not(pc.and_(*fits.values()), pc.starts_with(cells, TYPED))
         for mark, other in (".,", ",."):
             if (row := _first(pc.and_not(fits[mark], fits[other]))) is not None:
@@ -170,16 +126,12 @@ def _respell_plainly(cells: Cells, decimal: str) -> Cells:
 
 
 def _parse(cells: Cells) -> pd.Series | None:
-    """None if a cell is not a plain number, and for whole numbers past 64 bits, which a float would round."""
-    is_whole = _are_whole(cells.drop_null()[:100]) and _are_whole(cells)
+    """None for whole numbers past 64 bits, which a float would round."""
+    is_whole = pc.all(pc.match_substring_regex(cells, "^[-+]?[0-9]+$")).as_py()
     for kind in (pa.int64(), pa.uint64()) if is_whole else [pa.float64()]:
         with contextlib.suppress(pa.ArrowInvalid):
-            return as_series(cast(pc.utf8_ltrim(cells, "+") if is_whole else cells, kind))
+            return as_series(pc.utf8_ltrim(cells, "+").cast(kind))
     return None
-
-
-def _are_whole(cells: Cells) -> bool:
-    return bool(pc.all(pc.match_substring_regex(cells, "^[-+]?[0-9]+$")).as_py())
 
 
 def as_series(values: pa.ChunkedArray) -> pd.Series:
@@ -191,24 +143,9 @@ def as_series(values: pa.ChunkedArray) -> pd.Series:
     return pd.Series(numbers, copy=False)
 
 
-def _taken_over(values: Cells) -> pd.Series:
-    """`as_series` without the copy, for numbers whose memory nothing else uses."""
-    if values.null_count or values.num_chunks != 1 or values.chunk(0).offset:
-        return as_series(values)
-    return pd.Series(
-        np.frombuffer(values.chunk(0).buffers()[1], values.type.to_pandas_dtype(), len(values)), copy=False
-    )
-
-
 def _as_text(cells: Cells, options: Options, as_written: bool) -> pd.Series:
-    if pc.any(pc.starts_with(cells, TYPED)).as_py():
-        cells = pc.utf8_ltrim(cells, TYPED)
-    cells = without_gaps(cells, options, [""] if as_written else _GAPS)
-    if not as_written and _are_booleans(cells[:100]) and _are_booleans(cells):
-        truths = pc.equal(pc.ascii_lower(cells), "true")
-        return truths.to_pandas().astype("boolean" if truths.null_count else bool)
+    cells = without_gaps(pc.utf8_ltrim(cells, TYPED), options, [""] if as_written else _GAPS)
+    lower = pc.ascii_lower(cells)
+    if not as_written and pc.all(pc.is_in(lower.drop_null(), pa.array(["true", "false"]))).as_py():
+        return pc.equal(lower, "true").to_pandas().astype("boolean" if cells.null_count else bool)
     return cells.to_pandas()
-
-
-def _are_booleans(cells: Cells) -> bool:
-    return set(pc.unique(pc.ascii_lower(cells)).drop_null()[:3].to_pylist()) <= {"true", "false"}

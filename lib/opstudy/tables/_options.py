@@ -37,8 +37,9 @@ class Options:
             object.__setattr__(self, "delimiter", "\t")
         for line in self.skip_lines:
             require_whole_number("each of skip_lines", line)
-        if self.header_line is not None:
-            require_whole_number("header_line", self.header_line, least=0)
+        for name, least in {"header_line": 0, "last_line": 1, "first_year": 1700}.items():
+            if getattr(self, name) is not None:
+                require_whole_number(name, getattr(self, name), least)
         if self.delimiter and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):
             raise UsageError(f"delimiter must be one character, or tab, not {self.delimiter!r}")
         if self.decimal and self.decimal not in (".", ","):
@@ -50,9 +51,9 @@ class Options:
         except LookupError:
             raise UsageError(f"unknown encoding {self.encoding!r}; try utf-8, utf-16, cp1252 or shift_jis") from None
 
-    def adding(self, name: str, item: int | str) -> str:
+    def adding(self, name: str, *items: int | str) -> str:
         """The setting that adds to a list. It keeps what the list has, or following two hints would undo the first."""
-        return f"{name}=[{','.join(map(repr, (*getattr(self, name), item)))}]"
+        return f"{name}=[{','.join(map(repr, (*getattr(self, name), *items)))}]"
 
     def refuse_except(self, kind: str, *allowed: str) -> None:
         """An option that this kind of file would ignore must not look as if it had worked."""
@@ -72,6 +73,6 @@ class Budget:
         needed = max(bytes_to_read, values * self.bytes_per_value) / 2**30
         if needed > self.limit / 2**30:
             raise UsageError(
-                f"its {float(f'{values:.3g}'):,.0f} or so values need about {needed:,.3g} GiB, over the memory budget "
-                f"of {self.limit / 2**30:.3g} GiB; use fewer rows, or set memory_gib={math.ceil(1.05 * needed)}"
+                f"it needs at least {needed:,.3g} GiB, over the memory budget of {self.limit / 2**30:.3g} GiB; use "
+                f"fewer rows, or set memory_gib={math.ceil(1.05 * needed)}"
             )

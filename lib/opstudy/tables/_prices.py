@@ -1,7 +1,6 @@
 """A user's series for the drawdown: one column of positive prices, oldest first."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +16,9 @@ _BYTES_PER_PRICE = 56  # the reference and the variants' temporaries
 _NAMES_A_DATE = re.compile("(?:(?:trade|trading|unix|open)?(?:date|time|datetime|timestamp|day)|datum|fecha|year)$")
 
 
-@dataclass(frozen=True)
-class Prices:
-    """Only `private` holds anything of the user's. Workers load the array from `folder`."""
-
-    folder: Path
-    rows: int
-    findings: list[str]
-    private: list[str]
-
-
 def prices(
     path: str, column: str, date_column: str, newest_first: bool | None, options: Options, budget: float
-) -> Prices | None:
+) -> _handover.Prepared | None:
     """One column of a user's prices, oldest first, for workers to load. It is None if `path` is empty.
 
     The result's `folder` holds prices.npy, in float64, with NaN for a gap. `findings` are sentences that are safe to
@@ -51,7 +40,7 @@ def prices(
         Budget(budget, _BYTES_PER_PRICE).require(len(table.frame), 0)
         return _prepare(table, column, date_column, newest_first, folder)
 
-    return Prices(**_handover.once(path, (column, date_column, newest_first, options, budget), "series", prepare))
+    return _handover.once(path, (column, date_column, newest_first, options, budget), "series", prepare)
 
 
 def _prepare(table: Table, column: str, date_column: str, newest_first: bool | None, folder: Path) -> dict[str, Any]:

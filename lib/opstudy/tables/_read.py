@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +11,7 @@ from opstudy.errors import UsageError
 from opstudy.system.machine import memory_budget
 from opstudy.tables import _dates, _excel, _text, _typed
 from opstudy.tables._options import Budget, Options
-from opstudy.tables._table import Table, as_frame
+from opstudy.tables._table import Table
 
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an xls or encrypted workbook",
@@ -28,8 +27,8 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer",
     **{bytes([0x80, protocol]): "a pickle, which could run code when loaded" for protocol in range(2, 6)},
 }
-_FOR_ANY_FILE = ("missing", "date_order", "text_columns")
-_FOR_ROWS_OF_CELLS = (*_FOR_ANY_FILE, "header_line", "skip_lines", "keep_totals", "decimal")
+_FOR_ANY_FILE = ("missing", "date_order", "first_year", "text_columns")
+_FOR_ROWS_OF_CELLS = (*_FOR_ANY_FILE, "header_line", "last_line", "skip_lines", "keep_totals", "decimal")
 
 
 def read_table(
@@ -45,6 +44,8 @@ def read_table(
     date_order: str = "",
     missing: Sequence[str] = (),
     text_columns: Sequence[str] = (),
+    last_line: int | None = None,
+    first_year: int | None = None,
     memory_gib: float | None = None,
 ) -> pd.DataFrame:
     """Read CSV, TSV, parquet, xlsx or npy. Where the file is ambiguous, a ValueError names the option to give.
@@ -53,16 +54,16 @@ def read_table(
 
     >>> read_table("mine.csv", decimal=",", skip_lines=[2]).dtypes
     """
-    options = Options(
-        sheet, header_line, skip_lines, keep_totals, delimiter, decimal, encoding, date_order, missing, text_columns
-    )
+    options = Options(**{name: value for name, value in locals().items() if name not in ("path", "memory_gib")})
     budget = Budget(memory_budget("full", memory_gib))
     with opening(path) as file:
         table = read(file, options, budget)
         if table.faults:
             raise table.faults[min(table.faults)]
-        dates = {position: _dates.convert(table, position) for position in range(table.frame.shape[1])}
-    return _with_columns(table, {at: column for at, column in dates.items() if column is not None}).frame
+        for position in range(table.frame.shape[1]):
+            if (dates := _dates.convert(table, position)) is not None:
+                table.frame.isetitem(position, dates)
+    return table.frame
 
 
 @contextlib.contextmanager
@@ -86,26 +87,34 @@ def _existing(path: str | os.PathLike) -> Path:
 
 def read(path: Path, options: Options, budget: Budget) -> Table:
     """Dates that were written as text are still text."""
+    before = path.stat()
     try:
         table = _read_by_content(path, options, budget)
     except (UsageError, ImportError):
         raise
+    except UnicodeDecodeError as error:
+        nearby = error.object[max(0, error.start - 20) : error.end + 20]
+        remedy = "name the encoding, as in encoding='cp1252', 'cp1251', 'gbk' or 'shift_jis'"
+        raise UsageError(f"its text cannot be decoded at {nearby!r}; {remedy}") from None
     except PermissionError:
         raise UsageError("you have no permission to read it") from None
     except Exception as error:  # each reader has its own errors for a damaged file
         raise UsageError(f"it cannot be read, and may be damaged ({type(error).__name__}: {error})") from error
+    finally:
+        if not path.exists() or (path.stat().st_size, path.stat().st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise UsageError("it changed while it was read; try again once the program that writes it has finished")
     if table.frame.empty:
         raise UsageError("it has no rows of data")
     marks = pd.to_numeric(pd.Series(options.missing, dtype=object), errors="coerce").dropna()
-    text, changed = table.places.text_columns(), {}
-    for position, (_, column) in enumerate(table.frame.items()):
+    text = table.places.text_columns()
+    for position, (_, column) in enumerate(list(table.frame.items())):
         if position in text:
-            changed[position] = column.astype("string")
+            table.frame.isetitem(position, column.astype("string"))
         elif len(marks) and column.dtype.kind in "iuf":
             is_float = column.dtype.kind == "f"  # a mark is rounded as the column was; whole numbers stay exact
             if (gaps := column.isin(marks.astype(column.dtype) if is_float else marks)).any():
-                changed[position] = (column if is_float else column.convert_dtypes()).mask(gaps)
-    return _with_columns(table, changed)
+                table.frame.isetitem(position, (column if is_float else column.convert_dtypes()).mask(gaps))
+    return table
 
 
 def _read_by_content(path: Path, options: Options, budget: Budget) -> Table:
@@ -126,10 +135,3 @@ def _read_by_content(path: Path, options: Options, budget: Budget) -> Table:
         return _excel.read(path, options, budget)
     options.refuse_except("a text file", *_FOR_ROWS_OF_CELLS, "delimiter", "encoding")
     return _text.read(path, options, budget)
-
-
-def _with_columns(table: Table, changed: dict[int, pd.Series]) -> Table:
-    if not changed:
-        return table
-    columns = [changed.get(at, table.frame.iloc[:, at]) for at in range(table.frame.shape[1])]
-    return replace(table, frame=as_frame(table.places.names, columns))

@@ -1,176 +1,100 @@
-"""CSV and its kin: from lines of text to rows of cells."""
+"""CSV and its kin: from bytes to rows of cells."""
 
+import bz2
 import collections
 import csv
+import gzip
+import io
 import itertools
+import lzma
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
+import chardet
 
 from opstudy.errors import UsageError
-from opstudy.tables import _decode, _grid, _header, _numbers
-from opstudy.tables._decode import Text
+from opstudy.tables import _grid, _header, _numbers
 from opstudy.tables._options import Budget, Options
-from opstudy.tables._table import TYPED, Cells, Row, Table, quoted
+from opstudy.tables._table import TYPED, Row, Table, quoted
 
+_MIB = 2**20
+_LONGEST_LINE = 16 * _MIB
 _NO_DELIMITER = "\x1f"
-_BLOCK_BYTES = 2**20
-_BLOCKS_PER_THREAD = 8
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+# With more single-byte encodings to choose from, chardet takes many short Western files for one of them.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def read(path: Path, options: Options, budget: Budget) -> Table:
-    csv.field_size_limit(max(csv.field_size_limit(), _decode.LONGEST_LINE))  # a cell may hold a whole document
-    text = _without_lines(_decode.as_utf8(path, options.encoding, budget), set(options.skip_lines))
-    start, delimiter = options.header_line or 1, options.delimiter
-    if start == 1 and (declared := re.fullmatch('"?sep=(.)"?\n', next(_lines(text, 1), ""))):  # as Excel writes it
-        start, delimiter = 2, delimiter or declared[1]
-    delimiter = delimiter or _find_delimiter(_head(text, start))
-    layout = _header.find(_rows(text, start, delimiter, options), options)
-    usual_decimal = "." if delimiter == "," else ""
-
-    # The quickest way comes first: Arrow reads the numbers itself. Only as text can a cell be quoted in a message.
-    if (types := _number_types(layout, options)) and (block := _split_plain(text, delimiter, layout, options, types)):
-        settled = replace(options, decimal=".") if pa.float64() in types.values() else options
-        table = _grid.to_table([block], layout, settled, budget, usual_decimal)
-        if not table.faults:
-            return table
-    if block := _split_plain(text, delimiter, layout, options, {}):
-        return _grid.to_table([block], layout, options, budget, usual_decimal)
-    blocks = _grid.as_blocks(_rows(text, layout.first_line, delimiter, options), layout, options)
-    return _grid.to_table(blocks, layout, options, budget, usual_decimal)
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))  # a cell may hold a whole document
+    data = _unpacked(path, budget)
+    encoding = options.encoding or chardet.detect(data, max_bytes=2**62, include_encodings=_ENCODINGS)["encoding"]
+    lines = _lines(io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8"), options)
+    head, delimiter = _head(lines), options.delimiter
+    if head and not options.header_line and (declared := re.fullmatch('"?sep=(.)"?\n', head[0])):  # Excel's
+        head[0], delimiter = "\n", delimiter or declared[1]
+    delimiter = delimiter or _find_delimiter({number: line for number, line in enumerate(head, 1) if line != "\n"})
+    rows = _rows(itertools.chain(head, lines), delimiter, options)
+    layout, rows = _header.split(rows, options)
+    values = layout.width * min(max(data.count(b"\n"), data.count(b"\r")), options.last_line or len(data))
+    budget.require(values, 2 * len(data) + 12 * values)  # the bytes, the cells and their offsets, and the numbers
+    return _grid.to_table(rows, layout, options, usual_decimal="." if delimiter == "," else "")
 
 
-def _without_lines(text: Text, skipped: set[int]) -> Text:
+def _unpacked(path: Path, budget: Budget) -> bytes:
+    """It stops as soon as the file proves to be beyond a limit."""
+    data, unbroken = io.BytesIO(), 0
+    with path.open("rb") as raw:
+        stream = next((unpack(raw) for magic, unpack in _COMPRESSIONS.items() if re.match(magic, raw.peek())), raw)
+        while part := stream.read(_MIB):
+            data.write(part)
+            budget.require(0, 2 * path.stat().st_size * data.tell() / raw.tell())
+            unbroken = 0 if b"\n" in part or b"\r" in part else unbroken + len(part)
+            if unbroken > _LONGEST_LINE:
+                raise UsageError(f"it has a line of over {_LONGEST_LINE // _MIB} MiB, which is the limit")
+    return data.getvalue()
+
+
+def _lines(file: Iterable[str], options: Options) -> Iterator[str]:
     """A line that is left out becomes an empty one, so that the others keep their numbers."""
-    if not skipped:
-        return text
-    lines = bytes(text).removesuffix(b"\n").split(b"\n", max(skipped))
-    if max(skipped) > len(lines):
-        raise UsageError(f"skip_lines names line {max(skipped)}, but the last is {len(lines)}")
-    return b"\n".join(b"" if number in skipped else line for number, line in enumerate(lines, 1))
+    number, skipped = 0, set(options.skip_lines)
+    for number, line in enumerate(itertools.islice(file, options.last_line), 1):
+        line = line.replace("\0", "").replace("\ufeff", "")
+        yield "\n" if number < (options.header_line or 1) or number in skipped or not line.strip() else line
+    if max(skipped, default=0) > number and not options.last_line:
+        raise UsageError(f"skip_lines names line {max(skipped)}, but the last is {number}")
 
 
-def _spans(text: Text, start: int = 0, least_bytes: int = 1) -> Iterator[slice]:
-    """Where each line is, or each run of whole lines that has at least so many bytes."""
-    while start < len(text):
-        end = text.find(b"\n", start + least_bytes - 1) + 1 or len(text)
-        yield slice(start, end)
-        start = end
+def _head(lines: Iterator[str]) -> list[str]:
+    """Enough of the first lines to tell the delimiter by."""
+    head, filled, size = [], 0, 0
+    while filled < _header.SAMPLE_ROWS and size < _LONGEST_LINE and (line := next(lines, "")):
+        head.append(line)
+        if line != "\n":
+            filled, size = filled + 1, size + len(line)
+    return head
 
 
-def _lines(text: Text, first_line: int) -> Iterator[str]:
-    for span in itertools.islice(_spans(text), first_line - 1, None):
-        line = text[span].decode()
-        yield "\n" if line.isspace() else line.replace("\r\n", "\n")
-
-
-def _rows(text: Text, first_line: int, delimiter: str, options: Options) -> Iterator[Row]:
+def _rows(lines: Iterable[str], delimiter: str, options: Options) -> Iterator[Row]:
     """The rows that are not empty."""
-    reader = csv.reader(_lines(text, first_line), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first_line
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield line, cells
             elif cells == [""] and delimiter == _NO_DELIMITER:  # in a single column, "" is a gap
                 yield line, [TYPED]
-            line = first_line + reader.line_num
+            line = 1 + reader.line_num
     except csv.Error as error:
         remedy = f"mend its quotes, or set {options.adding('skip_lines', line)}"
         raise UsageError(f"line {line} cannot be split into fields ({error}); {remedy}") from None
-
-
-def _number_types(layout: _header.Layout, options: Options) -> dict[int, pa.DataType]:
-    """The type of each column whose first cells are plain numbers."""
-    if options.text_columns or options.decimal == ",":
-        return {}
-    columns = zip(*(row for row in layout.sample if len(row) == layout.width), strict=True)
-    types = {at: _numbers.plain_type(cells) for at, cells in enumerate(columns)}
-    unnamed = [not name for name in layout.names] + [bool(layout.names)] * layout.width  # they may be row numbers
-    return {at: kind for at, kind in types.items() if kind and not unnamed[at]}
-
-
-def _split_plain(
-    text: Text, delimiter: str, layout: _header.Layout, options: Options, types: dict[int, pa.DataType]
-) -> _grid.Block | None:
-    """Arrow is far quicker than the csv module, but it counts no lines and forgives broken quotes.
-
-    So this gives None unless each line is empty or one whole row, and quotes stand only around whole cells.
-    """
-    if delimiter == " " or not delimiter.isascii():
-        return None
-    start = next(itertools.islice(_spans(text), layout.first_line - 1, None)).start
-    buffer = pa.py_buffer(text)
-    if text.find(b'"', start) >= 0:
-        between = rf"\n\x{ord(delimiter):02x}"
-        cell = rf'(?:"(?:[^"\n]|"")*"\r?|[^"{between}]*)'
-        is_plain = pc.match_substring_regex(
-            pa.scalar(memoryview(buffer[start:]), pa.large_binary()), f"^{cell}(?:[{between}]{cell})*$"
-        )
-        if delimiter == _NO_DELIMITER or not is_plain.as_py():
-            return None
-    schema = {str(at): types.get(at, pa.string()) for at in range(layout.width)}
-    gaps = [*_numbers.USUAL_GAPS, *options.missing]
-    block_size = max(_BLOCK_BYTES, 2000 * layout.width)  # of some hundred rows at least
-    settings = (
-        pyarrow.csv.ReadOptions(column_names=list(schema), block_size=block_size),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
-        pyarrow.csv.ConvertOptions(column_types=schema, null_values=gaps, check_utf8=False),
-    )
-    # Given the whole file at once, Arrow would hold a copy of every cell before it converted any.
-    spans = _spans(text, start, _BLOCKS_PER_THREAD * pa.cpu_count() * block_size)
-    try:
-        columns = _joined((pyarrow.csv.read_csv(pa.BufferReader(buffer[span]), *settings) for span in spans), types)
-    except pa.ArrowInvalid:
-        return None
-    if len(types) < layout.width:
-        trim = pc.ascii_trim_whitespace if _decode.is_ascii(text) else pc.utf8_trim_whitespace  # the first is quicker
-        columns = [column if at in types else trim(column) for at, column in enumerate(columns)]
-    lines = layout.first_line + np.arange(len(columns[0]))
-    is_empty = np.ones(len(lines), bool)
-    for at, column in enumerate(columns):
-        is_empty &= (column.is_null() if at in types else pc.equal(column, "")).to_numpy()
-        if not is_empty.any():
-            return lines, columns
-    if types:  # a row of marks for a gap is a row, though its cells are as null as those of an empty one
-        written = itertools.compress(_lines(text, layout.first_line), is_empty)
-        is_empty[is_empty.copy()] = [not line.replace(delimiter, "").strip('" \t\n') for line in written]
-    return lines[~is_empty], [column.filter(~is_empty) for column in columns]
-
-
-def _joined(parts: Iterable[pa.Table], types: dict[int, pa.DataType]) -> list[Cells]:
-    """Each column of numbers grows in one piece, which pandas can take over. Joining at the end would hold it twice."""
-    numbers = {at: bytearray() for at in types}
-    chunks = collections.defaultdict(list)  # of text, or of which numbers are not gaps
-    for part in parts:
-        for at, column in enumerate(part.columns):
-            if at in types:
-                array = column.combine_chunks()
-                numbers[at] += memoryview(array.buffers()[1])[: 8 * len(array)]
-                chunks[at].append(array.is_valid())
-            else:
-                chunks[at] += column.chunks
-    for at, kind in types.items():
-        is_valid = pa.concat_arrays(chunks[at])
-        chunks[at] = [pa.Array.from_buffers(kind, len(is_valid), [is_valid.buffers()[1], pa.py_buffer(numbers[at])])]
-    return [pa.chunked_array(each) for each in chunks.values()]
-
-
-def _head(text: Text, first_line: int) -> dict[int, str]:
-    """The first lines that are not empty, by number."""
-    head, size = {}, 0
-    for number, line in enumerate(_lines(text, first_line), first_line):
-        if line != "\n":
-            head[number], size = line, size + len(line)
-        if len(head) == _header.SAMPLE_ROWS or size > _decode.LONGEST_LINE:
-            break
-    return head
 
 
 def _find_delimiter(head: dict[int, str]) -> str:
