@@ -9,14 +9,13 @@ channels:
 dependencies:
   - python>=3.10,<3.14
   - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
-  - chardet>=7.4.3
   - cloudpickle>=3
   - filelock
   - ipykernel
   - jinja2
   - jupyterlab>=4
   - make
-  - matplotlib-base>=3.8
+  - matplotlib-base>=3.10
   - nbconvert-core>=7.16.5
   - numba>=0.60
   - numpy
@@ -32,3 +31,5 @@ dependencies:
   - seaborn-base>=0.13
   - threadpoolctl
   - tqdm
+  - pip:
+      - chardet>=7.8  # conda-forge's can be older, and then takes padding for UTF-16

@@ -1,16 +1,22 @@
 """Install opstudy into the Python that runs this, unless that is done. It keeps that Python's torch and NumPy."""
 
+from __future__ import annotations
+
+import argparse
 import hashlib
 import importlib.metadata
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OWN_ENVIRONMENT = ROOT / ".venv"
+PYTHON = f"{sys.executable} is {sys.version.split()[0]}"
 NEWEST_PYTHON = (3, 14)  # that torch, Numba and pyarrow all have wheels for
 COMPILED = "llvmlite,numba,pyarrow,scipy"  # pip would try to build these, and fail after pages of output
 
@@ -40,12 +46,33 @@ def is_this_checkout() -> bool:
     return bool(spec and spec.origin and Path(spec.origin).is_relative_to(ROOT))
 
 
-def main() -> None:
-    python = f"{sys.executable} is {sys.version.split()[0]}"
+def requirements(without: Sequence[str]) -> list[str]:
+    """What pyproject.toml requires, as the installed opstudy states it. Python 3.10 cannot read TOML."""
+    code = "import importlib.metadata; print(*importlib.metadata.requires('opstudy'), sep='\\n')"
+    stated = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    by_name = {re.split(r"[^\w.-]", line)[0]: line for line in stated if "extra ==" not in line}
+    if unknown := set(without) - by_name.keys():
+        sys.exit(f"opstudy does not need {', '.join(sorted(unknown))}; choose from: {', '.join(by_name)}")
+    return [line for name, line in by_name.items() if name not in without]
+
+
+def pip_install(*arguments: str) -> None:
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
+        file.write("\n".join(constraints()))
+        file.flush()
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "-c", file.name, f"--only-binary={COMPILED}"]
+        if subprocess.run([*command, *arguments], cwd=ROOT, stdout=sys.stderr).returncode:
+            if sys.version_info[:2] > NEWEST_PYTHON:
+                newest = ".".join(map(str, NEWEST_PYTHON))
+                sys.exit(f"{PYTHON}, which torch or Numba may have no wheels for yet: use Python {newest} or older")
+            sys.exit("pip failed; its reason is above")
+
+
+def main(without: Sequence[str] = ()) -> None:
     if sys.platform == "win32":
         sys.exit("opstudy cannot measure on Windows itself: run it in WSL")
     if sys.version_info < (3, 10):  # noqa: UP036 - this script is how an older Python is told
-        sys.exit(f"opstudy needs Python 3.10 or newer, and {python}")
+        sys.exit(f"opstudy needs Python 3.10 or newer, and {PYTHON}")
     wanted = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
     stamp = ROOT / "build" / f"installed-{hashlib.sha256(b''.join([sys.prefix.encode(), *wanted])).hexdigest()[:16]}"
     if stamp.exists() and is_this_checkout():
@@ -57,18 +84,16 @@ def main() -> None:
             "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu",
             file=sys.stderr,
         )
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
-        file.write("\n".join(constraints()))
-        file.flush()
-        command = [sys.executable, "-m", "pip", "install", "--quiet", "-c", file.name, "-e", ".[lab,dev]"]
-        if subprocess.run([*command, f"--only-binary={COMPILED}"], cwd=ROOT, stdout=sys.stderr).returncode:
-            if sys.version_info[:2] > NEWEST_PYTHON:
-                newest = ".".join(map(str, NEWEST_PYTHON))
-                sys.exit(f"{python}, which torch or Numba may have no wheels for yet: use Python {newest} or older")
-            sys.exit("pip failed; its reason is above")
+    if without:
+        pip_install("--no-deps", "-e", ".")
+        pip_install(*requirements(without))
+    else:
+        pip_install("-e", ".[lab,dev]")
     stamp.parent.mkdir(exist_ok=True)
     stamp.touch()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--without", nargs="+", default=[], metavar="PACKAGE", help="leave these out, and the extras")
+    main(parser.parse_args().without)

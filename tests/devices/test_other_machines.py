@@ -30,9 +30,12 @@ REQUIRED = {canonicalize_name(each.name): each.specifier for each in map(Require
 CONDA_NAMES = {"matplotlib": "matplotlib-base", "nbconvert": "nbconvert-core", "seaborn": "seaborn-base"}
 CONDA_NAMES |= {"torch": "pytorch", "xxhash": "python-xxhash", "jupyter-client": "jupyter_client"}
 
+TEST_TOOLS = ["playwright", "pytest", "ruff", "xlsxwriter"]
+
 needs_micromamba = pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 cannot tell the modules of every package")
 def test_all_that_the_library_imports_is_declared():
     imported = set()
     for file in (ROOT / "lib").rglob("*.py"):
@@ -53,21 +56,37 @@ def test_the_conda_environment_solves_to_versions_that_pip_accepts(tmp_path):
     command = ["micromamba", "create", "--dry-run", "--json", "-y", "-p", tmp_path / "env", "-f", "environment.yml"]
     packages = json.loads(subprocess.check_output(command, cwd=ROOT))["actions"]["LINK"]
     solved = {package["name"]: package["version"] for package in packages}
-    for name in REQUIRED:
+    for name in REQUIRED.keys() - {"chardet"}:  # which pip installs
         assert solved[CONDA_NAMES.get(name, name)] in REQUIRED[name], name
+
+
+@pytest.fixture(scope="module")
+def oldest(tmp_path_factory):
+    """Python 3.10 with the oldest supported version of each library, and the variables to run it with."""
+    prefix = tmp_path_factory.mktemp("oldest") / "env"
+    image = ["python=3.10", "pytorch-cpu=2.5", "numpy=1.26", "gperftools", "pip"]
+    subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *image], check=True)
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PYTEST_"))}
+    packages = [*(f"{name}=={bound.version}.*" for name, (bound,) in REQUIRED.items()), *TEST_TOOLS]
+    command = [prefix / "bin/python", "-m", "pip", "install", "-q", "--no-compile", ROOT, *packages]
+    subprocess.run(command, env=variables, check=True)
+    yield prefix, variables
+    shutil.rmtree(prefix)
 
 
 @pytest.mark.extras
 @needs_micromamba
-def test_a_report_runs_on_the_oldest_versions_with_tcmalloc_as_in_intels_images(tmp_path):
-    prefix = tmp_path / "env"
-    image = ["python=3.10", "pytorch-cpu=2.5", "numpy=1.26", "gperftools", "pip"]
-    subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *image], check=True)
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    oldest = [f"{name}=={bound.version}.*" for name, (bound,) in REQUIRED.items()]
-    python = prefix / "bin/python"
-    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", ROOT, *oldest], env=variables, check=True)
-    variables["LD_PRELOAD"] = str(prefix / "lib/libtcmalloc.so")
+def test_the_fast_tests_pass_on_python_3_10_and_the_oldest_versions(oldest):
+    prefix, variables = oldest
+    command = [prefix / "bin/python", "-m", "pytest", "-q", "--disable-warnings", "-m", "not slow and not extras"]
+    subprocess.run(command, cwd=ROOT, env=variables | {"PYTHONPATH": str(ROOT / "lib")}, check=True)
+
+
+@pytest.mark.extras
+@needs_micromamba
+def test_a_report_runs_on_the_oldest_versions_with_tcmalloc_as_in_intels_images(oldest, tmp_path):
+    prefix, variables = oldest
+    python, variables = prefix / "bin/python", variables | {"LD_PRELOAD": str(prefix / "lib/libtcmalloc.so")}
     command = [python, "-m", "opstudy", "report", "cummax", "--preset=smoke", "--run=r"]
     subprocess.run(command, cwd=tmp_path, env=variables, check=True)
     summary = opstudy.load(tmp_path / "data/results/r").summary
@@ -76,7 +95,6 @@ def test_a_report_runs_on_the_oldest_versions_with_tcmalloc_as_in_intels_images(
     page = (tmp_path / "reports/r/cummax.html").read_text()
     assert "tcmalloc was preloaded" in page
     assert "were pinned" not in page
-    shutil.rmtree(prefix)
 
 
 @pytest.fixture
@@ -89,6 +107,17 @@ def test_pyarrow_is_held_back_beside_numpy_1(installer, numpy, is_held_back, mon
     monkeypatch.setattr(sys, "prefix", "/usr")
     monkeypatch.setattr(importlib.metadata, "version", {"torch": "2.5.1", "numpy": numpy}.get)
     assert installer["constraints"]() == ["torch==2.5.1", f"numpy=={numpy}"] + ["pyarrow<26"] * is_held_back
+
+
+def test_the_packages_for_an_install_without_numba_are_those_of_the_project(installer, monkeypatch, tmp_path):
+    (tmp_path / "opstudy-0.dist-info").mkdir()
+    stated = [*PROJECT["dependencies"], "jupyterlab>=4; extra == 'lab'"]
+    (tmp_path / "opstudy-0.dist-info/METADATA").write_text("".join(f"Requires-Dist: {each}\n" for each in stated))
+    monkeypatch.chdir(tmp_path)
+    names = {Requirement(each).name for each in installer["requirements"](["numba", "llvmlite"])}
+    assert names == REQUIRED.keys() - {"numba", "llvmlite"}
+    with pytest.raises(SystemExit, match="does not need nunba"):
+        installer["requirements"](["nunba"])
 
 
 def test_a_python_without_wheels_gets_a_sentence(installer, monkeypatch):

@@ -54,7 +54,8 @@ class Card:
 
     def _read(self, reading: str, *arguments: Any) -> Any:
         """None for a reading that the card, its driver or pynvml lacks. Virtual and partitioned cards lack several."""
-        with contextlib.suppress(self._library.NVMLError, self._library.NVMLLibraryMismatchError, AttributeError):
+        mismatch = getattr(self._library, "NVMLLibraryMismatchError", AttributeError)  # older bindings lack it
+        with contextlib.suppress(self._library.NVMLError, mismatch, AttributeError):
             return getattr(self._library, f"nvmlDeviceGet{reading}")(self._handle, *arguments)
         return None
 
