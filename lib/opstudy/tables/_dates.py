@@ -92,8 +92,8 @@ def _readings(parts: pd.DataFrame, options: Options) -> dict[str, pd.Series]:
     readings = {order: _read(parts, order, options.first_year or _FIRST_YEAR) for order in orders}
     if options.date_order or not parts.second.str.isalpha().any() or readings["dmy"].isna().all():
         return readings
-    # 23-Nov-01 has its day first, unless the rows speak against that. 30 and 31 in front are the ends of months.
-    if parts["first"].isin(["30", "31"]).any() or not _is_steadier(readings["ymd"], readings["dmy"]):
+    # 23-Nov-01 has its day first, unless the rows speak against that. The ends of months never do.
+    if readings["dmy"].dropna().dt.is_month_end.all() or not _is_steadier(readings["ymd"], readings["dmy"]):
         del readings["ymd"]
     return readings
 

@@ -42,7 +42,7 @@ def split(rows: Iterator[Row], options: Options, is_sheet: bool = False) -> tupl
         raise UsageError(f"header_line is {options.header_line}, but no row starts on that line")
     names, start = ([], 0) if options.header_line == 0 else _names(sample, options)
     above, data = sample[:start], sample[start:]
-    data_above = [line for line, cells in above[:-1] if sum(map(is_value, cells)) > 1]
+    data_above = [line for line, row in above[:-1] if 2 * sum(map(is_value, row)) > max(2, sum(map(bool, row)))]
     if len(data_above) >= 3:  # more than the details that go with a title
         raise _second_table(above[-1], data_above[-1])
     if names and data and set("".join(data[0][1])) <= set("-– "):  # a rule, or a row of units that has none

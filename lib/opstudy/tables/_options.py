@@ -37,9 +37,9 @@ class Options:
             object.__setattr__(self, "delimiter", "\t")
         for line in self.skip_lines:
             require_whole_number("each of skip_lines", line)
-        for name, least in {"header_line": 0, "last_line": 1, "first_year": 1700}.items():
+        for name, bounds in {"header_line": [0], "last_line": [1], "first_year": [1700, 2100]}.items():
             if getattr(self, name) is not None:
-                require_whole_number(name, getattr(self, name), least)
+                require_whole_number(name, getattr(self, name), *bounds)
         if self.delimiter and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):
             raise UsageError(f"delimiter must be one character, or tab, not {self.delimiter!r}")
         if self.decimal and self.decimal not in (".", ","):

@@ -15,44 +15,48 @@ _MOST_NAMED = 100
 
 def refuse(columns: list[pd.Series], places: Places, lines: np.ndarray) -> None:
     numbers = {at: column for at, column in enumerate(columns) if holds_numbers(column)}
-    for position, column in enumerate(columns):
-        if position not in numbers and (rows := _labelled_totals(column, list(numbers.values()))):
-            cause = f"{places.cell(rows[0], position, column[rows[0]])} seems to mark a row of totals"
-            if len(rows) > _MOST_NAMED:
-                raise UsageError(
-                    f"{cause}, one of {len(rows):,}; remove them, or set keep_totals=True if they are data"
-                )
-            cause += "".join(f", as does line {lines[row]}" for row in rows[1:])
-            skip = places.options.adding("skip_lines", *lines[rows].tolist())
-            raise UsageError(f"{cause}; set {skip} to leave totals out, or keep_totals=True if they are data")
+    labels = {at: column for at, column in enumerate(columns) if at not in numbers}
+    totals = {row: at for at, column in labels.items() for row in _marked_totals(column, list(numbers.values()))}
+    if rows := sorted(totals):
+        first, position = rows[0], totals[rows[0]]
+        cause = f"{places.cell(first, position, columns[position][first])} seems to mark a row of totals"
+        if len(rows) > _MOST_NAMED:
+            raise UsageError(f"{cause}, one of {len(rows):,}; remove them, or set keep_totals=True if they are data")
+        cause += "".join(f", as does line {lines[row]}" for row in rows[1:])
+        skip = places.options.adding("skip_lines", *lines[rows].tolist())
+        raise UsageError(f"{cause}; set {skip} to leave totals out, or keep_totals=True if they are data")
     if (summed := _unlabelled_total(columns, numbers)) is not None:
         cell = places.cell(-1, summed, columns[summed].iloc[-1])
         remedy = f"set {places.how_to_skip(-1)[0]}, or keep_totals=True if it is data"
         raise UsageError(f"{cell} is the sum of the rows above, as in a row of totals; {remedy}")
 
 
-def _labelled_totals(labels: pd.Series, numbers: list[pd.Series]) -> list[int]:
-    """A word such as Total may be data, so its place or the sums must bear it out."""
-    is_marked = labels.str.fullmatch(_LABEL, na=False).to_numpy(bool)
-    marked = np.flatnonzero(is_marked).tolist()
-    if marked and any(_add_up(column.to_numpy(float, na_value=np.nan), is_marked) for column in numbers):
-        return marked
+def _marked_totals(labels: pd.Series, numbers: list[pd.Series]) -> list[int]:
+    """A word such as Total, or an empty label, may be data. So its place or the sums must bear it out."""
+    is_empty, is_named = labels.isna().to_numpy(), labels.str.fullmatch(_LABEL, na=False).to_numpy(bool)
+    named = np.flatnonzero(is_named).tolist()
+    if named and any(_add_up(column, is_named) for column in numbers):
+        return named
+    if is_empty.any() and numbers and all(_add_up(column, is_empty, least=2) for column in numbers):
+        return np.flatnonzero(is_empty).tolist()
 
     def is_placed_as_total(row: int) -> bool:
         ends_table = row >= len(labels) - 3 and re.fullmatch(_WORD, labels[row], re.IGNORECASE)
         ends_group = re.fullmatch(f"{re.escape(str(labels[row - 1]))} {_WORD}", labels[row], re.IGNORECASE)
         return bool(ends_group or (ends_table and labels[row] not in labels.to_numpy()[:row].tolist()))
 
-    return [row for row in marked if row and is_placed_as_total(row)]
+    return [row for row in named if row and is_placed_as_total(row)]
 
 
-def _add_up(values: np.ndarray, is_marked: np.ndarray) -> bool:
+def _add_up(column: pd.Series, is_marked: np.ndarray, least: int = 1) -> bool:
     """Whether most marked rows hold the sum of the run of rows above them, or of the run below."""
+    values = column.to_numpy(float, na_value=np.nan)
     runs = pd.Series(values).mask(is_marked).groupby(np.cumsum(is_marked))
     sums = runs.sum(min_count=2).reindex(range(is_marked.sum() + 1)).to_numpy()
     for expected in (sums[:-1], sums[1:]):
         can_tell = np.isfinite(expected) & (expected != 0)
-        if 2 * np.isclose(values[is_marked], expected, rtol=1e-4, atol=0)[can_tell].sum() > can_tell.sum():
+        agrees = np.isclose(values[is_marked], expected, rtol=1e-4, atol=0) & can_tell
+        if agrees.sum() >= least and 2 * agrees.sum() > can_tell.sum():
             return True
     return False
 
