@@ -93,7 +93,7 @@ def cheats():
         ("declines", "unsupported unsupported", "not here"),
         ("needs", "unsupported unsupported", "no_such_module"),
         ("greedy", "skipped skipped", "the budget is"),
-        ("wrong when warm", "wrong wrong", "on a later call"),
+        ("wrong when warm", "wrong wrong", "on a second input"),
         ("raises when warm", "error error", "on a later call: RuntimeError"),
         ("sets threads", "ok ok", "it ran apart from the others, since it changes torch's thread count"),
     ],
@@ -102,7 +102,8 @@ def test_each_variant_gets_its_own_status(cheats, variant, statuses, message):
     rows = cheats.summary[cheats.summary.variant == variant]
     assert list(rows.status) == statuses.split()
     assert message in rows.message.iloc[0]
-    assert list(rows.seconds > 0) == list(rows.verdict.notna()) == list(rows.status == "ok")
+    assert list(rows.verdict.notna()) == list(rows.status == "ok")
+    assert list(rows.seconds > 0) == list((rows.status == "ok") | (variant in ("zeros", "half", "wrong when warm")))
 
 
 def test_a_failed_edge_case_does_not_stop_timing(cheats):
@@ -168,7 +169,7 @@ def observed(tmp_path_factory):
             with log.open("a") as file:
                 print((*seen, os.environ.get("FLAVOUR"), os.environ["MALLOC_MMAP_THRESHOLD_"]), file=file)
             time.sleep(0.002)
-            return np.ones(2**22) if name == "plain" else np.full(2**22, 1.0)
+            return np.full(2**22, table[0, 0])
 
         return variant
 
@@ -192,7 +193,8 @@ def test_inputs_keep_their_strides_until_prepare_changes_them(observed):
 
 def test_workers_have_the_threads_asked_for_one_seed_and_a_pinned_allocator(observed):
     results, calls = observed
-    assert {(call[2], call[6], call[8]) for call in calls} == {(3, np.random.RandomState(0).rand(), "33554432")}
+    assert {(call[2], call[8]) for call in calls} == {(3, "33554432")}
+    assert {call[6] for call in calls if call[5]} == {np.random.RandomState(0).rand()}
     assert set(results.summary.threads) == {3}
 
 

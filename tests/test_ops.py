@@ -10,7 +10,8 @@ import torch
 from torch import tensor
 
 from opstudy import ops, tables
-from opstudy.measure import expect, gradients
+from opstudy.measure import expect, gradients, trees
+from opstudy.measure.effects import Result
 from opstudy.show import snippets
 
 SOFTMAX_ANSWERS = {
@@ -36,13 +37,18 @@ CUMMAX_ANSWERS = {
 }
 
 
+def problem(op, arguments, output):
+    answer = expect.from_reference(
+        lambda change: Result(op.reference(*trees.rebuilt(arguments, change))), trees.leaves(arguments), op.check
+    )
+    return answer.findings(Result(output)).problem
+
+
 def failed_edge_cases(op, variant):
     failed = set()
     for name, arguments in op.edge_cases.items():
         try:
-            if expect.from_reference(op.reference, arguments, op.check).mismatch(
-                op.variants[variant].function(*arguments)
-            ):
+            if problem(op, arguments, op.variants[variant].function(*arguments)):
                 failed.add(name)
         except (IndexError, RuntimeError):
             failed.add(name)
@@ -67,7 +73,7 @@ def test_cummax_reference(name, answer):
 )
 def test_reference_gradients(op, gradient):
     case = next(iter(op.gradient_cases.values()))
-    result = gradients.with_backward(op.reference, case.upstream)(*gradients.require_gradients(case.arguments))
+    result = gradients.Backward(op.reference, case.upstream)(*gradients.require_gradients(case.arguments))
     assert result.gradients[0].tolist() == gradient
 
 
@@ -110,7 +116,7 @@ def test_scans_are_exact_on_random_inputs(variant):
         ]
         x, dim = torch.from_numpy(generator.choice(values, shape)), int(generator.integers(-len(shape), len(shape)))
         found = ops.cummax.variants[variant].function(x, dim)
-        assert expect.from_reference(ops.cummax.reference, (x, dim), "exact").mismatch(found) == ""
+        assert problem(ops.cummax, (x, dim), found) == ""
 
 
 def test_the_published_inputs_are_the_ones_used():

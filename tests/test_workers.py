@@ -49,7 +49,7 @@ def test_forks_share_a_workers_passes_and_its_interpreter_serves_the_next_compar
 
     results = [compare({"sum": np.sum}, setup=setup, cases=grid(n=[1, 2])) for _ in range(2)]
     seen = pd.read_csv(log, sep=" ", names=["interpreter", "fork", "n"])
-    assert list(seen.n) == [1, 2] * (2 * BRIEF.workers * BRIEF.passes)
+    assert list(seen.n) == 2 * ([1, 1, 2, 2] + [1, 2] * (BRIEF.workers * BRIEF.passes - 1))  # at first, two inputs
     assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 8)
     assert list(results[0].summary.workers) == [2, 2]
     assert len(results[0].readings) == 4
@@ -339,8 +339,8 @@ def test_a_profile_and_the_largest_error_say_why(tmp_path):
     variants = {"twice": lambda x: x.exp().exp(), "off": lambda x: (x + 0.5).numpy(), "nan": lambda x: x * np.nan}
     options = {"setup": lambda: torch.zeros(1000), "reference": lambda x: x.exp().exp()}
     results = opstudy.load(compare(variants, profile=True, preset="smoke", **options).save(tmp_path))
-    profile = results.profile.set_index("operator")
-    assert set(profile.variant) == {"twice"}
+    assert set(results.profile.variant) == {"twice", "off"}
+    profile = results.profile.query("variant == 'twice'").set_index("operator")
     assert set(profile.index) == {"aten::exp", "(outside operators)"}
     assert (profile.calls["aten::exp"], profile.allocated_bytes["aten::exp"]) == pytest.approx((2, 8000))
     assert profile.share.sum() == pytest.approx(1)

@@ -1,20 +1,18 @@
-"""Read arrays, whichever library they come from, and whatever their layout and dtype."""
+"""Read one array, whichever library it comes from, and whatever its layout and dtype."""
 
+import array
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
-
-from opstudy.measure.trees import SCALARS, leaves, map_leaves
-from opstudy.spec import Pool
 
 _PACKED = re.compile(r"bits.*|float4_.*|u?int[1-7]")  # dtypes whose values torch itself cannot read
+_ARROW = ("__arrow_c_stream__", "__arrow_c_array__")
 
 
-def _is_instance(value: object, module: str, *classes: str) -> bool:
+def is_instance(value: object, module: str, *classes: str) -> bool:
     """Without importing the module, which a worker may lack."""
     loaded = sys.modules.get(module)
     return loaded is not None and any(isinstance(value, getattr(loaded, name)) for name in classes)
@@ -22,24 +20,19 @@ def _is_instance(value: object, module: str, *classes: str) -> bool:
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return torch is not None and isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
 def is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
-
-
-def is_optimizer(value: object) -> bool:
-    return _is_instance(value, "torch.optim", "Optimizer")
+    return is_instance(value, "torch.nn", "Module")
 
 
 def is_parameter(value: object) -> bool:
-    return _is_instance(value, "torch.nn", "Parameter")
+    return is_tensor(value) and is_instance(value, "torch.nn", "Parameter")
 
 
 def is_pandas(value: object) -> bool:
-    return _is_instance(value, "pandas", "Series", "DataFrame")
+    return is_instance(value, "pandas", "Series", "DataFrame", "Index")
 
 
 def is_sparse(value: Any) -> bool:
@@ -48,32 +41,25 @@ def is_sparse(value: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
 
 
-def is_nested(value: Any) -> bool:
-    return is_tensor(value) and value.is_nested
+def is_native(value: object) -> bool:
+    """Whether it is one of the arrays that opstudy can convert and write to."""
+    return is_tensor(value) or isinstance(value, np.ndarray | np.generic) or is_sparse(value)
 
 
 def is_array(value: object) -> bool:
-    return is_tensor(value) or hasattr(value, "__array__") or is_sparse(value)
+    if is_native(value) or isinstance(value, array.array | memoryview):
+        return True
+    has_interface = any(hasattr(type(value), name) for name in ("__array__", "__array_interface__", *_ARROW))
+    return has_interface and not is_instance(value, "torch", "Tensor")  # a lazy module's, which has no values yet
 
 
-def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
-    return map_leaves(lambda leaf: change(leaf) if is_tensor(leaf) else leaf, tree)
-
-
-def parameters(leaf: Any) -> list:
-    """Those of a module or an optimizer. A lazy module has none until its first call."""
-    if is_optimizer(leaf):
-        return [parameter for group in leaf.param_groups for parameter in group["params"]]
-    found = leaf.parameters() if is_module(leaf) else []
-    return [each for each in found if not _is_instance(each, "torch.nn", "UninitializedParameter")]
+def is_floating(leaf: Any) -> bool:
+    dtype = dtype_name(leaf) if is_native(leaf) else ""
+    return dtype.startswith(("float", "bfloat", "complex")) and not _PACKED.fullmatch(dtype)
 
 
 def dtype_name(leaf: Any) -> str:
-    return str(leaf.dtype if is_tensor(leaf) or is_sparse(leaf) else to_numpy(leaf).dtype).removeprefix("torch.")
-
-
-def is_floating(dtype: str) -> bool:
-    return dtype.startswith(("float", "bfloat", "complex")) and not _PACKED.fullmatch(dtype)
+    return str(leaf.dtype if is_native(leaf) else to_numpy(leaf).dtype).removeprefix("torch.")
 
 
 @np.errstate(over="ignore")
@@ -85,14 +71,13 @@ def cast(leaf: Any, dtype: str) -> Any:
 
 
 def to_numpy(leaf: Any) -> np.ndarray:
-    """A dense array's values on the CPU. Types that NumPy lacks widen to one that holds them exactly."""
-    if is_pandas(leaf):
-        # NumPy would turn integers with gaps into floats, and cannot compare pandas' NA.
-        has_gaps = leaf.ndim == 1 and leaf.dtype.kind in "iub" and leaf.hasnans
-        values = np.asarray(leaf.astype(object) if has_gaps else leaf)
-        return np.where(leaf.isna(), np.array(None), values) if values.dtype.hasobject else values
+    """A dense array's values on the CPU, masked where it has none. A type that NumPy lacks widens without loss."""
+    if is_pandas(leaf) and leaf.ndim == 1 and leaf.hasnans and getattr(leaf.dtype, "char", "O") == "O":
+        return _with_gaps(np.asarray(leaf.dropna()), np.asarray(leaf.isna()))
+    if (column := _arrow(leaf)) is not None and not pieces(leaf):
+        return _with_gaps(column.drop_null().to_numpy(), column.is_null().to_numpy())
     if not is_tensor(leaf):
-        return np.asarray(leaf)
+        return leaf if np.ma.isMaskedArray(leaf) else np.asarray(leaf)
     torch, tensor, dtype = sys.modules["torch"], leaf.detach().cpu(), dtype_name(leaf)
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -101,6 +86,39 @@ def to_numpy(leaf: Any) -> np.ndarray:
     elif dtype.startswith(("bfloat", "float8", "complex32", "bcomplex")):
         tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     return tensor.to_dense().numpy(force=True)
+
+
+def _with_gaps(present: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """NumPy alone would turn integers with gaps into floats."""
+    values = np.zeros(gaps.shape, present.dtype)
+    values[~gaps] = present
+    return np.ma.masked_array(values, gaps)
+
+
+def is_arrow(value: object) -> bool:
+    return any(hasattr(type(value), name) for name in _ARROW) and not is_pandas(value)
+
+
+def _arrow(leaf: Any) -> Any:
+    if not is_arrow(leaf):
+        return None
+    import pyarrow
+
+    return pyarrow.chunked_array(leaf)
+
+
+def pieces(leaf: Any) -> list[tuple[Any, Any]] | None:
+    """A table's columns by name, or a nested tensor's rows. None for any other array."""
+    if is_tensor(leaf):
+        return list(enumerate(leaf.unbind())) if leaf.is_nested else None
+    if is_pandas(leaf):
+        return list(leaf.items()) if leaf.ndim == 2 else None
+    if isinstance(leaf, np.ndarray):
+        return [(name, leaf[name]) for name in leaf.dtype.names] if leaf.dtype.names else None
+    table = _arrow(leaf)
+    if table is None or not sys.modules["pyarrow"].types.is_struct(table.type):
+        return None
+    return [(field.name, column) for field, column in zip(table.type, table.flatten(), strict=True)]
 
 
 def nonzeros(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -115,83 +133,37 @@ def nonzeros(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
         matrix.sum_duplicates()
         indices, values = np.array(getattr(matrix, "coords", None) or (matrix.row, matrix.col)), matrix.data
     entry, *dense_indices = np.nonzero(values)
-    return np.vstack([indices[:, entry], *dense_indices]), values[(entry, *dense_indices)]
+    places = (entry, *dense_indices)
+    return np.vstack([indices[:, entry], *dense_indices]), values[places]
 
 
-def columns(leaf: Any) -> list | None:
-    """Those of a DataFrame that no one dtype holds."""
-    if not (is_pandas(leaf) and leaf.ndim == 2):
-        return None
-    dtypes = set(leaf.dtypes)
-    is_one_array = len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    return None if is_one_array else [column for _, column in leaf.items()]
-
-
-def _dense_parts(leaf: Any) -> Iterator[Any]:
-    """The dense arrays that hold a leaf's data."""
+def dense_parts(leaf: Any) -> Iterator[Any]:
+    """The dense arrays that hold its data."""
     if is_sparse(leaf):
         yield from nonzeros(leaf)
-    elif is_nested(leaf):
-        yield from leaf.unbind()
-    elif is_array(leaf):
-        yield from columns(leaf) or [leaf]
+    elif _is_one_block(leaf) or (found := pieces(leaf)) is None:
+        yield leaf
+    else:
+        yield from (part for _, piece in found for part in dense_parts(piece))
 
 
-def byte_count(tree: Any) -> int:
-    parts = (part for leaf in leaves(tree) for part in _dense_parts(leaf))
-    return sum((part if is_tensor(part) else np.asarray(part)).nbytes for part in parts)
+def _is_one_block(leaf: Any) -> bool:
+    """A table in C order would be slow to read by its columns."""
+    dtypes = set(leaf.dtypes) if is_pandas(leaf) and leaf.ndim == 2 else set()
+    return len(dtypes) == 1 and getattr(dtypes.pop(), "char", "O") != "O"
 
 
-def fingerprint(tree: Any) -> int:
-    """Changes when a value, shape, stride, type or label does. It spares a second copy of a large table.
-
-    A module's buffers are left out, since a forward pass may update them.
-    """
-    digest = xxhash.xxh3_64()
-    for leaf in leaves(tree):
-        parts = [*_dense_parts(leaf), *(part for each in parameters(leaf) for part in _dense_parts(each))]
-        for axis in leaf.axes if is_pandas(leaf) else []:
-            parts.append([str(axis)] if _is_instance(axis, "pandas", "RangeIndex") else axis)
-        for array in map(to_numpy, parts):
-            digest.update(repr((array.shape, array.strides, array.dtype)).encode())
-            values = array.ravel(order="K")
-            digest.update(repr(values.tolist()).encode() if array.dtype.hasobject else values.view(np.uint8).data)
-        if isinstance(leaf, (*SCALARS, list, set, bytearray)) and not parts:
-            digest.update(repr(leaf).encode())
-    return digest.intdigest()
-
-
-def signature(result: Any) -> int | None:
-    """A result's fingerprint; None if it holds an object whose changes a fingerprint would miss."""
-    is_plain = all(leaf is None or is_array(leaf) or isinstance(leaf, (*SCALARS, list)) for leaf in leaves(result))
-    return fingerprint(result) if is_plain else None
-
-
-def argument_sets(arguments: tuple) -> list[tuple]:
-    """The arguments of successive calls: one set, unless there is a Pool among them."""
-    count = max((len(argument) for argument in arguments if isinstance(argument, Pool)), default=1)
-    return [tuple(a[call % len(a)] if isinstance(a, Pool) else a for a in arguments) for call in range(count)]
-
-
-def order_of(array: np.ndarray) -> str:
-    return "C" if array.flags.c_contiguous else "Fortran" if array.flags.f_contiguous else "neither"
-
-
-def describe(arguments: tuple) -> str:
-    """Small arrays in full, large ones by shape."""
-
-    def one(leaf: Any) -> str:
-        if not is_array(leaf):
-            return repr(leaf)[:80]
-        if is_sparse(leaf):
-            return f"shape {tuple(leaf.shape)} ({dtype_name(leaf)}, sparse)"
-        if is_nested(leaf):
-            return describe(leaf.unbind())
-        array = to_numpy(leaf)
-        order = {"C": "", "Fortran": ", Fortran order", "neither": ", strided"}[order_of(array)]
-        if 0 < array.size <= 12:
-            values = np.array2string(array, separator=", ", formatter={"all": str}).replace("\n", "")
-            return f"{values} ({dtype_name(leaf)}{order})"
-        return f"shape {array.shape} ({dtype_name(leaf)}{order})"
-
-    return "; ".join(map(one, leaves(arguments)))
+def describe(leaf: Any) -> str:
+    """A small array in full, and a large one by its shape."""
+    if not is_array(leaf):
+        return repr(leaf)[:80]
+    if is_sparse(leaf):
+        return f"shape {tuple(leaf.shape)} ({dtype_name(leaf)}, sparse)"
+    if found := pieces(leaf):
+        return "; ".join(describe(piece) for _, piece in found)
+    values = to_numpy(leaf)
+    order = "" if values.flags.c_contiguous else ", Fortran order" if values.flags.f_contiguous else ", strided"
+    if not 0 < values.size <= 12:
+        return f"shape {values.shape} ({dtype_name(leaf)}{order})"
+    shown = np.array2string(values, separator=", ", formatter={"all": str}).replace("\n", "")
+    return f"{shown} ({dtype_name(leaf)}{order})"

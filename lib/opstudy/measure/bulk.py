@@ -1,12 +1,20 @@
-"""Large arrays travel beside the pickles, once each, however many functions close over them."""
+"""Large arrays travel beside the pickles, once each, however many functions hold them. Mapped files stay mapped."""
 
+import ctypes
+import functools
 import os
+import re
 import sys
+import warnings
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import xxhash
 
+from opstudy.errors import UsageError
+
+_MAPS = Path("/proc/self/maps")
 _LEAST_BYTES = 2**20
 _MOST_READ = 2**30  # Linux reads under 2 GiB at a time
 
@@ -24,6 +32,11 @@ class Writer:
     def reduce(self, value: Any, holder: object) -> tuple | None:
         """How to pickle an array or a tensor's storage as its place in the file; None for anything else."""
         torch = sys.modules.get("torch")
+        if type(value) in (np.ndarray, np.memmap) and (mapped := self._mapping_of(*_bounds(value))):
+            start = value.ctypes.data - _bounds(value)[0]
+            return _map_array, (mapped, type(value), value.shape, value.dtype, start, value.strides)
+        if isinstance(value, np.memmap) and value.filename and value.size:
+            raise UsageError(f"{value.filename} is mapped here, and a worker cannot map the same. Open it in setup")
         if type(value) is np.ndarray and value.nbytes >= _LEAST_BYTES and value.flags.forc:
             if value.dtype.hasobject:
                 return None
@@ -32,10 +45,31 @@ class Writer:
             return _load_array, (place, value.nbytes, value.dtype, value.shape, order)
         if torch and type(value) is torch.storage.TypedStorage:
             storage = value._untyped_storage
-            if storage.device.type == "cpu" and storage.nbytes() >= _LEAST_BYTES:
+            if storage.device.type != "cpu":
+                return None
+            if mapped := self._mapping_of(storage.data_ptr(), storage.data_ptr() + storage.nbytes()):
+                return _map_storage, (mapped, value.dtype)
+            if storage.nbytes() >= _LEAST_BYTES:
                 place = self._write("torch", torch.empty(0, dtype=torch.uint8).set_(storage).numpy(), holder)
                 return _load_storage, (place, storage.nbytes(), value.dtype)
         return None
+
+    def _mapping_of(self, start: int, end: int) -> tuple[str, str, int, int] | None:
+        """The file that this memory maps, with NumPy's mode, the offset and the size. Only Linux tells."""
+        for low, high, flags, offset, file in self._mappings:
+            if low <= start < end <= high and Path(file).is_file():
+                mode = "r" if flags[1] != "w" else "r+" if flags[3] == "s" else "c"
+                mapped = file, mode, offset + start - low, end - start
+                own = (ctypes.c_uint8 * (end - start)).from_address(start)
+                # A private mapping that was written to is no longer the file.
+                return mapped if mode != "c" or _digest(own) == _digest(_map(*mapped)) else None
+        return None
+
+    @functools.cached_property
+    def _mappings(self) -> list[tuple[int, int, str, int, str]]:
+        text = os.fsdecode(_MAPS.read_bytes()) if _MAPS.exists() else ""
+        found = re.findall(r"^(\w+)-(\w+) (\S+) (\w+) \S+ \d+ +(/(?!dev/shm/).*)$", text, re.MULTILINE)
+        return [(int(low, 16), int(high, 16), flags, int(at, 16), file) for low, high, flags, at, file in found]
 
     def _write(self, library: str, memory: np.ndarray, holder: object) -> int:
         key = (library, memory.ctypes.data, memory.nbytes)
@@ -91,3 +125,28 @@ def _load_storage(place: int, size: int, dtype: Any) -> Any:
 
     memory = reader.load(place, size, lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"))
     return torch.storage.TypedStorage(wrap_storage=memory.untyped_storage(), dtype=dtype, _internal=True)
+
+
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    return getattr(np.lib, "array_utils", np).byte_bounds(array)  # NumPy 2 moved it
+
+
+def _map(file: str, mode: Any, offset: int, size: int) -> np.memmap:
+    return np.memmap(file, np.uint8, mode, offset, (size,))
+
+
+def _map_array(mapped: tuple, kind: type, shape: tuple, dtype: np.dtype, start: int, strides: tuple) -> np.ndarray:
+    memory = _map(*mapped)
+    array = np.ndarray.__new__(kind, shape, dtype, memory, start, strides)
+    if kind is np.memmap:
+        vars(array).update(vars(memory))
+    return array
+
+
+def _map_storage(mapped: tuple, dtype: Any) -> Any:
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the caller has had torch's warning of memory that is read-only
+        storage = torch.from_numpy(_map(*mapped)).untyped_storage()
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

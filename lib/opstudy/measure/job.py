@@ -1,12 +1,14 @@
 """What passes between `compare` and the processes that measure."""
 
+import functools
 import json
 import os
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from opstudy.spec import Case, Preset
+from opstudy.errors import UsageError
+from opstudy.spec import NOT_CHECKED, Case, Preset
 
 Row = dict[str, Any]
 Todo = dict[tuple[int, int], list[str]]  # (pass, task) -> variants
@@ -15,6 +17,12 @@ SETUP_FAILED = "setup failed: "
 REFERENCE_FAILED = "the reference, given float64 inputs, failed: "
 REFUSED_INDEX = 86  # the exit code of a process whose device was right to assert, and is lost by it
 _BEAT_BYTES = 128
+_monotonic = functools.partial(time.monotonic)  # out of the reach of a variant that replaces the clocks
+
+
+def is_timed(row: Row) -> bool:
+    """A variant whose values are merely off is timed too, to show what its error buys."""
+    return row["status"] in ("ok", NOT_CHECKED) or (row["status"] == "wrong" and bool(row.get("is_off")))
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,18 @@ class Job:
     failed: dict[int, set[str]] = field(default_factory=dict)  # task -> variants not to call again
     checked: dict[tuple[int, str], Row] = field(default_factory=dict)  # (task, variant) -> its output that passed
 
+    def __post_init__(self) -> None:
+        if self.backward and self.modes.get("no_grad"):
+            raise UsageError("backward=True needs gradients, but they are turned off here, as by torch.no_grad()")
+
+    @property
+    def in_inference(self) -> bool:
+        return self.inference or "inference_mode" in self.modes
+
+    def autocast_of(self, name: str) -> str:
+        """The variant's own dtype, or else the caller's."""
+        return self.variants[name].autocast or self.modes.get("autocast", {}).get(self.device.partition(":")[0], "")
+
     @property
     def baseline(self) -> str:
         return next(iter(self.variants))
@@ -114,11 +134,11 @@ class Heartbeat:
         if os.getpid() != self._process:  # a child that the user's code forked has returned into ours
             os._exit(0)
         position = None if variant is None else self._variants.index(variant)
-        os.pwrite(self._descriptor, json.dumps([stage, position, time.monotonic()]).ljust(_BEAT_BYTES).encode(), 0)
+        os.pwrite(self._descriptor, json.dumps([stage, position, _monotonic()]).ljust(_BEAT_BYTES).encode(), 0)
 
     def read(self) -> tuple[str, str | None, float]:
         """The stage, its variant if it has one, and how many seconds it has lasted."""
         while (text := os.pread(self._descriptor, _BEAT_BYTES, 0)) != os.pread(self._descriptor, _BEAT_BYTES, 0):
             pass  # caught in the middle of a write
         stage, position, since = json.loads(text)
-        return stage, None if position is None else self._variants[position], time.monotonic() - since
+        return stage, None if position is None else self._variants[position], _monotonic() - since

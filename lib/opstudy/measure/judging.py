@@ -1,204 +1,246 @@
-"""Inside a worker: give each result of one task its status, and say what explains a wrong one."""
+"""Inside a worker: give each result on one input its status, and say what explains a wrong one."""
 
+import contextlib
 import functools
+import json
+import math
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from opstudy.measure import arrays, calls, expect, trees
+from opstudy.measure import arrays, calls, effects, expect, gradients, trees
+from opstudy.measure.checks import Leeway, Mismatch
+from opstudy.measure.effects import Result
+from opstudy.measure.expect import Answer, Findings
 from opstudy.measure.failures import is_wrong_argument_count
-from opstudy.measure.gradients import WithGradients, leaves_out_parameters, with_backward
 from opstudy.measure.job import Job, Row
-from opstudy.spec import EdgeCase, Function
+from opstudy.measure.perturbing import Change, Noise, swapped
+from opstudy.spec import NOT_CHECKED, EdgeCase
 from opstudy.system.devices import Device
 
-CallAgain = Callable[[int], Any]  # takes a seed, and gives the variant's result
+CallAgain = Callable[[str, int, Change | None], Result]  # takes a variant, a seed, and a change to its floats
 
-_TF32 = "It is right with TF32 off: turn that off in setup, or give a looser check"
+REFERENCE = "reference"
+_TF32 = "It is right with TF32 off: turn that off in setup, or give it a tolerance"
 _WIDENING = (
     "It matches the reference in the inputs' own precision, so widening them to float64 explains this. "
-    "State any default that follows the dtype, such as eps; if rounding is the cause, give a looser check"
+    "State any default that follows the dtype, such as eps"
 )
-_RANDOM = (
-    "Its output is random, and one seed does not give it the same draws. "
-    "To time it, give check= a function that tests what every draw must satisfy"
-)
+_TIME_IT = "To time it, give check= a function that tests what every draw must satisfy"
+_RANDOM = f"Its output is random, and one seed does not give it the same draws. {_TIME_IT}"
+_UNSEEDED = f"Its output is random, or follows a state that it keeps: equal inputs gave two results. {_TIME_IT}"
 
 
 class Judge:
-    """It holds the right answer: the reference's, or else that of the first variant to give one."""
+    """It holds the right answer for one input: the reference's, or else that of the first variant to give one."""
 
-    def __init__(self, job: Job, edge: EdgeCase | None, device: Device, on_host: tuple, on_device: tuple) -> None:
-        self._job, self._edge, self._device = job, edge, device
-        self._on_host, self._on_device = on_host, on_device
+    def __init__(self, job: Job, edge: EdgeCase | None, device: Device, arguments: tuple, seed: int) -> None:
+        self._job, self._edge, self._device, self._arguments, self.seed = job, edge, device, arguments, seed
         self._check = (edge and edge.check) or pickle.loads(job.check)
-        self._parameters: expect.Answer | None = None  # for when the answer has no parameters of its own
-        self._wrap = functools.partial(_as_variants_run, job, edge)
-        self._unwidened_results: dict[bool, list[Any]] = {}  # on the device, and not
-        self.answer: expect.Answer | None = None
+        self._parameters: tuple[str, Answer] | None = None  # for when the answer has no parameters of its own
+        self._noise: Noise | None = None
+        self.source, self.answer = "", None  # type: str, Answer | None
+        self.raises: type[BaseException] | None = None
 
     def run_reference(self) -> None:
-        before = arrays.fingerprint(self._on_host)
+        self.source, self._reference = REFERENCE, pickle.loads(self._job.reference or b"")
+        given = [*trees.leaves(self._arguments), *filter(arrays.is_tensor, trees.held_by(self._reference).values())]
         try:
-            self.answer = expect.from_reference(self._reference, self._on_host, self._check, self._wrap)
+            self.answer = expect.from_reference(self._call_reference, given, self._check)
         except (IndexError, ValueError, TypeError) as error:
             if not self._edge or is_wrong_argument_count(error):
                 raise
-            self.answer = expect.Answer("reference", raises=type(error))
-        if arrays.fingerprint(self._on_host) != before:
-            raise RuntimeError("it changed its input")
+            self.raises = type(error)
+        except effects.InputChanged as change:
+            raise RuntimeError(f"it {str(change).partition('. If')[0]}") from None
 
-    def accept(self, name: str, result: Any) -> None:
+    def accept(self, name: str, result: Result) -> None:
         """Take a variant's result as the answer."""
-        self.answer = expect.from_variant(name, result, self._check)
+        self.source, self.answer = name, self._as_answer(result)
 
-    def verdict(self, name: str, result: Any, call_again: CallAgain) -> Row:
-        assert self.answer
-        source, autocast = self.answer.source, self._autocast(name)
-        notes = [f"to {autocast}'s tolerance, for autocast"] if autocast and not callable(self._check) else []
-        problem = self.answer.mismatch(result, autocast)
-        if problem and self._draws_as_the_reference(result, autocast):
-            problem, notes = "", [*notes, "under the same seed"]
-        is_mismatch = bool(problem) and not self.answer.raises and not self._misplaced(result)
-        problem = self._misplaced(result) or problem
-        if not problem and isinstance(result, WithGradients) and result.parameters:
-            source, problem, note = self._judge_parameters(name, result)
-            notes.append(note)
-        if not problem and isinstance(result, WithGradients) and leaves_out_parameters(result):
-            notes.append("the gradients of the parameters that it closes over are neither timed nor checked")
-        if not problem:
-            source = self.answer.source
-            message = "; ".join(filter(None, [self._agreement(name, source), *notes]))
-            return {"status": "ok", "message": message, "checked_against": source}
-        if self._job.private and not self._edge:
-            problem = "its result differs; the values are private"
-        row = {"status": "wrong", "checked_against": source}
-        row |= self.answer.side_by_side(result) if self._edge else {}
-        against = "" if source == "reference" else f"disagrees with {source}: "
-        explanation = self._explain(result, autocast, call_again) if is_mismatch else ""
-        return row | {"message": against + problem + (explanation and f". {explanation}")}
-
-    def largest_error(self, result: Any) -> float | None:
-        """How far a result is from the reference's, at most; None if there is no reference or nothing to subtract."""
-        if not self.answer or self.answer.source != "reference":
-            return None
-        try:
-            return self.answer.largest_error(result)
-        except (ValueError, TypeError, AttributeError):  # other shapes, or what only a custom check can read
-            return None
-
-    def _agreement(self, name: str, source: str) -> str:
-        if source == "reference":
-            return "matches the reference"
-        if source == name:
-            return "not checked: there is no reference"
-        return "agrees with " + ("the baseline" if source == self._job.baseline else source)
-
-    def _autocast(self, name: str) -> str:
-        """The coarser dtype of the variant's autocast and of its answer's."""
-        assert self.answer
-        both = [self._job.variants.get(each) for each in (name, self.answer.source)]
-        return min((each.autocast for each in both if each and each.autocast), default="")
-
-    def _judge_parameters(self, name: str, result: WithGradients) -> tuple[str, str, str]:
-        """Who stands for their gradients, what is wrong with them, and what went unchecked."""
-        assert self.answer
-        if self.answer.parameters:
-            answer, problem = self.answer, ""  # they were checked with the output
-        else:
-            answer = self._parameters = self._parameters or expect.from_variant(name, result, self._check)
-            problem = answer.parameter_mismatch(result, self._autocast(name) or self._autocast(answer.source))
-        notes = []
-        if answer.is_laid_out_differently(result):
-            notes.append("its parameters have other shapes, so their gradients are timed and not checked")
-        elif answer is not self.answer and answer.source == name:
-            notes.append(f"its parameters' gradients are not checked, since {self.answer.source} has none")
-        if unreached := [f"`{each}`" for each, _, gradient in result.parameters if gradient is None]:
+    def verdict(self, name: str, result: Result, call_again: CallAgain) -> Row:
+        """A row whose values are merely off has `is_off`, and may be timed."""
+        if self._check is False:
+            return {"status": NOT_CHECKED, "message": "not checked: check=False asks for times alone"}
+        if not self.answer:
+            row = {"status": "wrong", "message": f"returned a result, expected {getattr(self.raises, '__name__', '')}"}
+            return row | {"checked_against": self.source, **self._side_by_side(result)}
+        leeway, source = self._leeway(name), self.source
+        found = self._findings(result, leeway, call_again)
+        if not found.problem and result.parameters and not self.answer.result.parameters:
+            source, found = self._judge_parameters(name, result, found)
+        if problem := self._misplaced(result) or found.problem:
+            is_off = bool(found.failed or callable(self._check)) and problem == found.problem
+            explanation = self._explain(name, result, call_again) if is_off else ""
+            against = "" if source == REFERENCE else f"disagrees with {source}: "
+            row = {"status": "wrong", "message": against + problem + (explanation and f". {explanation}")}
+            is_off = is_off and explanation != _UNSEEDED and math.isfinite(self.largest_error(result))
+            return row | {"checked_against": source, "is_off": is_off, **self._side_by_side(result)}
+        is_nothing = self.answer.result.output is None and not self.answer.result.changed
+        if is_nothing or (not self._edge and self.answer.is_blank):
+            found.unchecked.append(
+                "it returns nothing and changes nothing" if is_nothing else "the answer is empty or NaN"
+            )
+        if found.unchecked:
+            return {"status": NOT_CHECKED, "message": f"not checked: {found.unchecked[0]}"}
+        notes = [self._agreement(name), *found.notes]
+        if leeway.tolerance:
+            notes.append(f"to its own tolerance of {leeway.tolerance:g}")
+        elif leeway.autocast and not callable(self._check):
+            notes.append(f"to {leeway.autocast}'s tolerance, for autocast")
+        if unreached := [f"`{each}`" for each, gradient in result.parameters.items() if gradient is None]:
             notes.append(f"no gradient reaches {', '.join(unreached[:3])}{' and others' * (len(unreached) > 3)}")
-        return answer.source, problem, "; ".join(notes)
+        return {"status": "ok", "message": "; ".join(notes), "checked_against": self.source}
 
-    def _misplaced(self, result: Any) -> str:
+    def largest_error(self, result: Result) -> float:
+        """Over the output and the inputs' gradients, or else over all that changed. NaN if it has no numbers."""
+        with contextlib.suppress(Mismatch, ValueError, TypeError, RuntimeError):
+            if self.answer:
+                pairs = self.answer.pairs(result, outputs_only=not result.returns_nothing)
+                return max((pair.largest_error() for pair in pairs), default=math.nan)
+        return math.nan
+
+    def metrics(self, result: Result) -> tuple[str, str]:
+        """The values as JSON, and a note on each metric that raised."""
+        values, notes = {}, []
+        for name, metric in self._job.metrics.items() if self.answer else []:
+            try:
+                values[name] = float(pickle.loads(metric)(trees.on_host(result.output), self.answer.rounded))  # type: ignore[union-attr]
+            except Exception as error:
+                notes.append(f"; the metric {name} raised {type(error).__name__}: {error}")
+        return json.dumps(values) if values else "", "".join(notes)
+
+    def _findings(self, result: Result, leeway: Leeway, call_again: CallAgain) -> Findings:
+        """The plain tolerance comes first, so that ordinary runs pay for nothing else."""
+        assert self.answer
+        answer, found = self.answer, self.answer.findings(result, leeway)
+        if not found.problem or not (native := self._native):
+            return found
+        # x * 0.1 rounds 0.1 first, so no float32 result equals the float64 one. And draws follow the dtype.
+        if self.source == REFERENCE and (self._check == "exact" or self._reference_is_random):
+            answer = self._on_device if self._reference_is_random else native
+            if not (other := answer.findings(result, leeway)).problem:
+                return replace(other, notes=[*other.notes, *["under the same seed"] * self._reference_is_random])
+            found = other if self._reference_is_random else found
+        if found.failed and not callable(self._check):
+            run = (
+                self._call_reference
+                if self.source == REFERENCE
+                else functools.partial(call_again, self.source, self.seed)
+            )
+            self._noise = self._noise or Noise(native, run)
+            if self._noise.explains(found.failed, [result, answer.result], leeway):
+                place = found.failed[0].label.removesuffix(": ") or "its output"
+                return replace(found, problem="", notes=[*found.notes, f"{place} is allowed its rounding noise"])
+        return found
+
+    def _judge_parameters(self, name: str, result: Result, found: Findings) -> tuple[str, Findings]:
+        """The first variant that has parameters stands for their gradients."""
+        own = Result(None, parameters=result.parameters)
+        source, answer = self._parameters = self._parameters or (name, self._as_answer(own))
+        other = answer.findings(own, self._leeway(name, source))
+        other.notes += [f"its parameters' gradients are not checked, since {self.source} has none"] * (source == name)
+        return source, replace(other, unchecked=found.unchecked, notes=found.notes + other.notes)
+
+    def _agreement(self, name: str) -> str:
+        if self.source in (REFERENCE, name):
+            return "matches the reference" if self.source == REFERENCE else "not checked: there is no reference"
+        return "agrees with " + ("the baseline" if self.source == self._job.baseline else self.source)
+
+    def _leeway(self, name: str, source: str = "") -> Leeway:
+        """The coarser of the variant's precision and its answer's."""
+        both = [each for each in (name, source or self.source) if each in self._job.variants]
+        autocast = min(filter(None, map(self._job.autocast_of, both)), default="")
+        return Leeway(autocast, self._job.variants[name].tolerance)
+
+    def _side_by_side(self, result: Result) -> Row:
+        """For an edge case, what was expected and what came. The gradients are shown if the output was right."""
+        if not self._edge:
+            return {}
+        if not (answer := self.answer):
+            return {"expected": getattr(self.raises, "__name__", ""), "actual": trees.describe(result.output)}
+        if result.gradients and answer.findings(result).problem.startswith("gradient"):
+            answer, result = replace(answer, result=Result(answer.result.gradients)), Result(result.gradients)
+        return {"expected": trees.describe(answer.rounded), "actual": trees.describe(result.output)}
+
+    def _misplaced(self, result: Result) -> str:
         """A variant that leaves its output on the host has skipped a transfer."""
-        if self._device.is_accelerator and any(map(arrays.is_tensor, trees.leaves(self._on_host))):
-            for leaf in filter(arrays.is_tensor, trees.leaves(result)):
+        if self._device.is_accelerator and any(map(arrays.is_tensor, trees.leaves(self._arguments))):
+            for leaf in filter(arrays.is_tensor, trees.leaves((result.output, result.gradients))):
                 if leaf.device.type != self._device.kind:
                     return f"output is on {leaf.device.type}, expected {self._device.kind}"
         return ""
 
-    def _draws_as_the_reference(self, result: Any, autocast: str) -> bool:
-        """A seed gives other draws in another dtype or on another device, so a random reference runs as variants do."""
-        return self._reference_is_random and self._matches_unwidened(result, autocast, self._device.is_accelerator)
+    def _explain(self, name: str, result: Result, call_again: CallAgain) -> str:
+        """Only what another call has shown."""
+        assert self.answer
+        # cuDNN rounds float32 to TF32 by default, which fails a float32 tolerance through no fault of the variant.
+        if any((settings := self._device.tf32()).values()):
+            self._device.set_tf32(dict.fromkeys(settings, False))
+            try:
+                if not self.answer.findings(call_again(name, self.seed, None), self._leeway(name)).problem:
+                    return _TF32
+            finally:
+                self._device.set_tf32(settings)
+        if callable(self._check):
+            return ""
+        if self.source == REFERENCE and self._native and not self._native.findings(result, self._leeway(name)).problem:
+            return _WIDENING
+        with contextlib.suppress(Exception):  # it is wrong already
+            own = Answer(self._as_answer(result).result, "scaled")
+            if not self._edge and own.findings(call_again(name, self.seed ^ 1, None)).problem:
+                return _UNSEEDED if own.findings(call_again(name, self.seed, None)).problem else _RANDOM
+        return ""
+
+    def _as_answer(self, result: Result) -> Answer:
+        output, inputs, parameters = effects.frozen((result.output, result.gradients, result.parameters))
+        unchanged = dict.fromkeys(result.unchanged)  # only their places matter, and they may be a model's weights
+        copy = replace(result, output=output, gradients=inputs, parameters=parameters, unchanged=unchanged)
+        return Answer(copy, self._check)
+
+    @functools.cached_property
+    def _native(self) -> Answer | None:
+        """The answer in the inputs' own precision. A reference need not take anything but float64."""
+        if self.source != REFERENCE:
+            return self.answer
+        with contextlib.suppress(Exception):
+            return Answer(self._call_reference(lambda leaf: leaf), self._check)
+        return None
 
     @functools.cached_property
     def _reference_is_random(self) -> bool:
-        if not self._job.reference or not self.answer or self.answer.raises or (self._edge and callable(self._check)):
+        if not self._native or (self._edge and callable(self._check)):
             return False
-        first, second = self._unwidened(False), self._run_unwidened(False, self._job.seed ^ 1)
-        return bool(first and second and expect.from_variant("", first[0], "scaled").mismatch(second[0]))
+        other = self._call_reference(lambda leaf: leaf, self.seed ^ 1)
+        return bool(replace(self._native, check="scaled").findings(other).problem)
 
-    def _explain(self, result: Any, autocast: str, call_again: CallAgain) -> str:
-        if self._is_right_without_tf32(autocast, call_again):
-            return _TF32
-        if callable(self._check):
-            return ""
-        if self._job.reference and self._matches_unwidened(result, autocast, on_device=False):
-            return _WIDENING
-        if self._edge:
-            return ""
+    @functools.cached_property
+    def _on_device(self) -> Answer:
+        """A seed gives other draws on another device."""
+        self._reference = calls.placed(pickle.loads(self._job.reference or b""), self._device)
         try:
-            first = expect.from_variant("", call_again(self._job.seed), self._check)
-            return _RANDOM if first.mismatch(call_again(self._job.seed ^ 1)) else ""
-        except Exception:  # it is wrong already
-            return ""
-
-    def _is_right_without_tf32(self, autocast: str, call_again: CallAgain) -> bool:
-        """cuDNN rounds float32 to TF32 by default, which fails a float32 tolerance through no fault of the variant."""
-        settings = self._device.tf32()
-        if not self.answer or not any(settings.values()):
-            return False
-        self._device.set_tf32(dict.fromkeys(settings, False))
-        try:
-            result = call_again(self._job.seed)
+            return Answer(self._call_reference(lambda leaf: leaf, device=self._device), self._check)
         finally:
-            self._device.set_tf32(settings)
-        return not self.answer.mismatch(result, autocast)
+            self._reference = pickle.loads(self._job.reference or b"")
 
-    def _matches_unwidened(self, result: Any, autocast: str, on_device: bool) -> bool:
-        results = self._unwidened(on_device)
-        return any(not expect.from_variant("", each, self._check).mismatch(result, autocast) for each in results)
+    def _call_reference(self, change: Change, seed: int | None = None, device: Device | None = None) -> Result:
+        """In the variants' mode, with its floats changed. Where a variant works in place, the reference may too."""
+        job, reference = self._job, self._reference
+        backward = bool(self._edge.backward if self._edge else job.backward)
+        arguments = trees.rebuilt(calls.on_device(self._arguments, device) if device else self._arguments, change)
+        function = (
+            gradients.Backward(reference, self._edge and self._edge.upstream, reference) if backward else reference
+        )
+        mutates = any(variant.mutates for variant in job.variants.values())
+        fresh = (gradients.copied if backward else trees.copied) if mutates else None
+        mode = calls.inference_mode if job.in_inference and not backward else contextlib.nullcontext
+        call = calls.Call(function, [arguments], fresh, mode, reference, mutates)
 
-    def _unwidened(self, on_device: bool) -> list[Any]:
-        if on_device not in self._unwidened_results:
-            self._unwidened_results[on_device] = self._run_unwidened(on_device, self._job.seed)
-        return self._unwidened_results[on_device]
+        def run(given: tuple) -> Any:
+            calls.seed(self.seed if seed is None else seed)
+            return call.run(given)
 
-    def _run_unwidened(self, on_device: bool, seed: int) -> list[Any]:
-        """The reference's result on the inputs as they are, or none: it need not take anything but float64."""
-        try:
-            reference = calls.placed(self._reference, self._device) if on_device else self._reference
-            return [self._wrap(reference, seed)(*calls.copied(self._on_device if on_device else self._on_host))]
-        except Exception:
-            return []
-
-    @property
-    def _reference(self) -> Function:
-        assert self._job.reference
-        return pickle.loads(self._job.reference)
-
-
-def _as_variants_run(job: Job, edge: EdgeCase | None, reference: Function, seed: int | None = None) -> Function:
-    """The reference, seeded and in the variants' mode. Where a variant works in place, the reference may too."""
-    backward = edge.backward if edge else job.backward
-    if backward:
-        reference = with_backward(reference, edge and edge.upstream, calls.module_of(reference))
-    in_place = any(variant.mutates for variant in job.variants.values())
-    fresh = (calls.copied_for_backward if backward else calls.copied) if in_place else None
-    mode = calls.inference_mode if job.inference and not backward else calls.usual_mode
-
-    def run(*arguments: Any) -> Any:
-        call = calls.Call(reference, [arguments], fresh, mode)
-        given = call.arguments()
-        calls.seed(job.seed if seed is None else seed)
-        return call.result(call.run(given), given)
-
-    return run
+        with swapped(reference, change):
+            result = effects.observe(call, arguments, run)
+        return replace(self._as_answer(result).result, mutates=False)

@@ -1,8 +1,10 @@
 """Send functions from a notebook, script or test to a worker."""
 
 import contextlib
+import dis
 import functools
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -18,13 +20,15 @@ from opstudy.measure.job import PackedVariant
 from opstudy.spec import Variant
 from opstudy.system.compiling import Compiler
 
+_MACHINERY = ("__builtins__", "__loader__", "__spec__")
+
 
 def pack(value: object, what: str, data: bulk.Writer | None = None) -> bytes:
     buffer = io.BytesIO()
     try:
         with contextlib.ExitStack() as cleanup:
             Pickler(buffer, cleanup, data).dump(value)
-    except OSError:
+    except (OSError, UsageError):
         raise
     except Exception as error:
         raise UsageError(
@@ -65,6 +69,10 @@ class Pickler(cloudpickle.Pickler):
         # torch.ops, torch.backends.cudnn and their like are module subclasses, which cloudpickle refuses.
         if isinstance(value, ModuleType) and kind is not ModuleType:
             return pkgutil.resolve_name, (value.__name__,)
+        if kind is ModuleType and not _is_found_again(value):
+            return ModuleType, (value.__name__,), {k: v for k, v in vars(value).items() if k not in _MACHINERY}
+        if kind is FunctionType:
+            _require_own_imports(value)
         if kind.__module__ == "torch._ops" and kind.__name__.endswith(("OpOverload", "OpOverloadPacket")):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if kind is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
@@ -88,17 +96,40 @@ class Pickler(cloudpickle.Pickler):
 
     def _send_by_value_if_needed(self, name: str) -> None:
         module = sys.modules.get(name)
-        if (
-            module
-            and not _importable(name, tuple(sys.path))
-            and name not in cloudpickle.list_registry_pickle_by_value()
-        ):
+        if module and not _importable(name, _search_path()) and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
 
 
+def _is_found_again(module: ModuleType) -> bool:
+    """An earlier copy of a package is no longer what its name imports, so it travels whole."""
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or module.__name__ == "__main__":
+        return True
+    return sys.modules.get(module.__name__) is module and _importable(module.__name__, _search_path())
+
+
+def _require_own_imports(function: FunctionType) -> None:
+    """An import inside a function of an earlier copy of a package would find the later copy."""
+    name, file = function.__globals__.get("__name__", ""), function.__globals__.get("__file__")
+    now = sys.modules.get(name)
+    if not file or not now or vars(now) is function.__globals__ or name == "__main__":
+        return
+    package = name.partition(".")[0]
+    for before, _, step in zip(*(list(dis.get_instructions(function))[start:] for start in range(3)), strict=False):
+        if step.opname == "IMPORT_NAME" and (before.argval or step.argval.partition(".")[0] == package):
+            raise UsageError(
+                f"{function.__name__} comes from {file}, but what it imports inside itself would come from beside "
+                f"{now.__file__}. Give the two copies different names, or use Variant(revision=...)"
+            )
+
+
+def _search_path() -> tuple[str, ...]:
+    return tuple(map(os.path.abspath, sys.path))
+
+
 @functools.cache
-def _importable(module: str, _search_path: tuple[str, ...]) -> bool:
+def _importable(module: str, _folders: tuple[str, ...]) -> bool:
     """Whether a new process would find a module. pytest, for one, loads some straight from their files."""
     package = module.partition(".")[0]
     return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
@@ -108,7 +139,7 @@ def _importable_name(wrapper: object, function: FunctionType) -> str:
     """Where a new process would find what a decorator made of a function; empty if nowhere."""
     module, name = function.__module__, function.__qualname__
     is_there = getattr(sys.modules.get(module), name, None) is wrapper
-    return f"{module}:{name}" if is_there and module != "__main__" and _importable(module, tuple(sys.path)) else ""
+    return f"{module}:{name}" if is_there and module != "__main__" and _importable(module, _search_path()) else ""
 
 
 def _code_in_file(fields: tuple, file: str) -> CodeType:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from opstudy.system import machine
+from opstudy.system import clock, machine
 from opstudy.system.devices import Device
 
 _TICK = 0.01  # the resolution of the system's CPU counters, in seconds
@@ -36,14 +36,14 @@ class LoadWatch:
         self.mark()
 
     def mark(self) -> None:
-        self._marks.append((time.perf_counter(), self._others_seconds()))
+        self._marks.append((clock.now(), self._others_seconds()))
 
     def read(self, threads: int) -> tuple[float, bool]:
         """The cores that others used on average, and whether that left too few for `threads`.
 
         It covers the time since the last mark, or since an earlier one if that is too short for the counters.
         """
-        now = time.perf_counter()
+        now = clock.now()
         start, before = next((each for each in reversed(self._marks) if now - each[0] > 15 * _TICK), self._marks[0])
         others, elapsed = max(0.0, self._others_seconds() - before), now - start
         spare = max(0, len(self._cpus) - threads) * _physical_share()
@@ -67,15 +67,15 @@ class ThreadWatch:
     """How this process's threads run, and wait for a core, from now on. Only Linux tells."""
 
     def __init__(self) -> None:
-        self._before, self._start = self._seconds(), time.perf_counter()
+        self._before, self._start = self._seconds(), clock.now()
 
     def helpers_at_work(self) -> int:
         """The threads besides this one that use the CPU."""
-        least, own = 0.05 * (time.perf_counter() - self._start), threading.get_native_id()
+        least, own = 0.05 * (clock.now() - self._start), threading.get_native_id()
         return len([thread for thread, (running, _) in self._since().items() if thread != own and running > least])
 
     def are_stalled(self) -> bool:
-        return sum(waiting for _, waiting in self._since().values()) > 0.2 * (time.perf_counter() - self._start)
+        return sum(waiting for _, waiting in self._since().values()) > 0.2 * (clock.now() - self._start)
 
     def _since(self) -> dict[int, np.ndarray]:
         return {thread: seconds - self._before.get(thread, 0) for thread, seconds in self._seconds().items()}
@@ -173,10 +173,10 @@ def copy_seconds(moved_bytes: int, device: Device, use_torch: bool, evict: Calla
         if evict:
             evict()
             device.synchronize()
-        start = time.perf_counter()
+        start = clock.now()
         copy(source)
         device.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(clock.now() - start)
     return statistics.median(times) * (moved_bytes // 2) / size
 
 

@@ -1,11 +1,11 @@
 """Ask torch's profiler which operators a call runs, and what they allocate."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 from opstudy.measure.calls import Call
 from opstudy.measure.job import Row
+from opstudy.system import clock
 from opstudy.system.devices import Device
 
 OUTSIDE = "(outside operators)"
@@ -31,8 +31,8 @@ def operators(call: Call, device: Device, announce: Callable[[], None]) -> list[
     run(0)
     count = 0
     with torch.profiler.profile(profile_memory=True) as profiler:
-        deadline = time.perf_counter() + _SECONDS
-        while count < _LEAST_CALLS or (count < _MOST_CALLS and time.perf_counter() < deadline):
+        deadline = clock.now() + _SECONDS
+        while count < _LEAST_CALLS or (count < _MOST_CALLS and clock.now() < deadline):
             run(count := count + 1)
 
     place = "device" if device.is_accelerator else "cpu"

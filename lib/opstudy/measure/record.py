@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opstudy.measure.job import Job, Row
+from opstudy.measure.job import Job, Row, is_timed
 from opstudy.measure.usage import Usage
 
 _MOST_FRAMES = 5
@@ -52,7 +52,7 @@ class Record:
                 self._by_pass.setdefault((task.name, variant, job.worker), []).append(
                     place | {"variant": variant} | row
                 )
-            if row["status"] != "ok" or report.get("unfinished"):
+            if not is_timed(row) or report.get("unfinished"):
                 self.failed.setdefault(index, set()).add(variant)
             elif not task.edge_case:
                 self._remember(index, variant, row)
@@ -61,7 +61,7 @@ class Record:
             self.processes[group] = report["process"]
 
     def _remember(self, index: int, variant: str, row: Row) -> None:
-        passed = {key: row.get(key) for key in ("fingerprint", "status", "message", "checked_against")}
+        passed = {key: row.get(key) for key in ("fingerprint", "status", "message", "checked_against", "is_off")}
         known = self.checked.setdefault((index, variant), passed)
         if known["fingerprint"] != passed["fingerprint"]:  # its output varies, so each process must check it in full
             known["fingerprint"] = None
@@ -73,8 +73,8 @@ def _merged(passes: list[Row]) -> Row:
     """One-off costs are the first pass's. A worker has any pass's failure, and the load that half of them met."""
     timed = [row for row in passes if "busy" in row]
     merged = dict(passes[0])
-    if passes[-1]["status"] != "ok":
-        merged |= {key: passes[-1].get(key, "") for key in ("status", "message", "traceback")}
+    worst = max(passes, key=lambda row: (not is_timed(row), row["status"] == "wrong", row["status"] != "ok"))
+    merged |= {key: worst.get(key, "") for key in ("status", "message", "traceback")}
     if timed:
         merged["busy"] = 2 * sum(row["busy"] for row in timed) >= len(timed)
         merged["other_cpu"] = statistics.fmean(row["other_cpu"] for row in timed)

@@ -1,6 +1,5 @@
 """Find work that a timing would miss: skipped on a repeat, put off until the output is read, or still running."""
 
-import contextlib
 import statistics
 import sys
 import threading
@@ -10,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from opstudy.measure import arrays, calls, probes, trees
+from opstudy.measure import arrays, probes, trees
 from opstudy.measure.calls import Call
+from opstudy.measure.perturbing import made_up
 from opstudy.spec import Function
+from opstudy.system import clock
 from opstudy.system.devices import Device
 
 _PROMISES = ("__next__", "__await__", "add_done_callback", "collect", "compute")
 _MOST_TRIES = 7
 _LEAST_TRIES = 3
 _NOISE_SECONDS = 10e-6
+_NEW_VALUES = 2.0**-7  # a step of bfloat16, so that they are as valid and as much work
 _SETTLING_SECONDS = 0.05
 # A repeat may be this many times faster than a call on new values. Weights may be packed once; an input may not.
 _MOST_GAIN = {"first argument": 4, "all arguments": 20}
@@ -44,8 +46,8 @@ class Search:
     def __init__(self, call: Call, device: Device, announce: Callable[[], None], memory_budget: float) -> None:
         self._call, self._device, self._announce, self._budget = call, device, announce, memory_budget
 
-    def run(self, function: Function, first_call_seconds: float) -> str:
-        if hasattr(function, "cache_info"):
+    def run(self, first_call_seconds: float) -> str:
+        if hasattr(self._call.own, "cache_info"):
             return "it remembers its answers, so only a lookup would be timed. Time its __wrapped__ function"
         threads = set(threading.enumerate())
         seconds, output = self._timed(self._call.argument_sets[0])
@@ -61,10 +63,10 @@ class Search:
         arguments = self._call.fresh(arguments) if self._call.fresh else arguments
         with self._call.mode():
             self._device.synchronize()
-            start = time.perf_counter()
+            start = clock.now()
             output = self._call.function(*arguments)
             self._device.synchronize()
-            return time.perf_counter() - start, output
+            return clock.now() - start, output
 
     def _still_running(self, output: Any, seconds: float, threads_before: set[threading.Thread]) -> str:
         """Only Python's threads are watched, since a library's own keep spinning when they have no work."""
@@ -86,7 +88,7 @@ class Search:
 
     def _put_off(self, output: Any) -> str:
         remedy = "so only its launch would be timed. Return the finished array"
-        for leaf in trees.leaves(output):
+        for leaf in trees.leaves(output, closed=lambda value: not isinstance(value, tuple | list | dict)):
             if not arrays.is_array(leaf) and any(hasattr(type(leaf), name) for name in _PROMISES):
                 return f"it returns a {type(leaf).__name__}, which does its work later, {remedy}"
         if not any(map(_may_be_lazy, trees.leaves(output))):
@@ -94,12 +96,12 @@ class Search:
         reads, others = [], []
         for _ in range(_LEAST_TRIES):
             seconds, output = self._timed(self._call.argument_sets[0])
-            start = time.perf_counter()
+            start = clock.now()
             values = [arrays.to_numpy(leaf) for leaf in trees.leaves(output) if _may_be_lazy(leaf)]
-            read = time.perf_counter()
+            read = clock.now()
             values = [array.copy() for array in values]  # what reading may fairly cost
             reads.append(read - start)
-            others.append(seconds + time.perf_counter() - read)
+            others.append(seconds + clock.now() - read)
         if min(reads) > 2 * statistics.median(others) + 10 * _NOISE_SECONDS:
             return f"it puts off its work until the output is read, {remedy}"
         return ""
@@ -108,7 +110,9 @@ class Search:
         first, *others = self._call.argument_sets
         # Of a Pool's call, only the Pool's value is new.
         places = [i for i, each in enumerate(first) if not others or each is not others[0][i]]
-        places = [i for i in places if any(map(_is_renewable, trees.leaves(first[i])))]
+        places = [
+            i for i in places if any(arrays.is_array(x) or type(x) is list for x in trees.leaves(first[i], callable))
+        ]
         choices = {"first argument": places[:1], "all arguments": places if len(places) > 1 else []}
         for choice, renewed in choices.items():
             if renewed and (gain := self._gain_on_repeat(renewed, _MOST_GAIN[choice], seconds)):
@@ -121,7 +125,7 @@ class Search:
     def _gain_on_repeat(self, places: list[int], most: float, seconds: float) -> float | None:
         """Both calls follow a pass over their inputs, so that the CPU's caches favour neither."""
         original = self._call.argument_sets[0]
-        size = arrays.byte_count([original[place] for place in places])
+        size = trees.byte_count([original[place] for place in places])
         tries = min(_LEAST_TRIES if seconds > 0.1 else _MOST_TRIES, int(self._budget / 2 / max(size, 1)) - 1)
         if tries < _LEAST_TRIES:
             return None
@@ -130,7 +134,7 @@ class Search:
 
         def time_call(arguments: tuple, after: tuple) -> float:
             self._timed(after)
-            arrays.fingerprint([arguments[place] for place in places])
+            trees.fingerprint([arguments[place] for place in places])
             return self._timed(arguments)[0]
 
         def is_cleared() -> bool:
@@ -148,19 +152,21 @@ class Search:
 
 
 def _fingerprint(output: Any) -> int:
-    return arrays.fingerprint([leaf for leaf in trees.leaves(output) if not _may_be_lazy(leaf)])
+    return trees.fingerprint([leaf for leaf in trees.leaves(output) if not _may_be_lazy(leaf)])
 
 
 def _may_be_lazy(leaf: Any) -> bool:
-    if not arrays.is_array(leaf) or arrays.is_sparse(leaf) or arrays.is_nested(leaf) or arrays.is_pandas(leaf):
+    if (
+        not arrays.is_array(leaf)
+        or arrays.is_sparse(leaf)
+        or arrays.is_pandas(leaf)
+        or arrays.pieces(leaf)
+        or arrays.is_arrow(leaf)
+    ):
         return False
     if arrays.is_tensor(leaf):
         return leaf.is_cpu and type(leaf) is not sys.modules["torch"].Tensor and not arrays.is_parameter(leaf)
     return not isinstance(leaf, np.ndarray | np.generic) and not hasattr(leaf, "block_until_ready")
-
-
-def _is_renewable(leaf: Any) -> bool:
-    return arrays.is_tensor(leaf) or arrays.is_pandas(leaf) or isinstance(leaf, np.ndarray | list)
 
 
 def _new_arguments(original: tuple, places: list[int], count: int) -> Iterator[tuple]:
@@ -170,29 +176,9 @@ def _new_arguments(original: tuple, places: list[int], count: int) -> Iterator[t
     """
     held = [original]  # so that no address comes twice
     for attempt in range(count):
-        held.append(tuple(_renewed(each, attempt) if i in places else each for i, each in enumerate(held[-1])))
+        held.append(
+            tuple(made_up(each, _NEW_VALUES, attempt + 1) if i in places else each for i, each in enumerate(held[-1]))
+        )
         if attempt == 0:
             yield held[1]
     yield from held[2:]
-
-
-def _renewed(argument: Any, attempt: int) -> Any:
-    """A copy with other bytes, and values so close that they are as valid and as much work."""
-    copy = calls.copied(argument)
-    for leaf in filter(_is_renewable, trees.leaves(copy)):
-        with contextlib.suppress(Exception):  # a new address is a test too
-            _nudge(leaf, attempt)
-    return copy
-
-
-def _nudge(leaf: Any, attempt: int) -> None:
-    """Floats move one step toward zero, so a probability stays one. Integers swap places, unless they are sorted."""
-    values = leaf.detach() if arrays.is_tensor(leaf) else leaf
-    if arrays.is_floating(arrays.dtype_name(values)) and not isinstance(values, list):
-        library = sys.modules["torch"] if arrays.is_tensor(values) else np
-        values *= 1 - library.finfo(values.dtype).eps
-        return
-    flat = values if isinstance(values, list) else values.reshape(-1)
-    if (np.diff(arrays.to_numpy(flat[:1000]).astype(float)) < 0).any():
-        first, *_, other = arrays.to_numpy(flat[: attempt + 2]).tolist()
-        flat[0], flat[attempt + 1] = other, first

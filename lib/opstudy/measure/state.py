@@ -49,6 +49,13 @@ def callers_modes() -> State:
     return {name: value for name, value in modes.items() if value}
 
 
+def adopt(modes: State) -> None:
+    """Those that hold for a whole process. Autocast and inference mode are entered around the calls."""
+    if modes and (torch := sys.modules.get("torch")):
+        torch.set_grad_enabled("no_grad" not in modes)
+        torch.set_default_dtype(getattr(torch, modes.get("default_dtype", "float32")))
+
+
 def _autocasts(torch: Any, kind: str) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 

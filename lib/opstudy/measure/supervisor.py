@@ -8,7 +8,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from opstudy.measure import forkserver, interpreters, launcher, process, schedule
+from opstudy.errors import UsageError
+from opstudy.measure import forkserver, interpreters, launcher, process, schedule, sources
 from opstudy.measure.job import Job, Row, Todo
 from opstudy.measure.launcher import Interpreter, StartError
 from opstudy.measure.record import Record
@@ -126,6 +127,10 @@ class _Run:
             shown = time.monotonic()
             with contextlib.closing(self._reports(lane, share)) as reports:
                 for report in reports:
+                    if not lane.python and "PYTHONPATH" not in job.variants[lane.names[0]].env:
+                        sources.require_same(report.get("sources", {}))
+                    if refusals := [row["refusal"] for row in report["rows"].values() if "refusal" in row]:
+                        raise UsageError(refusals[0])
                     if report.get("crowded") or report.get("changes"):
                         raise _StartAgain(report.get("changes", {}), report.get("crowded", False))
                     record.add(share, lane.group, report)

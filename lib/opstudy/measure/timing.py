@@ -5,7 +5,6 @@ import math
 import os
 import random
 import resource
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from opstudy.measure.calls import Call
 from opstudy.measure.failures import exit_if_device_is_lost, failure
 from opstudy.measure.job import Row
 from opstudy.spec import Function, Preset
+from opstudy.system import clock
 from opstudy.system.devices import Device
 
 _MOST_QUEUED_CALLS = 32
@@ -61,8 +61,8 @@ class Timer:
 
         False if that does not end, as on a busy machine.
         """
-        deadline = time.perf_counter() + _MOST_SETTLING_SECONDS
-        while time.perf_counter() < deadline:
+        deadline = clock.now() + _MOST_SETTLING_SECONDS
+        while clock.now() < deadline:
             threads = probes.ThreadWatch()
             for name in [name for name in self.calls if self.call_seconds[name] < self.preset.block_seconds]:
                 self._block(name, _LEAD_IN_SHARE)
@@ -142,7 +142,7 @@ class Timer:
         synchronize, forked = self.device.synchronize, _forked
         # On a busy machine a 2 µs call can take 8 ms, so look at the clock now and then and cut the block short.
         done, seconds = 0, 0.0
-        start = time.perf_counter()
+        start = clock.now()
         while done < calls and seconds < length:
             stretch = min(done + 1, calls - done, calls // 8 + 1)
             for arguments in itertools.islice(upcoming, stretch):
@@ -152,7 +152,7 @@ class Timer:
                 synchronize()
                 del output
             done += stretch
-            seconds = time.perf_counter() - start
+            seconds = clock.now() - start
         return done, seconds
 
     def _time_singly(
@@ -160,19 +160,19 @@ class Timer:
     ) -> tuple[int, float]:
         """Evictions and copies of the arguments count toward the block's length, and not toward its time."""
         synchronize, forked = self.device.synchronize, _forked
-        deadline = time.perf_counter() + length
+        deadline = clock.now() + length
         done, seconds = 0, 0.0
         for arguments in itertools.islice(upcoming, calls):
             if self.evict:
                 self.evict()
             synchronize()
-            start = time.perf_counter()
+            start = clock.now()
             output = function(*arguments)
             if forked:
                 os._exit(0)
             synchronize()
             del output
-            end = time.perf_counter()
+            end = clock.now()
             done, seconds = done + 1, seconds + end - start
             if end > deadline:
                 break

@@ -13,17 +13,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opstudy.measure import arrays, bulk, probes, profiling, state, usage
+from opstudy.measure import bulk, calls, probes, profiling, second_input, sources, state, trees, usage
+from opstudy.measure.effects import InputChanged, Result
 from opstudy.measure.failures import exit_if_device_is_lost, failure
-from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row
+from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row, is_timed
 from opstudy.measure.timing import SLOW_CALL, Timer
-from opstudy.measure.trial import InputChanged, Trial
-from opstudy.spec import CONTROL, Preset
-from opstudy.system import devices, machine, nvml
+from opstudy.measure.trial import Trial
+from opstudy.spec import CONTROL, NOT_CHECKED, Preset
+from opstudy.system import clock, devices, machine, nvml
 
 _CHANGED_INPUT = {
     "status": "wrong",
     "message": "changed its input on a later call. If it is meant to, give it mutates=True",
+    "is_off": False,
 }
 _ONE_OFF_SECONDS = 0.25  # what a first call in a new process may lose to page faults and to loading code
 
@@ -42,7 +44,7 @@ class Worker:
         """The report of one pass over one task: a row for each variant, and the samples."""
         names = [name for name in self._job.todo[pass_number, index] if (index, name) not in self._failed]
         report: Row = self._run(pass_number, index, names) if names else {"rows": {}, "is_last": False}
-        self._failed |= {(index, name) for name, row in report["rows"].items() if row["status"] != "ok"}
+        self._failed |= {(index, name) for name, row in report["rows"].items() if not is_timed(row)}
         self._visited |= {(index, name) for name in names}
         return {"pass": pass_number, "task": index, **report}
 
@@ -57,7 +59,7 @@ class Worker:
         if job.only_profiles:
             report = {"rows": rows, "profile": self._profile(trial, rows)}
         elif job.tasks[index].edge_case:
-            shown = arrays.describe(arrays.argument_sets(trial.host_arguments)[0])
+            shown = trees.describe(calls.argument_sets(trial.host_arguments)[0])
             report = {"rows": {name: rows[name] | {"input": shown} for name in names}}
         elif self._disturbers(trial, names):
             report = {"rows": rows}
@@ -65,8 +67,8 @@ class Worker:
             report = self._measure(trial, pass_number, index, rows)
         # What a variant has changed would reach the next case's setup too.
         is_last = bool(trial.changes) or (job.is_forked and self._state_has_changed())
-        is_timed = not (job.only_profiles or job.tasks[index].edge_case)
-        return report | {"changes": self._disturbers(trial, names) if is_timed else {}, "is_last": is_last}
+        has_samples = not (job.only_profiles or job.tasks[index].edge_case)
+        return report | {"changes": self._disturbers(trial, names) if has_samples else {}, "is_last": is_last}
 
     def _state_has_changed(self) -> bool:
         return bool(state.changes(self._state_at_start, state.read(self._device.tf32)))
@@ -115,15 +117,19 @@ class Worker:
         job = self._job
         self._restore_compiled(trial, rows)
         if job.is_first:
-            for name in (name for name, row in rows.items() if row["status"] == "ok"):
-                rows[name] |= trial.find_shortcut(name, rows[name]["first_call_seconds"])
+            second_input.check(trial, rows)
+            for name in (name for name, row in rows.items() if is_timed(row)):
+                found = trial.find_shortcut(name, rows[name]["first_call_seconds"])
+                rows[name] |= {"is_off": False} if found and rows[name]["status"] == "wrong" else found
         build_seconds = {name: self._build_seconds(trial, index, name, rows) for name in rows}
         preset = job.preset.for_pass(pass_number, statistics.fmean(build_seconds.values()))
         shuffler = random.Random(f"{job.seed} {job.worker} {pass_number} {index}")
         samples, shared, crowded = self._time(trial, rows, preset, shuffler)
         first_round = pass_number * job.preset.rounds * job.preset.passes  # so that no two passes share a round
         samples = [sample | {"round": first_round + sample["round"]} for sample in samples]
-        if not trial.inputs_intact():
+        try:
+            trial.require_intact()
+        except InputChanged:
             message = "a variant changed the shared input on a later call; give each isolated=True to find which"
             changed = _CHANGED_INPUT if len(rows) == 1 else {"status": "error", "message": message}
             return {"rows": {name: row | changed for name, row in rows.items()}, "samples": samples}
@@ -134,7 +140,7 @@ class Worker:
             self._probe(trial, rows)
         for name, row in rows.items():
             row |= trial.compilations.facts(name)
-            if row["status"] == "ok":
+            if is_timed(row):
                 row["cost_seconds"] = build_seconds[name] + row["rounds_seconds"]
         return {"rows": {name: shared | row for name, row in rows.items()}, "samples": samples, "crowded": crowded}
 
@@ -152,19 +158,19 @@ class Worker:
     ) -> tuple[list[Row], Row, bool]:
         """The samples, the conditions that they were taken under, and whether two thread pools competed."""
         job = self._job
-        calls = {name: trial.calls[name] for name, row in rows.items() if row["status"] == "ok"}
-        if not calls:
+        timed = {name: trial.calls[name] for name, row in rows.items() if is_timed(row)}
+        if not timed:
             return [], {}, False
         known = rows.get(job.baseline, {}).get("call_seconds") or 0
-        if job.baseline in calls and (preset.least_rounds > 1 or known < SLOW_CALL):  # a slow one has it in one pass
-            calls[CONTROL] = calls[job.baseline]
+        if job.baseline in timed and (preset.least_rounds > 1 or known < SLOW_CALL):  # a slow one has it in one pass
+            timed[CONTROL] = timed[job.baseline]
 
         def owner(name: str) -> str:
             return job.baseline if name == CONTROL else name
 
         announce, watch = (lambda name: self._beat("call", owner(name))), (lambda name: trial.watch(owner(name)))
-        timer = Timer(calls, preset, self._device, announce, self._evictor(trial), watch)
-        for name in list(calls):
+        timer = Timer(timed, preset, self._device, announce, self._evictor(trial), watch)
+        for name in list(timed):
             timer.warm_up(name, rows[owner(name)]["first_call_seconds"], rows[owner(name)].get("call_seconds"))
         samples, conditions, crowded = self._run_until_undisturbed(timer, shuffler)
         for name in timer.leaking():
@@ -204,7 +210,7 @@ class Worker:
     def _restore_compiled(self, trial: Trial, rows: dict[str, Row]) -> None:
         for name, row in rows.items():
             try:
-                if row["status"] == "ok":
+                if is_timed(row):
                     trial.compilations.restore(name)
             except BaseException as error:
                 exit_if_device_is_lost(self._device.synchronize, error)
@@ -224,35 +230,37 @@ class Worker:
 
     def _bandwidth(self, trial: Trial) -> Row:
         self._beat("copy")
-        inputs = arrays.argument_sets(trial.arguments)[0]
-        moved = trial.output_bytes + (arrays.byte_count(inputs) if self._job.reads_all_input else trial.output_bytes)
+        inputs = calls.argument_sets(trial.inputs.placed)[0]
+        moved = trial.output_bytes + (trees.byte_count(inputs) if self._job.reads_all_input else trial.output_bytes)
         copy_seconds = probes.copy_seconds(moved, self._device, trial.has_tensors, self._evictor(trial))
         return {"bytes": moved, "copy_seconds": copy_seconds}
 
     def _call_again(self, trial: Trial, rows: dict[str, Row]) -> None:
         """Read each variant's peak memory, and see that it is still right now that it is warm."""
         for name, row in rows.items():
-            if name not in trial.calls or row["status"] not in ("ok", "wrong"):
+            if name not in trial.calls or row["status"] not in ("ok", "wrong", NOT_CHECKED):
                 continue
             held: list[Any] = []
             try:
-                call, arguments = trial.calls[name], trial.start_call(name)
+                arguments = trial.calls[name].arguments()
                 row["peak_bytes"] = probes.peak_bytes(
                     lambda name=name, held=held, given=arguments: held.append(trial.call(name, given)),  # type: ignore[misc]
                     self._device,
                 )
-                result = call.result(held[0], arguments)
-                if row["status"] != "ok" or (row["fingerprint"] and row["fingerprint"] == arrays.signature(result)):
+                if row["status"] != "ok" or (
+                    row["fingerprint"] and row["fingerprint"] == Result.of(held.pop()).signature
+                ):
                     continue
-                if (verdict := trial.judge(name, result))["status"] != "ok":
-                    row |= verdict | {"message": f"on a later call: {verdict['message']}"}
+                verdict = trial.verdict(name, trial.observe(name, trial.inputs, self._job.seed))
+                if verdict["status"] == "wrong":
+                    row |= verdict | {"message": f"on a later call: {verdict['message']}", "is_off": False}
             except BaseException as error:
                 exit_if_device_is_lost(self._device.synchronize, error)
                 row |= failure(error, "on a later call: ")
 
     def _probe(self, trial: Trial, rows: dict[str, Row]) -> None:
         for name, row in rows.items():
-            if row["status"] == "ok" and (probe := self._job.variants[name].probe):
+            if is_timed(row) and row["status"] != "wrong" and (probe := self._job.variants[name].probe):
                 self._beat("probe", name)
                 call = trial.calls[name]
                 try:
@@ -264,7 +272,7 @@ class Worker:
     def _profile(self, trial: Trial, rows: dict[str, Row]) -> list[Row]:
         self._restore_compiled(trial, rows)
         found: list[Row] = []
-        for name in (name for name, row in rows.items() if row["status"] == "ok"):
+        for name in (name for name, row in rows.items() if is_timed(row)):
             with contextlib.suppress(Exception):  # another interpreter may have no torch
                 announce = functools.partial(self._beat, "profile", name)
                 operators = profiling.operators(trial.calls[name], self._device, announce)
@@ -278,7 +286,10 @@ def _start(job: Job) -> devices.Device:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(job.threads)
-    return devices.open_device(job.device)
+    state.adopt(job.modes)
+    device = devices.open_device(job.device)
+    clock.take()
+    return device
 
 
 def _describe(job: Job, device: devices.Device) -> Row:
@@ -308,6 +319,7 @@ def work(job_descriptor: int, data_descriptor: int, report_descriptor: int, beat
             if job.is_first and len(sys.modules) != modules_seen:
                 modules_seen = len(sys.modules)
                 report["libraries"] = [name for name in list(sys.modules) if name not in preloaded]
+                report["sources"] = sources.imported()
             if job.is_first and is_last:
                 report["process"] = _describe(job, device)
             report["usage"] = watch.report(is_last)

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 
 from opstudy.errors import UsageError, require_choice
 from opstudy.spec import Function, Variant
-from opstudy.system import devices
+from opstudy.system import clock, devices
 
 _RECOMPILE_LIMIT = 256  # a Pool's shapes, and the variants of one function, all count toward dynamo's limit of 8
 _LIMIT_REACHED = re.compile("(recompile|cache_size).limit", re.IGNORECASE)
@@ -74,7 +73,7 @@ class Compilations:
     def __init__(self) -> None:
         self._calls: dict[str, Callable[[], object]] = {}
         self._code: dict[str, object] = {}
-        self._latest = ""
+        self._latest, self._is_paused = "", False
         self._facts: dict[str, dict[str, Any]] = {}
         self._given_up: set[object] = set()  # dynamo gives up on code, and so on every variant that shares it
 
@@ -85,10 +84,10 @@ class Compilations:
         self._latest = name
         self._code[name] = getattr(function, "__code__", type(function))
         graphs, breaks = _graphs(), Counter(counters["graph_break"])
-        start = time.perf_counter()
+        start = clock.now()
         with _higher_limit():
             call()
-        seconds, breaks = time.perf_counter() - start, Counter(counters["graph_break"]) - breaks
+        seconds, breaks = clock.now() - start, Counter(counters["graph_break"]) - breaks
         self._calls[name] = call
         self._facts[name] = {
             "compile_seconds": seconds,
@@ -109,9 +108,18 @@ class Compilations:
         """Notice if the calls made inside compile again, or reach the recompile limit."""
         graphs, limits = _graphs(), _limits_reached()
         yield
-        self._facts[name]["recompiles"] += _graphs() - graphs
+        self._facts[name]["recompiles"] += 0 if self._is_paused else _graphs() - graphs
         if _limits_reached() > limits:
             self._given_up.add(self._code[name])
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What is compiled for other inputs than the timed ones costs the timed calls nothing."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
 
     def facts(self, name: str) -> dict[str, Any]:
         if name not in self._facts:

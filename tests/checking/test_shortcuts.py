@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from opstudy.measure import calls, shortcuts
+from opstudy.measure import calls, shortcuts, trees
 
 
 class Machine:
@@ -25,20 +25,21 @@ class Machine:
         return x + 1
 
     def search(self, function, monkeypatch):
-        copied = calls.copied
+        copied = trees.copied
 
         def watched_copy(argument):
             copy = copied(argument)
             self.copies.append(weakref.ref(copy))
             return copy
 
-        monkeypatch.setattr(calls, "copied", watched_copy)
-        monkeypatch.setattr(shortcuts, "time", types.SimpleNamespace(perf_counter=lambda: self.now, sleep=int))
+        monkeypatch.setattr(trees, "copied", watched_copy)
+        monkeypatch.setattr(shortcuts.clock, "now", lambda: self.now)
+        monkeypatch.setattr(shortcuts, "time", types.SimpleNamespace(sleep=int))
         device = types.SimpleNamespace(synchronize=int)
         x = np.ones(100)
         function(x)  # the check comes before the search
         search = shortcuts.Search(calls.Call(function, [(x,)]), device, int, memory_budget=2**30)
-        return search.run(function, first_call_seconds=1.0)
+        return search.run(first_call_seconds=1.0)
 
 
 @pytest.mark.parametrize("calls_until_fault", range(6))

@@ -4,11 +4,8 @@ A worker is slow to start, so most of these run its code in this process.
 """
 
 import dataclasses
-import json
 import subprocess
 import sys
-import tempfile
-import time
 
 import numpy as np
 import pandas as pd
@@ -19,32 +16,11 @@ from torch import nn
 
 import opstudy
 from opstudy import Pool, UsageError, Variant, comparison, grid, ops
-from opstudy.measure import calls, supervisor, timing, worker
-from opstudy.measure.job import Heartbeat
+from opstudy.measure import calls, supervisor, timing
 from opstudy.measure.trial import Trial
 from opstudy.show import snippets
 from opstudy.spec import PRESETS
 from opstudy.system.devices import Device
-
-
-@pytest.fixture
-def run(monkeypatch):
-    """`compare`, with its one worker in this process. It gives the summary, by variant."""
-
-    def reports(_, lane, job):
-        with tempfile.TemporaryFile() as file:
-            inside = worker.Worker(job, Device("cpu"), Heartbeat(file.fileno(), list(job.variants)))
-            for step in job.todo:
-                yield json.loads(json.dumps(inside.run(*step) | {"crowded": False, "is_last": False}))
-
-    def compare(variants, setup=lambda: (torch.randn(4, 8),), **options):
-        threads = torch.get_num_threads()
-        compare.results = opstudy.compare(variants, setup=setup, preset="smoke", threads=threads, **options)
-        return compare.results.summary.set_index("variant")
-
-    monkeypatch.setattr(supervisor._Run, "_reports", reports)
-    monkeypatch.setattr(comparison, "_digest", lambda *_: "")
-    return compare
 
 
 def statuses(rows):
@@ -99,10 +75,13 @@ def test_a_baseline_that_detaches_its_weight_says_so(run):
     assert "a gradient for `weight`, expected none" in rows.message["right"]
 
 
-def test_a_function_that_closes_over_a_module_is_told_what_is_left_out(run):
-    norm = Norm()
-    assert "closes over" in run({"closure": lambda x: norm(x)}, backward=True).message["closure"]
-    assert "closes over" not in run({"module": norm}, backward=True).message["module"]
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_the_gradients_of_a_module_that_a_function_closes_over_are_checked(run, has_reference):
+    modules = {"right": Norm(), "twin": Norm(), "doubled": Norm(lambda weight: 2 * weight - weight.detach())}
+    variants = {name: lambda x, name=name: modules[name](x) for name in modules} | {"itself": Norm()}
+    rows = run(variants, backward=True, reference=variants["right"] if has_reference else None)
+    assert statuses(rows) == "ok ok wrong ok"
+    assert "gradient for `weight`: got" in rows.message["doubled"]
 
 
 def test_fused_parameters_are_said_to_be_unchecked(run):
@@ -137,7 +116,7 @@ def test_every_timed_call_computes_the_weights_gradient(run):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_module_takes_integer_inputs(run, sparse):
     table = nn.Embedding(10, 4, sparse=sparse)
-    rows = run({"table": table}, lambda: (torch.tensor([1, 1, 3]),), reference=table, backward=True)
+    rows = run({"table": table}, lambda: (torch.tensor([1, 3, 1]),), reference=table, backward=True)
     assert rows.message["table"] == "matches the reference"
 
 
@@ -152,13 +131,13 @@ def test_a_module_is_moved_to_the_device_as_a_variant_and_as_an_argument(monkeyp
         raise StopIteration(job)
 
     monkeypatch.setattr(comparison, "_measure", capture)
-    monkeypatch.setattr("opstudy.measure.arrays.fingerprint", lambda _: 0)  # this device holds no values
+    monkeypatch.setattr("opstudy.measure.trees.mark", lambda _: 0)  # this device holds no values
     with pytest.raises(StopIteration) as stopped:
         opstudy.compare({"norm": Norm()}, setup=lambda: (Norm(), torch.ones(8)))
     job, device = stopped.value.value, Device("meta", backend=torch.cpu)
-    trial = Trial(job, job.tasks[0], device, lambda *_: None)
+    trial = Trial(dataclasses.replace(job, todo={(0, 0): ["norm"]}), job.tasks[0], device, lambda *_: None)
     trial.check("norm")
-    assert trial.calls["norm"].function.weight.is_meta and trial.arguments[0].weight.is_meta
+    assert trial.calls["norm"].function.weight.is_meta and trial.inputs.placed[0].weight.is_meta
     assert trial.host_arguments[0].weight.is_cpu
 
 
@@ -213,7 +192,7 @@ def test_the_copying_is_left_out_of_the_time(monkeypatch):
     def taking(seconds):
         return lambda arguments: clock.append(clock.pop() + seconds) or arguments
 
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("opstudy.system.clock.now", lambda: clock[0])
     call = calls.Call(taking(1e-5), [(1,)], fresh=taking(1e-3))
     timer = timing.Timer({"it": call}, PRESETS["smoke"], Device("cpu"), str)
     timer.warm_up("it", 1e-5)
@@ -323,7 +302,8 @@ def test_a_product_of_sparse_matrices_stays_sparse(run):
     variants = {"square": lambda a: torch.sparse.mm(a, a), "twice": lambda a: 2 * torch.sparse.mm(a, a)}
     assert statuses(run(variants, setup, reference=variants["square"], edge_cases={"edge": setup()})) == "ok wrong"
     assert "sparse" in run.results.checks.input[0]
-    assert statuses(run({"twice": lambda a: 2 * a}, setup, reference=lambda a: a + a, backward=True)) == "ok"
+    rows = run({"twice": lambda a: 2 * a}, setup, reference=lambda a: a + a, backward=True)
+    assert rows.message["twice"] == "matches the reference"
 
 
 def test_cases_take_dtypes_and_tuples_and_the_device_may_be_torchs(run):

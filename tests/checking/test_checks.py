@@ -9,8 +9,13 @@ import pytest
 import torch
 from torch import tensor
 
-from opstudy.measure import arrays, expect, trees
+from opstudy.measure import trees
 from opstudy.measure.checks import RULES
+from opstudy.measure.effects import Result
+from opstudy.measure.job import Job, PackedVariant
+from opstudy.measure.judging import Judge
+from opstudy.measure.pickling import pack
+from opstudy.system.devices import Device
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -19,8 +24,22 @@ def softmax(x):
     return torch.softmax(x, -1)
 
 
+def judge(arguments, reference, check):
+    job = Job({"it": None}, [], b"", pack(reference, ""), pack(check, ""), False, True, None, "cpu", {}, 0, 1, 1)
+    job.variants["it"] = PackedVariant(b"", None, None, None, (), (), False, {}, "")
+    return Judge(job, None, Device("cpu"), arguments, 0)
+
+
+def problem_for(judged, output):
+    row = judged.verdict("it", Result(output), call_again=lambda *_: Result(judged.answer.result.output))
+    assert row["status"] in ("ok", "wrong"), row
+    return row["message"].removeprefix("disagrees with first: ").partition(". I")[0] if row["status"] == "wrong" else ""
+
+
 def problem(output, x, reference=torch.clone, check="scaled"):
-    return expect.from_reference(reference, (x,), check).mismatch(output)
+    judged = judge(x if type(x) is tuple else (x,), reference, check)
+    judged.run_reference()
+    return problem_for(judged, output)
 
 
 @pytest.mark.parametrize("check", ["relative", "scaled"])
@@ -104,17 +123,14 @@ def test_an_error_in_the_last_chunk_is_found():
 
 
 def test_the_reference_gets_the_rounded_input_in_float64():
-    seen = []
     x = tensor([0.1], dtype=torch.bfloat16)
-    assert problem(x, x, lambda x: seen.append(x) or x) == ""
-    assert (seen[0].dtype, seen[0].item()) == (torch.float64, 0.10009765625)
+    assert problem(("torch.float64", (0.10009765625).hex()), x, lambda x: (str(x.dtype), x.item().hex())) == ""
 
 
 def test_mixed_precisions_are_due_in_the_references_own():
     a, b = torch.ones(2, dtype=torch.bfloat16), torch.ones(2)
-    answer = expect.from_reference(torch.add, (a, b), "scaled")
-    assert answer.mismatch(a + b) == ""
-    assert answer.mismatch(a + a) == "dtype is bfloat16, expected float32"
+    assert problem(a + b, (a, b), torch.add) == ""
+    assert problem(a + a, (a, b), torch.add) == "dtype is bfloat16, expected float32"
 
 
 @pytest.mark.parametrize("check", [torch.testing.assert_close, torch.allclose])
@@ -138,8 +154,9 @@ def test_outputs_may_come_from_any_array_library():
 
 def test_variants_that_share_an_output_buffer_are_still_compared():
     buffer = torch.ones(3)
-    answer = expect.from_variant("first", buffer, "scaled")
-    assert answer.mismatch(buffer.zero_())
+    judged = judge((), None, "scaled")
+    judged.accept("first", Result(buffer))
+    assert problem_for(judged, buffer.zero_())
 
 
 @pytest.mark.parametrize(
@@ -147,14 +164,16 @@ def test_variants_that_share_an_output_buffer_are_still_compared():
 )
 def test_a_fingerprint_sees_any_change(change):
     x = torch.arange(4.0).reshape(2, 2)
-    before = arrays.fingerprint((x, 1))
-    assert arrays.fingerprint((x.clone(), 1)) == before
+    before = trees.fingerprint((x, 1))
+    assert trees.fingerprint((x.clone(), 1)) == before
     change(x)
-    assert arrays.fingerprint((x, 1)) != before
+    assert trees.fingerprint((x, 1)) != before
 
 
 def against(expected, actual, check="scaled"):
-    return expect.from_variant("first", expected, check).mismatch(actual)
+    judged = judge((), None, check)
+    judged.accept("first", Result(expected))
+    return problem_for(judged, actual)
 
 
 Pair = make_dataclass("Pair", ["values", "indices"], frozen=True, slots=True)
@@ -175,8 +194,8 @@ def test_containers_are_compared_field_by_field(box):
     x = torch.rand(3)
     assert problem(box(x * 2, x.long()), x, lambda x: box(x * 2, x.long())) == ""
     assert "output 2 of" in problem(box(x * 2, x.long() + 1), x, lambda x: box(x * 2, x.long()))
-    widened = trees.map_leaves(lambda leaf: leaf if leaf is None else leaf.double(), box(x, x))
-    assert type(widened) is type(box(x, x)) and next(trees.leaves(widened)).dtype == torch.float64
+    widened = trees.rebuilt(box(x, x), lambda leaf: leaf if leaf is None else leaf.double())
+    assert type(widened) is type(box(x, x)) and trees.leaves(widened)[0].dtype == torch.float64
 
 
 def test_fields_are_matched_by_name_at_any_depth():
@@ -196,8 +215,8 @@ def test_sparse_arrays_are_compared_without_being_made_dense(layout):
     x = sparse(([5, 999_999], [7, 3]), [1.0, 2.0])
     assert problem(sparse(([999_999, 5, 5, 0], [3, 7, 7, 0]), [2.0, 0.5, 0.5, 0.0]), x, lambda x: x * 1) == ""
     assert against(x, sparse(([5], [7]), [1.0])).startswith("got 0 at [999999, 3], expected 2")
-    assert arrays.fingerprint(x) != arrays.fingerprint(x * 2)
-    assert arrays.byte_count(x) < 100
+    assert trees.fingerprint(x) != trees.fingerprint(x * 2)
+    assert trees.byte_count(x) < 100
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -221,8 +240,8 @@ def test_every_dtype_can_be_checked(dtype):
     x, other = filled(0), filled(1 if dtype == torch.bool else 60)
     assert problem(other, other, lambda x: x) == ""
     assert problem(x, other, lambda x: x)
-    assert arrays.fingerprint(x) != arrays.fingerprint(other)
-    assert str(dtype).removeprefix("torch.") in arrays.describe((x,))
+    assert trees.fingerprint(x) != trees.fingerprint(other)
+    assert str(dtype).removeprefix("torch.") in trees.describe((x,))
 
 
 @pytest.mark.parametrize("check", ["relative", "scaled"])
@@ -250,4 +269,4 @@ def test_each_column_of_a_frame_has_its_own_dtype_and_tolerance():
     assert against(frame, frame.assign(n=counts - 1)).startswith("column 'n'")
     assert against(frame, frame.assign(name=names[::-1])).startswith("column 'name'")
     assert against(frame, frame.astype({"x": "float32"})) == "column 'x': dtype is float32, expected float64"
-    assert arrays.fingerprint(frame) == arrays.fingerprint(frame.copy()) != arrays.fingerprint(frame.assign(x=0.0))
+    assert trees.fingerprint(frame) == trees.fingerprint(frame.copy()) != trees.fingerprint(frame.assign(x=0.0))
