@@ -29,7 +29,7 @@ card = SimpleNamespace(**runpy.run_path(str(STAND_IN / "stand_in_card.py")))
 @pytest.fixture
 def cuda(monkeypatch):
     stand_in = card.StandInCuda()
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: stand_in.host_time))
+    monkeypatch.setattr("opstudy.system.clock.now", lambda: stand_in.host_time)
     return stand_in
 
 
@@ -95,7 +95,7 @@ def test_only_another_process_at_work_makes_the_card_busy(state, is_busy, monkey
 @pytest.mark.parametrize(("cores_of_others", "is_busy"), [(0.25, False), (1.9, True)])
 def test_load_on_two_cpus_counts_only_if_it_leaves_none_to_launch_the_work(cores_of_others, is_busy, monkeypatch):
     monkeypatch.setattr(machine, "usable_cpus", lambda: [0, 1])
-    monkeypatch.setattr(probes, "time", SimpleNamespace(perf_counter=iter([0, 10]).__next__))
+    monkeypatch.setattr("opstudy.system.clock.now", iter([0, 10]).__next__)
     monkeypatch.setattr(probes.LoadWatch, "_others_seconds", iter([0, 10 * cores_of_others]).__next__)
     assert probes.LoadWatch().read(threads=1) == (cores_of_others, is_busy)
 

@@ -19,8 +19,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import opstudy
-from opstudy.errors import UsageError
 from opstudy.system import devices, machine
+from opstudy.system.processes import inherited_environment
 
 tomllib = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")  # pytest brings tomli
 
@@ -132,8 +132,26 @@ def test_windows_is_sent_to_wsl(installer, monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(SystemExit, match="run it in WSL"):
         installer["main"]()
-    with pytest.raises(UsageError, match="run it in WSL"):
-        devices.require.__wrapped__("cpu")
+
+
+@pytest.mark.slow
+def test_on_windows_the_advice_comes_before_any_import_that_would_fail(tmp_path):
+    program = """
+import asyncio, os, sys, filelock, matplotlib.pyplot, nbformat, pandas, psutil  # as on this machine
+sys.platform = "win32"
+sys.modules.update(dict.fromkeys(["fcntl", "resource"]))
+del os.register_at_fork, os.fork, os.killpg
+import opstudy.cli
+for name in ("compare", "Study"):
+    try:
+        getattr(opstudy, name)
+    except opstudy.UsageError as error:
+        print(error, file=sys.stderr)
+sys.exit(opstudy.cli.main(["report"]))
+"""
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, env=inherited_environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("run it in WSL")) == (2, 3), done.stderr
 
 
 @pytest.mark.parametrize(("performance_cores", "threads"), [("8", 8), ("", 12)], ids=["Apple silicon", "Intel"])

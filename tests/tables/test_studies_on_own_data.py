@@ -17,6 +17,7 @@ import opstudy
 from opstudy import cli, ops, tables
 from opstudy.errors import UsageError
 from opstudy.measure import expect
+from opstudy.measure.effects import Result
 from opstudy.tables import _read
 
 
@@ -159,9 +160,13 @@ def test_a_series_that_hardly_falls_passes(functions_of):
     series = 100 + 1e-3 * torch.randn(500, generator=torch.Generator().manual_seed(0))
     series[7] = torch.nan
     cummax = functions_of("cummax", drawdown=ops.drawdown)
-    answer = expect.from_reference(cummax.reference_as_rounded, (series,), ops.drawdown.check)
-    assert answer.mismatch(cummax.drawdown_by_cummax(series)) == ""
-    assert answer.mismatch(cummax.drawdown_ignoring_gaps(series))
+
+    def reference(change):
+        return Result(cummax.reference_as_rounded(change(series)))
+
+    answer = expect.from_reference(reference, [series], ops.drawdown.check)
+    assert answer.findings(Result(cummax.drawdown_by_cummax(series))).problem == ""
+    assert answer.findings(Result(cummax.drawdown_ignoring_gaps(series))).problem
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,6 @@ def how_to_get(kind: str) -> str:
 @functools.cache
 def require(name: str, hpu_mode: str = "eager") -> int | None:
     """Refuse a device that is absent. Return the bytes of its own memory, if it tells them without being taken."""
-    if sys.platform == "win32":
-        raise UsageError("opstudy cannot measure on Windows itself: run it in WSL")
     kind, index = parse(name)
     variables = environment(name, hpu_mode)
     if kind == HOST:
