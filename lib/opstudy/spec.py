@@ -41,6 +41,7 @@ class Variant:
     isolated: bool = False  # run in workers of its own
     env: Mapping[str, str | None] = field(default_factory=dict)  # variables for its workers; None clears one
     python: str | os.PathLike | None = None  # another interpreter for its workers
+    revision: str | None = None  # a git revision, from which to take the function and its helpers
     probe: Function | None = None  # (function, *arguments) -> a dict to store; untimed, in each worker
     paste: str = ""  # the line that a report tells readers to paste
     advice: str = ""  # what a report's headline says in place of "Use <name>"
@@ -58,13 +59,17 @@ class Variant:
                 raise UsageError(f"a Variant's {name} must be a list of names, not {value!r}")
         for name in ("mutates", "isolated"):
             require_flag(f"a Variant's {name}", getattr(self, name))
-        for name in ("paste", "advice"):
+        for name in ("paste", "advice", "revision"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise UsageError(f"a Variant's {name} must be text, not {type(value).__name__}")
         if not isinstance(self.env, Mapping) or not all(isinstance(key, str) for key in self.env):
             raise UsageError(f"a Variant's env must be a dict of names and values, not {self.env!r}")
         if not isinstance(self.python, str | os.PathLike | None):
             raise UsageError(f"a Variant's python must be the path of an interpreter, not {self.python!r}")
+        if self.revision == "":
+            raise UsageError('a Variant\'s revision is empty; name one, such as "HEAD" or "main"')
+        if self.revision and not self.paste:  # today's source would not be what was timed
+            object.__setattr__(self, "paste", f"# The code as it stood at the git revision {self.revision!r}.")
         is_number = isinstance(self.tolerance, int | float) and not isinstance(self.tolerance, bool)
         if self.tolerance is not None and not (is_number and 0 < self.tolerance < 1):
             raise UsageError(f"a Variant's tolerance is a fraction between 0 and 1, not {self.tolerance!r}")

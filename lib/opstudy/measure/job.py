@@ -43,6 +43,8 @@ class PackedVariant:
     tolerance: float = 0.0
     compiles: bool = False
     changes: str = ""  # the process-wide state that it was seen to change
+    repository: str = ""
+    revision: str = ""  # the commit that its function comes from
 
     @property
     def process(self) -> tuple:
@@ -83,7 +85,7 @@ class Job:
     profile: bool = False
     shared_data: tuple[int, ...] = ()  # the places of the large arrays that more than one pickle holds
     named: tuple[str, ...] = ()  # the paths that its functions and cases hold
-    answers: str = ""  # a folder in which the baseline leaves its outputs for other processes
+    scratch: str = ""  # a folder for revisions, and for the baseline's outputs where other processes need them
     # One process's share:
     threads: int = 0
     worker: int = 0
@@ -100,6 +102,10 @@ class Job:
     @property
     def in_inference(self) -> bool:
         return self.inference or "inference_mode" in self.modes
+
+    @property
+    def needs_answers(self) -> bool:
+        return not self.reference and len(set(map(self.group_of, self.variants))) > 1
 
     def autocast_of(self, name: str) -> str:
         """The variant's own dtype, or else the caller's."""

@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from opstudy.errors import UsageError
-from opstudy.measure import bulk, interpreters, triton_kernels
+from opstudy.measure import bulk, interpreters, revisions, triton_kernels
 from opstudy.measure.job import PackedVariant
 from opstudy.spec import Variant
 from opstudy.system.compiling import Compiler
@@ -40,6 +40,8 @@ def pack(value: object, what: str, data: bulk.Writer | None = None) -> bytes:
 
 def pack_variant(name: str, variant: Variant, send: Callable[[object, str], bytes]) -> PackedVariant:
     what = f"variant {name!r}"
+    variant, earlier = revisions.resolved(variant) if variant.revision else (variant, None)
+    changes = "custom operators" if earlier and revisions.defines_operators(earlier.repository) else ""
     return PackedVariant(
         function=send(variant.function, what),
         prepare=send(variant.prepare, what) if variant.prepare else None,
@@ -47,13 +49,16 @@ def pack_variant(name: str, variant: Variant, send: Callable[[object, str], byte
         probe=send(variant.probe, what) if variant.probe else None,
         needs=tuple(variant.needs),
         devices=tuple(variant.devices),
-        isolated=variant.isolated,
+        isolated=variant.isolated or bool(changes),
         env={key: None if value is None else str(value) for key, value in variant.env.items()},
         python=interpreters.require(variant.python) if variant.python else "",
         mutates=bool(variant.mutates),
         autocast=variant.autocast or "",
         tolerance=variant.tolerance or 0.0,
         compiles=isinstance(variant.prepare, Compiler),
+        changes=changes,
+        repository=str(earlier.repository) if earlier else "",
+        revision=earlier.commit if earlier else "",
     )
 
 

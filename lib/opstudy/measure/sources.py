@@ -47,9 +47,9 @@ def _difference(module: ModuleType, file: str) -> str:
         if function.__code__.co_filename == module.__file__ and _essence(function.__code__) not in written:
             return f"{name}.{function.__qualname__}"
     # What is bound once, to a constant or a function, may have been set to another from outside.
-    bound = collections.Counter(each for node in ast.walk(tree) for each in _bound_by(node))
+    bound = collections.Counter(each for node in ast.walk(tree) for each in bound_by(node))
     for node in tree.body:
-        for variable in (each for each in _bound_by(node, whole=True) if bound[each] == 1):
+        for variable in (each for each in bound_by(node, whole=True) if bound[each] == 1):
             if not _is_as_written(vars(module).get(variable, _ABSENT), node, file):
                 return f"{name}.{variable}"
     spec, statements = _first_seen.get(name, (None, ""))
@@ -57,7 +57,7 @@ def _difference(module: ModuleType, file: str) -> str:
     return "" if _first_seen[name][1] == ast.dump(tree) else f"The module {name}"
 
 
-def _bound_by(node: ast.AST, whole: bool = False) -> list[str]:
+def bound_by(node: ast.AST, whole: bool = False) -> list[str]:
     """`whole` asks of a statement, and not of its parts."""
     if whole and isinstance(node, ast.Assign | ast.AnnAssign):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]

@@ -6,10 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO
 
 from opstudy.errors import UsageError
-from opstudy.measure import forkserver, interpreters, launcher, process, schedule, sources
+from opstudy.measure import forkserver, interpreters, launcher, process, revisions, schedule, sources
 from opstudy.measure.job import Job, Row, Todo
 from opstudy.measure.launcher import Interpreter, StartError
 from opstudy.measure.record import Record
@@ -57,10 +58,12 @@ def run(job: Job, data: IO[bytes], show_progress: Callable[[float], None]) -> tu
     """The record, the job as it ran in the end, and whether competing thread pools moved every variant apart."""
     crowded = False
     while True:
-        needs_answers = not job.reference and len(set(map(job.group_of, job.variants))) > 1
-        with scratch_folder() if needs_answers else contextlib.nullcontext("") as answers:
+        commits = {each.revision: each.repository for each in job.variants.values() if each.revision}
+        with scratch_folder() if job.needs_answers or commits else contextlib.nullcontext("") as scratch:
+            for commit, repository in commits.items():
+                revisions.check_out(repository, commit, Path(scratch))
             try:
-                return _Run(replace(job, answers=str(answers)), data).complete(show_progress), job, crowded
+                return _Run(replace(job, scratch=str(scratch)), data).complete(show_progress), job, crowded
             except _StartAgain as reason:
                 crowded |= reason.crowded
                 variants = dict(job.variants)

@@ -118,13 +118,13 @@ def state(value: Any) -> dict[int | str, Any] | None:
         return None
     if isinstance(reduced, str):
         return None
-    _, arguments, own, *items = (*reduced, None)
+    arguments, own, items = reduced[1], reduced[2] if len(reduced) > 2 else None, reduced[3:5]
     if isinstance(own, tuple) and len(own) == 2 and isinstance(own[1], dict):  # it has slots
         own = {**(own[0] or {}), **own[1]}
     attributes = own if isinstance(own, dict) else {"state": own}
     found: dict[int | str, Any] = dict(enumerate(each for each in arguments if not isinstance(each, type)))
     found |= {Attribute(key): each for key, each in attributes.items()}
-    found |= {f"items {place}": list(each) for place, each in enumerate(items[:2]) if each is not None}
+    found |= {f"items {place}": list(each) for place, each in enumerate(items) if each is not None}
     return {k: v for k, v in found.items() if v is not None and not arrays.is_instance(v, "torch", "dtype", "device")}
 
 

@@ -261,7 +261,7 @@ class Trial:
     def _answer_with(self, judge: Judge, name: str, result: Result, host_arguments: tuple) -> None:
         if not judge.source:
             judge.accept(name, result)
-            if self._job.answers and name == self._job.baseline and self._job.is_first and judge.answer:
+            if self._job.needs_answers and name == self._job.baseline and self._job.is_first and judge.answer:
                 with contextlib.suppress(Exception):  # those who look for it will say that it is missing
                     self._answer_file(host_arguments).write_bytes(pickle.dumps(judge.answer.result))
 
@@ -273,7 +273,7 @@ class Trial:
     def _answer_file(self, host_arguments: tuple) -> Path:
         """It is named after the inputs too, so that an answer to other inputs is never found."""
         identity = ascii((self._task.name, bool(self._edge), trees.fingerprint(host_arguments)))
-        return Path(self._job.answers, xxhash.xxh3_128_hexdigest(identity.encode()))
+        return Path(self._job.scratch, xxhash.xxh3_128_hexdigest(identity.encode()))
 
     def _build(self, name: str) -> float | None:
         """Add the variant to `calls`. Returns the seconds that preparing it took."""

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opstudy.measure import bulk, calls, probes, profiling, second_input, sources, state, trees, usage
+from opstudy.measure import bulk, calls, earlier_code, probes, profiling, second_input, sources, state, trees, usage
 from opstudy.measure.effects import InputChanged, Result
 from opstudy.measure.failures import exit_if_device_is_lost, failure
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED, Heartbeat, Job, Row, is_timed
@@ -306,7 +306,7 @@ def work(job_descriptor: int, data_descriptor: int, report_descriptor: int, beat
     preloaded = set(sys.modules)
     with os.fdopen(job_descriptor, "rb") as file:
         job: Job = pickle.load(file)
-    bulk.reader.descriptor = data_descriptor
+    bulk.reader.descriptor, earlier_code.checkouts = data_descriptor, Path(job.scratch)
     beat = Heartbeat(beat_descriptor, list(job.variants))
     watch = usage.Watch(job)
     device = _start(job)
