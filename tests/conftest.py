@@ -26,8 +26,8 @@ def made_up():
         samples, outcomes = [], []
         first = next(iter(timings.values()))
         workers = max(len(times) for times in first.values() if not isinstance(times, str))
-        for case, variants in timings.items():
-            for variant, times in variants.items():
+        for case, given in timings.items():
+            for variant, times in given.items():
                 for worker in range(workers):
                     place = {"case": json.dumps({"n": case}), "variant": variant, "worker": worker}
                     place["group"] = int(variant in apart)
@@ -55,6 +55,26 @@ def made_up():
         return Results(store.build_tables(study, "experiment", rows, facts | more_facts))
 
     return build
+
+
+@pytest.fixture
+def edited():
+    """Results with other outcomes or provenance for some variants: edited(results, mine={"status": "wrong"})."""
+
+    def edit(results, **changes):
+        outcomes, facts = results.tables["outcomes"].copy(), results.tables["provenance"].copy()
+        (stored,) = facts.index[facts.key == "variants"]
+        variants = json.loads(facts.value[stored])
+        for variant in variants:
+            for key, value in changes.get(variant["name"], {}).items():
+                if key in outcomes:
+                    outcomes.loc[outcomes.variant == variant["name"], key] = value
+                else:
+                    variant[key] = value
+        facts.loc[stored, "value"] = json.dumps(variants)
+        return Results(results.tables | {"outcomes": outcomes, "provenance": facts})
+
+    return edit
 
 
 @pytest.fixture

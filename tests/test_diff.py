@@ -11,11 +11,11 @@ import pytest
 import scipy.stats
 
 from opstudy import cli, load, store
-from opstudy.analysis import slowdowns
-from opstudy.analysis.diff import compare
-from opstudy.analysis.runs import Run
+from opstudy.analysis import changes
+from opstudy.analysis.diff import Gate, compare
+from opstudy.analysis.experiment import Run
 from opstudy.results import Results
-from opstudy.run.diff import Gate
+from opstudy.show.diff import DiffView
 from opstudy.system import machine
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def run(made_up, monkeypatch):
 
 def judged(before, after, rule="wrong,slower:10%"):
     """What `--json` prints."""
-    view = Gate.parse(rule).apply(compare(Run("A", before.studies, {}), Run("B", after.studies, {}), 10))
+    view = DiffView(compare(Run("A", before.studies, {}), Run("B", after.studies, {}), 10), Gate.parse(rule))
     return json.loads(view.as_json(Path()), parse_constant=pytest.fail)
 
 
@@ -123,8 +123,8 @@ def test_drift_shows_in_seconds_and_not_relative_to_the_baseline(run):
         (FOUR | {"base": 1.25}, {}, "regression", {"base"}),
         (FOUR | {"base": 0.5}, {}, "passed", set()),
         (FOUR | {"a": 0.5}, {"drift": 1.2}, "passed", set()),
-        (FOUR | {"a": 1.3, "b": 1.3, "c": 1.3}, {}, "regression", {"a", "b", "c"}),
-        (FOUR | {"base": 1.3, "a": 1.3, "b": 1.3}, {"torch": "2.14"}, "regression", {"base", "a", "b"}),
+        (FOUR | {"a": 1.3, "b": 1.3, "c": 1.3}, {}, "too noisy", set()),
+        (FOUR | {"base": 1.3, "a": 1.3, "b": 1.3}, {"torch": "2.14"}, "too noisy", set()),
         (FOUR | {"base": 1.3, "a": 1.3, "b": 1.3}, {}, "too noisy", set()),
         (FOUR | {"base": 0.8, "a": 0.8, "b": 0.8}, {"torch": "2.14"}, "passed", set()),
         (FOUR, {"drift": 1.3}, "passed", set()),
@@ -154,9 +154,8 @@ def documented(heading):
     return [[cell.strip(" `") for cell in row.strip("|").split("|")] for row in rows]
 
 
-def test_the_docs_list_the_steps_in_order_with_an_example_of_each():
-    assert [(step, verdict) for step, _, verdict in documented("The steps")] == list(slowdowns.STEPS.items())
-    assert {row[-2] for row in documented("Worked examples")} == {"none", *slowdowns.STEPS}
+def test_the_docs_have_an_example_of_each_step():
+    assert {row[-2] for row in documented("Worked examples")} == {"none", *changes.STEPS}
 
 
 @pytest.mark.parametrize(("mine", "rivals", "platform", "noise", "step", "outcome"), documented("Worked examples"))
@@ -167,7 +166,7 @@ def test_a_worked_example_comes_out_as_the_docs_say(made_up, mine, rivals, platf
     before = made_up({1: dict.fromkeys(factors, [1.0] * 4)})
     after = made_up({1: {name: [factors[name] * spread[name] ** sign for sign in (1, 1, -1, -1)] for name in factors}})
     if platform == "changed":
-        after = with_facts(after, threads=2)
+        after = with_facts(after, machine=machine.identity() | {"versions": {"torch": "new"}})
     found = judged(before, after)
     assert (means(found)["mine"]["step"] or "none", found["outcome"]) == (step, outcome)
 
@@ -191,7 +190,7 @@ def test_more_comparisons_need_more_evidence(made_up):
     runs = [made_up({1: {"base": flat, "a": times}}) for times in (flat, [1.1, 1.15, 1.2, 1.25])]
     others = named(made_up({1: {f"other {number}": flat for number in range(12)}}), "others")
     assert means(judged(*runs))["a"]["verdict"] == "slower"
-    assert means(judged(*(joined(each, others) for each in runs)))["a"]["verdict"] == "drift"
+    assert means(judged(*(joined(each, others) for each in runs)))["a"]["verdict"] == "unclear"
 
 
 @pytest.mark.slow
@@ -209,7 +208,7 @@ def test_a_reused_measurement_is_no_evidence_of_speed(run, capsys):
     for pair in [("first", "second"), ("second", "first"), ("unchanged", "second")]:
         code, text = diff(*pair, GATE)
         assert code == PASSED
-        assert "The speed of the reused experiments was not compared." in text
+        assert "the same measurement of kept, so that speed was not compared" in text
         assert "both runs hold the same measurement of kept, so" in Path(text.splitlines()[-1]).read_text()
         assert {ratio["experiment"] for ratio in json.loads(diff(*pair, "--json")[1])["ratios"]} == {"edited"}
     # With nothing else to compare, a gate on speed has checked nothing.
@@ -239,14 +238,14 @@ def test_a_changed_module_is_listed_and_is_not_a_change_of_platform(run):
     before = with_facts(old, modules={"mine": "aa", "same": "cc"}, digest="1")
     after = with_facts(run(FOUR, drift=1.3), modules={"mine": "bb", "same": "cc", "new": "dd"}, digest="2")
     found = judged(before, after)
-    assert differences(found) == [("source", "module mine", "aa", "bb"), ("source", "module new", None, "dd")]
+    assert differences(found) == [("source", "module mine", "aa", "bb")]  # "new" may be a compiler's own
     assert found["outcome"] == "passed"  # on a changed platform, this drift is too noisy
     assert differences(judged(old, after)) == []  # it recorded no modules
 
 
 @pytest.mark.slow
 def test_a_released_run_is_compared_with_one_that_records_more(capsys):
-    released = ROOT / "tests/released/example/layout"
+    released = ROOT / "tests/released/a554f1f/layout"
     tables = load(released).tables
     added = [
         store.build_tables("layout", name, {}, {"modules": {"mine": "aa"}, "digest": "1"})
@@ -313,6 +312,19 @@ def test_what_differs_is_listed(run):
     ]
 
 
+def test_two_cpus_are_compared_and_neither_is_a_regression(run):
+    before, after = run(FOUR), run(FOUR | {"a": 2, "b": 0.5})
+    after = with_facts(after, machine=machine.identity() | {"cpu": "Another"})
+    for found in (judged(before, after), judged(after, before)):
+        assert (found["outcome"], slower(found)) == ("too noisy", set())
+        assert "differ in their CPU" in found["reasons"][0]
+    view = DiffView(compare(Run("A", before.studies, {}), Run("B", after.studies, {}), 10), None)
+    assert [(bar.name, bar.kind) for bar in view.bars if bar.kind != "same"] == [("b", "faster"), ("a", "slower")]
+    page = view.as_page()
+    assert page.index("→ Another") < page.index("Nothing became wrong") < page.index('class="chart')
+    assert "by the rule" not in page
+
+
 def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     name = "<b>mine</b>"
     run({"base": 1, name: 1}, checks=[edge("base", "ok")]).save("data/results/old")
@@ -320,7 +332,7 @@ def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     arguments = ["diff", "old", str(tmp_path / "elsewhere/old")]
     assert cli.main(arguments) == PASSED
     text = capsys.readouterr().out
-    places = [text.index(part) for part in ("torch: 2.13 → 2.14", "ok → wrong", "in seconds", "Regression")]
+    places = [text.index(part) for part in ("torch: 2.13 → 2.14", "newly failed", "1 slower", "in seconds", "Regr")]
     assert places == sorted(places)
     page = Path(text.splitlines()[-1]).read_text()
     assert "&lt;b&gt;mine" in page

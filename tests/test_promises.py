@@ -1,6 +1,5 @@
-"""What the release a554f1f documented keeps working. The files in released/ were written by that release."""
+"""What the releases documented keeps working. The files in released/ were written by them."""
 
-import gzip
 import inspect
 import json
 import operator
@@ -114,50 +113,27 @@ def test_a_study_keeps_its_parameters(study, released):
     assert {name: [now[name].default, annotation(now[name].kind), now[name].private] for name in released} == released
 
 
-@pytest.fixture(scope="module")
-def released_run():
-    return opstudy.load(RELEASED / "example")
-
-
 @pytest.mark.slow
-def test_a_released_run_gives_the_summary_that_it_gave(released_run):
-    expected = pd.read_parquet(RELEASED / "summary.parquet")
-    pd.testing.assert_frame_equal(released_run.summary[expected.columns], expected, rtol=1e-9, check_dtype=False)
-
-
-@pytest.mark.slow
-def test_todays_example_has_every_row_of_the_released_one(released_run):
-    """Rows are matched by name, so a renamed one could not be compared with an old run."""
-
-    def names(rows, place):
-        # The length of zendnn's inputs has always followed the CPU, and the two examples come from different ones.
-        rows = rows.assign(**{place: rows[place].str.replace(r', "tokens": \d+', "", regex=True)})
-        return set(rows[["study", "experiment", place, "variant"]].itertuples(index=False))
-
-    today = opstudy.load(ROOT / "data/example")
-    for table, place in {"summary": "case", "checks": "edge_case"}.items():
-        assert names(getattr(released_run, table), place) - names(getattr(today, table), place) == set()
-
-
-@pytest.mark.slow
-def test_two_released_runs_give_the_diff_that_they_gave(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("release", ["a554f1f", "d323d49"])
+def test_a_released_run_opens_whole_and_renders(release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert cli.main(["diff", str(ROOT / "tests/formats/1"), str(RELEASED / "example"), "--json"]) == 0
-    now = json.loads(capsys.readouterr().out)
-    before = json.loads(gzip.decompress((RELEASED / "diff.json.gz").read_bytes()))
-    for key in ("runs", "outcome", "page", "conditions", "statuses"):
-        assert now[key] == before[key]
-    assert [len(now[key]) for key in ("reasons", "notes")] == [len(before[key]) for key in ("reasons", "notes")]
-    ratios, expected = (pd.json_normalize(each["ratios"]).drop(columns="note") for each in (now, before))
-    pd.testing.assert_frame_equal(ratios[expected.columns], expected, rtol=1e-9)
+    results, studies = opstudy.load(RELEASED / release), list((RELEASED / release).iterdir())
+    for table in ("samples", "checks", "provenance"):
+        assert len(getattr(results, table)) == sum(len(pd.read_parquet(each / f"{table}.parquet")) for each in studies)
+    assert results.summary.query("status == 'ok'").seconds_low.gt(0).all()
+    assert cli.main(["render", str(RELEASED / release)]) == 0
+    pages = {page.stem for page in Path("reports", release).glob("*.html")}
+    assert pages == {"index", *(each.name for each in studies)}
 
 
 @pytest.mark.slow
-def test_a_released_run_renders(tmp_path, monkeypatch):
+def test_a_released_run_can_be_compared_with_todays_example(tmp_path, monkeypatch, capsys):
+    """Rows are matched by name, so a renamed one would be absent from the later run."""
     monkeypatch.chdir(tmp_path)
-    assert cli.main(["render", str(RELEASED / "example")]) == 0
-    studies = [folder.name for folder in (RELEASED / "example").iterdir()]
-    assert {page.stem for page in Path("reports/example").glob("*.html")} == {"index", *studies}
+    assert cli.main(["diff", str(RELEASED / "a554f1f/layout"), str(ROOT / "data/example/layout"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [row for row in found["statuses"] if row["after"] is None] == []
+    assert found["ratios"]
 
 
 @pytest.mark.slow

@@ -3,9 +3,11 @@
 import time
 from functools import partial
 
+import mistune
 import numpy as np
 import pytest
 import torch
+from bs4 import BeautifulSoup
 
 import opstudy
 from opstudy import Variant, ops
@@ -80,11 +82,61 @@ def test_a_snippet_brings_its_imports_and_numbers():
     assert snippets.paste(Variant(lambda: data)) == ""  # no snippet is better than one that raises NameError
 
 
+def test_a_partial_and_a_module_have_code_to_paste():
+    exec(snippets.paste(Variant(partial(torch.softmax, dim=0))), pasted := {})
+    assert pasted["variant"](torch.zeros(2)).tolist() == [0.5, 0.5]
+    layer = torch.nn.Linear(2, 3)
+    code = snippets.paste(Variant(layer))
+    exec(code, pasted := {"module": layer})
+    assert pasted["variant"] is layer and "Linear(in_features=2" in code
+
+
+def test_a_wrong_or_unchecked_row_keeps_its_time_and_is_never_the_answer(made_up, edited):
+    timings = {1: {"base": [1.0] * 3, "off": [0.1] * 3, "blind": [0.2] * 3, "dead": [0.3] * 3}}
+    changes = {"off": {"status": "wrong", "metrics": '{"cosine": 0.9}'}, "blind": {"status": "not checked"}}
+    results = edited(made_up(timings), **changes, dead={"status": "crashed"})
+    rows = results.summary
+    assert list(rows.speedup) == pytest.approx([1, 10, 5, np.nan], nan_ok=True)
+    assert list(rows.verdict.fillna("")) == ["baseline", "", "faster", ""]
+    assert list(rows.metric_cosine.fillna(0)) == [0, 0.9, 0, 0]
+    assert results.answer == "Keep base: no other variant could be checked."
+    assert "✗ 10.0×" in repr(results)
+    for assertion in (results.assert_correct, results.assert_not_slower):
+        with pytest.raises(opstudy.Inconclusive, match="not checked"):
+            assertion("blind")
+
+
+def test_a_failure_in_a_later_worker_outranks_not_checked(made_up):
+    tables = made_up({1: {"base": [1.0] * 4}}).tables
+    outcomes = tables["outcomes"].assign(status=["ok", "not checked", "wrong", "error"])
+    assert opstudy.Results(tables | {"outcomes": outcomes}).summary.status.item() == "wrong"
+
+
+def test_printed_results_start_with_the_answer_and_fit_a_terminal(made_up, edited):
+    name = "a variant with a very long name " * 3
+    results = made_up({1: {"base": [1.0] * 3, name: [2.0] * 3, "mine": [0.5] * 3}}, modes={"no_grad": True})
+    text = repr(edited(results, mine={"advice": "Convert first", "paste": "x = x.copy()"}))
+    assert text.startswith("Convert first: 2.00× as fast as base (at n 1; 95% interval 2.00–2.00).\n    x = x.copy()")
+    assert max(map(len, text.splitlines())) <= 100
+    assert "no_grad" in text
+    assert not [heading for heading in ("status", "max error", "note") if heading in text]
+
+
+def test_markdown_keeps_names_as_text_and_gives_the_machine(made_up):
+    names = ["a|b", "*x* <b>_y_</b> `z`", "[link](http://a.b) @ada #1", "1. \\"]
+    markdown = made_up({1: {name: [1.0 / number] * 3 for number, name in enumerate(names, 1)}}).to_markdown()
+    page = BeautifulSoup(mistune.html(markdown), "html.parser")
+    assert [row.select("td")[1].text for row in page.select("tbody tr")] == names
+    assert not page.select("a, b, em, ol")
+    assert page.p.text.startswith("Use “1. \\”: 4.00× as fast as a|b")
+    assert markdown.splitlines()[-1].startswith("Measured with opstudy: ")
+
+
 @pytest.mark.slow
 def test_a_quick_comparison_gives_a_verdict_or_says_what_disturbed_it():
     variants = {"long": lambda: time.sleep(0.02), "short": lambda: time.sleep(0.001)}
     results = opstudy.compare(variants, preset="quick", threads=1)
     short = results.summary.iloc[1]
-    assert (short.status, short.workers) == ("ok", 4)
+    assert (short.status, short.workers) == ("not checked", 4)
     assert short.speedup_low < short.speedup < short.speedup_high
     assert short.verdict == ("faster" if results.against("long").is_evidence.all() else "unclear")

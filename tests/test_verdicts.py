@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from opstudy.analysis.intervals import Estimate
+from opstudy.analysis.intervals import margin
 from opstudy.show import findings, wording
 
 ONE = [1.0] * 5
@@ -31,22 +31,21 @@ def test_the_interval_is_students_t_across_workers(made_up):
 
 def test_intervals_hold_the_truth_95_times_in_100():
     generator = np.random.default_rng(0)
-    estimates = [Estimate.from_logs(generator.normal(0.3, 0.1, 5)) for _ in range(3000)]
-    assert np.mean([e.low <= np.exp(0.3) <= e.high for e in estimates]) == pytest.approx(0.95, abs=0.012)
+    logs = generator.normal(0.3, 0.1, (3000, 5))
+    assert np.mean(abs(logs.mean(1) - 0.3) <= margin(logs)) == pytest.approx(0.95, abs=0.012)
 
 
 @pytest.mark.parametrize("between", [0, 0.5, 1, 2, 5])
 def test_two_level_intervals_hold_the_truth_however_much_the_workers_differ(between):
     generator = np.random.default_rng(0)
     logs = generator.normal(size=(1000, 4, 2)) + between * generator.normal(size=(1000, 4, 1))
-    estimates = [Estimate.from_two_levels(dict(enumerate(run.tolist()))) for run in logs / 10]
-    assert np.mean([each.low <= 1 <= each.high for each in estimates]) >= 0.9
+    assert np.mean(abs(logs.mean((1, 2))) <= margin(logs.mean(2), logs)) >= 0.9
 
 
 def test_passes_that_agree_are_no_more_evidence_than_their_worker():
-    logs = [0.1, 0.3, 0.2, 0.5]
-    found = Estimate.from_two_levels({worker: [log - 1e-9, log + 1e-9] for worker, log in enumerate(logs)})
-    assert (found.low, found.high) == pytest.approx(np.exp(stats.ttest_1samp(logs, 0).confidence_interval()))
+    logs = np.array([0.1, 0.3, 0.2, 0.5])
+    found = margin(logs, np.add.outer(logs, [-1e-9, 1e-9]))
+    assert logs.mean() + found == pytest.approx(stats.ttest_1samp(logs, 0).confidence_interval().high)
 
 
 @pytest.mark.parametrize(
@@ -64,10 +63,11 @@ def test_verdicts(made_up, times, verdict):
     assert (row.verdict, bool(row.advice)) == (verdict, verdict == "unclear")
 
 
-def test_ratios_are_taken_within_a_round_unless_the_workers_differ(made_up):
-    timings = {1: {"base": [[1, 1, 8, 8, 8]] * 5, "mine": [[1, 1]] * 5}}  # the machine slowed after two rounds
+def test_the_pace_of_a_round_is_taken_out_unless_the_processes_differ(made_up):
+    # The machine slowed after two rounds, and something stalled "mine" in the second.
+    timings = {1: {"base": [[1, 1, 1, 8, 8]] * 5, "mine": [[1, 1, 8, 8, 8]] * 5}}
     assert second_row(made_up(timings)).speedup == pytest.approx(1)
-    assert second_row(made_up(timings, apart=["mine"])).speedup == pytest.approx(8)
+    assert second_row(made_up(timings, apart=["mine"])).speedup == pytest.approx(1 / 8)
 
 
 def test_a_failed_control_voids_the_case(made_up):

@@ -84,9 +84,10 @@ def _render(arguments: argparse.Namespace) -> int:
 
 def _diff(arguments: argparse.Namespace) -> int:
     from opstudy import store
+    from opstudy.analysis.diff import Gate
     from opstudy.run import diff
 
-    gate = None if arguments.fail_on is None else diff.Gate.parse(arguments.fail_on)
+    gate = None if arguments.fail_on is None else Gate.parse(arguments.fail_on)
     view, page = diff.report(store.locate(arguments.before), store.locate(arguments.after), gate)
     print(view.as_json(page) if arguments.json else f"{view.as_text()}\n\n{page}")
     return DIFF_CODES[view.outcome] if gate else 0

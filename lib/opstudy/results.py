@@ -1,27 +1,44 @@
 """`Results`: the stored tables, and the DataFrames that are derived from them."""
 
+import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from opstudy import store
-from opstudy.analysis import guard, pairs, summary
+from opstudy.analysis import frame, guard
 from opstudy.analysis.experiment import Experiment, StudyRecord, read_studies
 from opstudy.errors import Inconclusive, UsageError, require_choice
-from opstudy.show import tabulate, wording
-from opstudy.show.guard import message as guard_message
+from opstudy.show import answers, faults, wording
 from opstudy.system import files
+from opstudy.system.privacy import label, visible
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Where = Mapping[str, Any] | None
+
+# The public selections from the frame.
+_RATIO = ["speedup", "speedup_low", "speedup_high", "verdict", "advice", "is_evidence"]
+_SUMMARY = [
+    *("study", "experiment", "case", "variant", "status", "message", "seconds", *_RATIO, "seconds_low"),
+    *("seconds_high", "workers", "threads", "checked_against", "fallback", "prepare_seconds", "first_call_seconds"),
+    *("peak_bytes", "bytes", "copy_seconds", "other_cpu", "page_faults", "bytes_per_second", "control", "busy"),
+    *("device_seconds", "device_seconds_low", "device_seconds_high", "device_speedup", "device_speedup_low"),
+    *("device_speedup_high", "device_verdict", "launch_bound", "records_graph", "compile_seconds", "graph_breaks"),
+    *("graph_break_reasons", "recompiles", "ran_eagerly", "max_error", "reason_withheld"),
+]
+_AGAINST = ["case", "variant", "over", "status", "over_status", "message", "seconds", "seconds_low", "seconds_high"]
+_AGAINST += ["over_seconds", *_RATIO, "reason_withheld"]
+_READINGS = ["study", "experiment", "case", "variant", "worker", "status", "prepare_seconds", "first_call_seconds"]
+_READINGS += ["threads", "seconds", "versions"]
 
 
 class Results:
@@ -43,9 +60,16 @@ class Results:
 
         >>> results.summary[["case_shape", "variant", "seconds", "verdict"]]
         """
-        parts = [experiment.rows for experiment in self.experiments if len(experiment.rows)]
-        rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=summary.COLUMNS)
-        return summary.with_case_columns(rows)
+        parts = [_summary(experiment.rows) for experiment in self.experiments if experiment.cases]
+        return _with_case_columns(pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_SUMMARY))
+
+    @property
+    def answer(self) -> str:
+        """What to use, in a sentence for each operation. A study's conclusion takes the place of those.
+
+        >>> study.conclude(results.answer)
+        """
+        return "\n".join(answers.answer(list(self.studies.values())))
 
     @cached_property
     def samples(self) -> pd.DataFrame:
@@ -53,7 +77,7 @@ class Results:
 
         >>> results.samples.groupby("variant").calls.sum()
         """
-        return summary.with_case_columns(self.tables["samples"])
+        return _with_case_columns(self.tables["samples"])
 
     @property
     def readings(self) -> pd.DataFrame:
@@ -61,7 +85,8 @@ class Results:
 
         >>> results.readings.groupby("variant").first_call_seconds.median()
         """
-        return summary.with_case_columns(pairs.readings(self.experiments))
+        rows = [row for experiment in self.experiments for row in _readings(experiment)]
+        return _with_case_columns(pd.DataFrame(rows, columns=None if rows else _READINGS))
 
     @property
     def checks(self) -> pd.DataFrame:
@@ -77,7 +102,7 @@ class Results:
 
         >>> results.profile.query("variant == 'mine'").nlargest(5, "share")
         """
-        return summary.with_case_columns(self.tables["profile"])
+        return _with_case_columns(self.tables["profile"])
 
     @property
     def provenance(self) -> pd.DataFrame:
@@ -102,7 +127,7 @@ class Results:
         chosen = self._experiment(experiment, study)
         cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
         rows = chosen.rows[chosen.rows["case"].isin(cases) & chosen.rows.variant.isin(names)]
-        return _labelled(rows.reset_index(drop=True), chosen)
+        return _labelled(_summary(rows), chosen)
 
     def against(
         self,
@@ -121,11 +146,15 @@ class Results:
         >>> results.against("aten._safe_softmax", "sizes", variants=["opstudy"])
         """
         chosen = self._experiment(experiment, study)
-        require_choice("variant", over, chosen.variants)
-        cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
+        rows, names = chosen.against(label(over)), _chosen_variants(chosen, variants)
+        rows = rows[rows["case"].isin(chosen.find(**where or {}))]
         if mean:
-            return pairs.mean_against(chosen, over, names, cases)
-        return _labelled(pairs.against(chosen, over, names, cases), chosen)
+            judged = rows[rows.verdict.notna()]
+            means = [{"variant": name, "over": over} | frame.mean(judged[judged.variant == name]) for name in names]
+            return pd.DataFrame(means)
+        rows = pd.concat([rows[rows.variant == name] for name in names])
+        rows["message"] = rows.message.mask(rows.status.eq("ok") & rows.over_status.ne("ok"), rows.over_message)
+        return _labelled(rows[_AGAINST], chosen)
 
     def plot(
         self,
@@ -142,6 +171,7 @@ class Results:
     ) -> "Figure":
         """Plot `y` for the cases that match `where`: as lines over the case key `x`, or else as a row for each case.
 
+        An `x` of "max_error", or of a `metric_` column, draws speed against accuracy.
         `col` is a case key, and gives a panel for each of its values. `ax` is an axes of your own to draw on.
 
         >>> results.plot("sizes", x="shape", y="seconds")
@@ -163,8 +193,9 @@ class Results:
         >>> results.assert_correct("mine")
         """
         __tracebackhide__ = True  # pytest then points at the test's own line
+        variants = tuple(map(label, variants))
         rows = guard.correctness(self._experiments(experiment, study), variants, where or {})
-        names = wording.listed([wording.quoted(name) for name in variants]) or "every variant"
+        names = wording.named(variants) or "every variant"
         _require_passed(f"{names} {'are' if len(variants) > 1 else 'is'} correct", rows)
 
     def assert_not_slower(
@@ -185,7 +216,8 @@ class Results:
         >>> results.assert_not_slower("mine", tolerance=0.05)
         """
         __tracebackhide__ = True
-        rows = guard.speed(self._experiments(experiment, study), variant, over, tolerance, where or {})
+        variant, over = label(variant), label(over)
+        rows = list(guard.speed(self._experiments(experiment, study), variant, over, tolerance, where or {}))
         rival = "the baseline" if over is None else wording.quoted(over)
         _require_passed(f"{wording.quoted(variant)} takes at most {1 + tolerance:g}× as long as {rival}", rows)
 
@@ -208,19 +240,26 @@ class Results:
         files.write_text(Path(path), pages.results_page(list(self.studies.values())))
         return Path(path)
 
+    def to_markdown(self) -> str:
+        """The answer, the table and a line on the machine, to paste into a pull request.
+
+        >>> print(results.to_markdown())
+        """
+        return visible(answers.as_markdown(list(self.studies.values())))
+
     def __repr__(self) -> str:
-        return tabulate.as_text(self.experiments)
+        return visible(answers.as_text(list(self.studies.values())))
 
     def _repr_html_(self) -> str:
         from opstudy.show import pages
 
-        return pages.notebook_view(self.experiments)
+        return pages.notebook_view(list(self.studies.values()))
 
     def _experiments(self, name: str | None, study: str | None) -> list[Experiment]:
         if study is not None:
             require_choice("study", study, self.studies)
         experiments = self.experiments if study is None else self.studies[study].experiments
-        if name is not None:
+        if (name := label(name)) is not None:
             require_choice("experiment", name, dict.fromkeys(each.name for each in experiments))
         return [each for each in experiments if name in (None, each.name)]
 
@@ -229,7 +268,7 @@ class Results:
         if not experiments:
             raise UsageError("these results hold no experiment")
         if name is None:
-            return next((each for each in experiments if each.times), experiments[0])
+            return next((each for each in experiments if each.cases), experiments[0])
         first, *others = experiments
         if others:
             studies = ", ".join(each.study for each in [first, *others])
@@ -261,10 +300,11 @@ def load_any(folder: Path) -> Results:
     return load(folder) if store.study_folders(folder) else Results(store.concatenate([]))
 
 
-def _require_passed(claim: str, rows: pd.DataFrame) -> None:
+def _require_passed(claim: str, rows: list[guard.Judgement]) -> None:
+    """One failure decides. Otherwise every row must pass, and there must be one."""
     __tracebackhide__ = True
-    if (outcome := guard.overall(rows)) != guard.PASSED:
-        raise (AssertionError if outcome == guard.FAILED else Inconclusive)(guard_message(claim, rows))
+    if (outcomes := {row.outcome for row in rows}) != {guard.PASSED}:
+        raise (AssertionError if guard.FAILED in outcomes else Inconclusive)(visible(faults.of_a_test(claim, rows)))
 
 
 def _started(tables: store.Tables) -> str:
@@ -273,7 +313,7 @@ def _started(tables: store.Tables) -> str:
 
 
 def _chosen_variants(experiment: Experiment, variants: Sequence[str] | None) -> list[str]:
-    names = [variants] if isinstance(variants, str) else list(variants or experiment.variants)
+    names = [label(name) for name in ([variants] if isinstance(variants, str) else variants or experiment.variants)]
     for name in names:
         require_choice("variant", name, experiment.variants)
     return names
@@ -281,6 +321,31 @@ def _chosen_variants(experiment: Experiment, variants: Sequence[str] | None) -> 
 
 def _labelled(rows: pd.DataFrame, experiment: Experiment) -> pd.DataFrame:
     # The columns come from every case, so that they are there even when no row is selected.
-    cases = summary.with_case_columns(pd.DataFrame({"case": list(experiment.times)}, dtype=rows["case"].dtype))
+    cases = _with_case_columns(pd.DataFrame({"case": experiment.cases}, dtype=rows["case"].dtype))
     cases.insert(1, "label", cases["case"].map(wording.case_labels(rows["case"].unique())))
     return cases.merge(rows, on="case")
+
+
+def _summary(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[[*_SUMMARY, *(column for column in rows if column.startswith("metric_"))]]
+
+
+def _readings(experiment: Experiment) -> Iterator[dict[str, Any]]:
+    made, rows = experiment.provenance, experiment.rows
+    probed = {(each["case"], each["variant"], each["worker"]): each["values"] for each in made.readings}
+    logs = {(row.case, row.variant): dict(enumerate(row.worker_seconds)) for row in rows.itertuples()}
+    for outcome in experiment.outcomes.to_dict("records"):
+        case, variant, worker = outcome["case"], outcome["variant"], outcome["worker"]
+        outcome["seconds"] = np.exp(logs[case, variant].get(worker, np.nan))
+        outcome["versions"] = made.processes.get(str(outcome["group"]), {}).get("versions", {})
+        probes = {f"probe_{key}": value for key, value in probed.get((case, variant, worker), {}).items()}
+        yield {column: outcome[column] for column in _READINGS} | probes
+
+
+def _with_case_columns(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add a case_<key> column for each key of the cases."""
+    names = rows["case"].unique()
+    values = pd.DataFrame([json.loads(name) for name in names], index=names, dtype=object).infer_objects()
+    columns = values.add_prefix("case_").loc[rows["case"]].set_axis(rows.index)
+    after = list(rows.columns).index("case") + 1
+    return pd.concat([rows.iloc[:, :after], columns, rows.iloc[:, after:]], axis=1)

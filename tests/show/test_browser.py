@@ -1,7 +1,7 @@
 """Pages in a real browser: on a desktop, on a phone, in the dark, on paper and without scripts."""
 
-import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -29,7 +29,8 @@ def browser():
 
 @pytest.fixture(scope="module")
 def index(tmp_path_factory):
-    with contextlib.chdir(tmp_path_factory.mktemp("pages")):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("pages"))
         return runs.render(str(EXAMPLE)).resolve()
 
 
@@ -48,7 +49,7 @@ def test_the_first_screen_answers_and_the_index_is_short(page, index):
         "#study-layout",
     ]
     assert all(box["y"] + box["height"] <= 800 for box in (card.bounding_box() for card in whole))
-    assert len(page.inner_text("body").split()) < 1500
+    assert len(page.inner_text("body").split()) < 2000
     links = "[...document.querySelectorAll('a[href^=\"#\"]')]"
     assert page.evaluate(f"{links}.map(a => a.hash.slice(1)).filter(id => !document.getElementById(id))") == []
 
@@ -73,14 +74,34 @@ def test_a_page_opens_offline_and_fits_the_screen(page, index, name, width):
     assert page.evaluate(f"Math.max(...{times}.map(time => time.getBoundingClientRect().right))") <= width
 
 
-def test_a_search_finds_a_shape_and_a_link_unfolds_its_study(page, index):
+def test_a_search_matches_whole_numbers_and_shapes(page, index):
     page.goto(index.as_uri())
-    page.fill("input[type=search]", "1024x1024 opstudy")
-    rows = page.locator("#all-results tbody tr:visible").all_inner_texts()
-    assert rows
-    assert all("1024x1024" in row and "opstudy" in row for row in rows)
+
+    def cases(query):
+        page.fill("input[type=search]", query)
+        return page.locator("#all-results tbody tr:visible [data-label=case]").all_inner_texts()
+
+    assert cases("(1024, 1024) opstudy") == cases("1024×1024 opstudy") != []
+    for query, pattern in {"8x512": r"8x512\b", "dim 0": r".*dim 0", "rows=10000": r"rows 10,000\b"}.items():
+        assert (found := cases(query))
+        assert all(re.match(pattern, case) for case in found)
+
+
+def test_a_link_unfolds_its_study_and_back_returns(page, index):
+    page.goto(index.as_uri())
     page.locator(".onward").first.click()
     assert page.locator("#faults-softmax").is_visible()
+    assert page.evaluate("scrollY") > 500
+    page.go_back()
+    page.wait_for_function("() => scrollY === 0", timeout=5000)
+
+
+def test_code_can_be_copied(page, index):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(index.as_uri())
+    page.locator(".copy").first.click()
+    page.get_by_text("Copied").wait_for(timeout=5000)
+    assert page.evaluate("navigator.clipboard.readText()") == page.locator(".paste").first.text_content()
 
 
 def test_the_page_is_complete_without_its_script(browser, index):

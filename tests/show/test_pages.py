@@ -7,8 +7,10 @@ import pytest
 from bs4 import BeautifulSoup
 from nbformat import v4
 
+from opstudy import store
 from opstudy.errors import UsageError
-from opstudy.show import claims, findings, frames, pages, tabulate
+from opstudy.results import Results
+from opstudy.show import findings, frames, pages, tabulate, wording
 
 ONE = [1.0] * 5
 HALF = [0.495, 0.5, 0.505, 0.5, 0.5]
@@ -33,36 +35,53 @@ def test_a_card_has_advice_times_code_a_warning_and_a_link(made_up):
     page = index(made_up(timings, pastes={"ours": "import opstudy.kernels", "stock": "import torch"}))
     assert texts(page, ".card .headline") == ["Use ours: 5.00× as fast as stock"]
     assert texts(page, ".card .bar") == ["ours 100 ms", "stock 500 ms", "base 1.00 s", "broken ✗ crashed"]
-    assert texts(page, ".card .paste") == ["# pip install path/to/opstudy import opstudy.kernels", "import torch"]
+    assert texts(page, ".card .paste") == [
+        "# In opstudy's checkout: # pip install ./lib/opstudy/kernels import opstudy.kernels",
+        "import torch",
+    ]
     assert "Without opstudy, use stock" in texts(page, ".card summary")
     assert texts(page, ".card .warning") == ["✗ broken crashes at n 1."]
     assert all(page.find(id=link["href"][1:]) for link in page.select("a"))
 
 
+def with_own_facts(results, **facts):
+    (study,) = results.studies
+    return Results(store.concatenate([results.tables, store.build_tables(study, "", {}, facts)]))
+
+
 def test_own_studies_and_then_the_first_three_lead_in_the_page_and_the_terminal(made_up):
-    runs = [made_up(TIMINGS, study=name) for name in ["blas", "layout", "cummax", "softmax", "own"]]
+    given = {"b": "b", "c": "c", "a": "a", "own": "own.ipynb"}
+    runs = [with_own_facts(made_up(TIMINGS, study=s), command=["opstudy", "report", name]) for s, name in given.items()]
     page = index(*runs)
-    assert texts(page, "article.card .operation") == ["own, operation", "softmax, operation", "cummax, operation"]
-    assert texts(page, "details.card .operation") == ["layout, operation", "blas, operation"]
-    smoke = made_up({1: {"base": [1.0]}}, study="blas")
-    records = [smoke.studies["blas"], runs[3].studies["softmax"]]
+    assert texts(page, "article.card .operation") == ["own, operation", "b, operation", "c, operation"]
+    assert texts(page, "details.card .operation") == ["operation"]
+    records = [runs[0].studies["b"], made_up({1: {"base": [1.0]}}).studies["study"]]
     assert pages.headlines([pages.study_view(record, {"cells": []}) for record in records]) == [
-        "softmax, operation: Use mine: 2.00× as fast as base. At n 1; 95% interval 1.98–2.02.",
-        "blas, operation: No advice on speed: this was a smoke run.",
+        "study, operation: No advice on speed: this was a smoke run.",
+        "b, operation: Use mine: 2.00× as fast as base (at n 1; 95% interval 1.98–2.02).",
     ]
 
 
-def test_a_ratio_agrees_with_the_times_beside_it(made_up):
+def test_a_measurement_has_one_time_on_a_page(made_up):
     # The ratio within rounds is 2, and the ratio of the medians is 4.
     results = made_up({1: {"base": [[1.0, 4.0, 8.0]] * 5, "mine": [[0.5, 1.0, 4.0]] * 5}})
-    assert results.summary[["seconds", "speedup"]].to_numpy().ravel() == pytest.approx([4, 1, 1, 2])
-    (experiment,) = results.experiments
-    rows = [(row["time"], row["speed-up (95% interval)"]) for row in tabulate.table(experiment)]
-    assert rows == [("4.00 s", "1×"), ("2.00 s", "2.00× (2.00–2.00)")]
+    assert results.summary.speedup[1] == pytest.approx(2)
+    base, mine = map(wording.seconds, results.summary.seconds)
     page = index(results)
-    assert texts(page, ".headline, .bar") == ["Use mine: 2.00× as fast as base", "mine 2.00 s", "base 4.00 s"]
-    contrast = findings.contrast(experiment, "mine", "base", {})
-    assert repr(contrast) == "At n 1, mine is 2.00× (2.00–2.00) as fast as base: 2.00 s against 4.00 s."
+    assert texts(page, ".headline, .bar") == ["Use mine: 2.00× as fast as base", f"mine {mine}", f"base {base}"]
+    assert texts(page, "[data-label=time]") == [base, mine]
+    contrast = findings.contrast(results.experiments[0], "mine", "base", {})
+    assert repr(contrast) == f"At n 1, mine is 2.00× (2.00–2.00) as fast as base: {mine} against {base}."
+
+
+def test_every_study_on_the_index_has_an_answer_under_its_title(made_up):
+    concluded = with_own_facts(made_up(TIMINGS, study="a"), conclusion="Convert it.\n    x = x.copy()")
+    page = index(concluded, made_up(TIMINGS))
+    assert texts(page, ".study .answer p") == [
+        "Convert it.",
+        "Use mine: 2.00× as fast as base (at n 1; 95% interval 1.98–2.02).",
+    ]
+    assert texts(page, ".study .answer .paste") == ["x = x.copy()"]
 
 
 def test_a_wrong_output_stands_beside_its_input_and_an_error_has_its_traceback(made_up):
@@ -78,29 +97,28 @@ def test_a_wrong_output_stands_beside_its_input_and_an_error_has_its_traceback(m
     assert texts(in_notebook, "[data-label=note]") == ["✗ fails on another input"]
 
 
-def test_a_page_says_which_experiments_were_reused(made_up):
-    results = made_up(TIMINGS)
-    assert "reused" not in index(results).body.text
-    results.experiments[0].facts["reused_from"] = "monday"
-    (note,) = texts(index(results), "body > .note")
-    assert note.endswith("reused from run monday : experiment (study).")
-
-
-def test_the_index_has_every_published_claim_and_each_outcome_explains_itself():
-    row = {"claim": "measured", "outcome": "reproduced"}
-    groups = claims.grouped({"layout": {"claims": [row]}, "mine": {"claims": [row]}}, {"blas": "why"})
-    assert list(groups) == [
-        "Safe softmax",
-        "cummax on Gaudi",
-        "C against Fortran order",
-        "ZenDNN",
-        "BLAS builds and back ends",
-        "mine",
+def test_a_page_says_which_experiments_were_reused_or_measured_again(made_up):
+    assert "reused" not in index(made_up(TIMINGS)).body.text
+    runs = made_up(TIMINGS, reused_from="monday"), made_up(TIMINGS, study="b", measured_again="k.txt has changed")
+    assert texts(index(*runs), "body > .note") == [
+        "These experiments were not measured again, but reused from run monday: experiment (study).",
+        "These experiments were measured again, because k.txt has changed: experiment (b).",
     ]
-    assert [each["outcome"] for each in groups["C against Fortran order"]] == ["reproduced", "not measured"]
-    assert groups["BLAS builds and back ends"][0]["note"] == "The blas study failed."
-    assert all(each["note"] for rows in groups.values() for each in rows)
-    assert list(claims.grouped({"mine": {"claims": [row]}}, {})) == ["mine"]
+
+
+def test_the_index_has_every_published_claim_and_each_outcome_explains_itself(made_up):
+    def outcomes(study):
+        claims = [{"claim": "measured", "published": "2×", "outcome": "reproduced"}]
+        view = pages.study_view(
+            with_own_facts(made_up(TIMINGS, study=study), claims=claims).studies[study], {"cells": []}
+        )
+        published = dict.fromkeys("abc", ("a claim", "9×"))
+        page = pages.page("run", [view], {"b": "why"}, with_summary=True, published=published)
+        return texts(BeautifulSoup(page, "html.parser"), "[data-label=Outcome]")
+
+    own = "reproduced This run found the same effect."
+    assert outcomes("mine") == [own]
+    assert outcomes("a") == [own, "not measured The b study failed.", "not measured To test it, run: opstudy report c"]
 
 
 @pytest.mark.slow

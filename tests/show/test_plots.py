@@ -1,6 +1,5 @@
 """Plots: the library's own, and a notebook's figures with a caption."""
 
-import base64
 import re
 
 import matplotlib as mpl
@@ -14,14 +13,14 @@ from matplotlib.figure import Figure
 import opstudy
 from opstudy.errors import UsageError
 from opstudy.results import Results
-from opstudy.show import figures, layout
+from opstudy.show import drawing, figures
 
 TIMES = pd.DataFrame({"n": [10, 1000], "seconds": [2e-5, 2e-3], "low": [1e-5, 1e-3], "high": [3e-5, 3e-3]})
 
 
 @pytest.fixture(scope="module")
 def cummax(pytestconfig):
-    return opstudy.load(pytestconfig.rootpath / "tests/released/example/cummax")
+    return opstudy.load(pytestconfig.rootpath / "data/example/cummax")
 
 
 def words(svg):
@@ -64,9 +63,9 @@ def test_a_variant_that_was_not_timed_stays_with_its_reason(made_up, x):
     reasons = {"mine": "got 3, expected 4", "big": "needs 9 GiB", "native": "SIGSEGV"}
     tables["outcomes"]["message"] = tables["outcomes"].variant.map(reasons).fillna("")
     shown = words(Results(tables).plot(x=x).svg())
-    assert "✗ mine: wrong at n 2: got 3, expected 4" in shown
-    assert "† big: skipped at n 2: needs 9 GiB" in shown
-    assert "✗ native: crashed at n 2: SIGSEGV" in shown
+    assert "✗ mine: is wrong at n 2. Got 3, expected 4." in shown
+    assert "† big: is skipped at n 2. Needs 9 GiB." in shown
+    assert "✗ native: crashes at n 2. SIGSEGV." in shown
     assert "mine ✗" in shown
 
 
@@ -97,36 +96,54 @@ def test_a_band_on_a_log_axis_lies_at_its_interval(scale):
     assert np.ptp(np.diff(axes.yaxis.get_transform().transform(np.array([1e-5, 1e-4, 1e-3])))) < 1e-9
 
 
-def test_a_captioned_figure_has_a_version_that_a_phone_can_read():
+def test_a_captioned_figure_has_the_house_style_and_a_dark_theme():
     style = dict(mpl.rcParams)
     with sns.plotting_context("paper", font_scale=0.5):
         grid = sns.catplot(TIMES.assign(variant="a long name " * 5), x="seconds", y="variant", col="n", kind="bar")
     data, metadata = figures.captioned(grid, "Time <grows>.")._repr_mimebundle_()
     assert 'alt="Time &lt;grows&gt;."' in figures.picture(data, metadata)
-    narrow = base64.b64decode(re.search(r'srcset="[^,]*,([^"]*)', figures.picture(data, metadata))[1]).decode()
-    assert f'width="{layout.NARROW * 72:g}pt"' in narrow
-    smallest = min(map(float, re.findall(r"font-size: ([\d.]+)px", narrow)))
-    assert smallest * (390 - 32) / (layout.NARROW * 72) >= 11  # a page has 16 px on either side
-    assert "prefers-color-scheme:dark" in narrow
+    assert set(re.findall(r"font-size: ([\d.]+)px", data[figures.SVG])) == {"10"}
+    assert "prefers-color-scheme:dark" in data[figures.SVG]
     assert {**mpl.rcParams, "backend": None} == {**style, "backend": None}
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")  # matplotlib only warns when it cannot lay a figure out
-@pytest.mark.parametrize("kind", ["heat map", "two of ours"])
-def test_other_kinds_of_figure_fit_a_phone(made_up, kind):
-    figure = Figure()
-    if kind == "heat map":
-        sns.heatmap(TIMES, annot=True, ax=figure.subplots())
-    else:
-        results = made_up({2: {"a_name_too_long_for_one_line": [1.0, 1.0], "mine": "wrong"}})
-        for axes in figure.subplots(1, 2):
-            results.plot(ax=axes)
-    layout.fit(figures.captioned(figure, "").figure, layout.NARROW)
-    figure.draw_without_rendering()
+@pytest.mark.parametrize("x", [None, "n", "max_error"])
+def test_nothing_is_cut_off(made_up, edited, x):
+    timings = {n: {"a name too long for one line " * 3: [1.0, 1.1], "mine": [0.5, 0.6]} for n in (2, 3)}
+    figure = edited(made_up(timings), mine={"status": "wrong", "max_error": 1, "message": "why " * 40}).plot(x=x)
+    figure.svg()
     box = figure.get_tightbbox()
-    assert box.x0 >= 0 and box.y0 >= 0 and box.x1 <= layout.NARROW and box.y1 <= figure.get_figheight()
-    assert figure.axes[0].bbox.width / figure.dpi > 1
+    assert box.x0 >= 0 and box.y0 >= 0 and box.x1 <= drawing.WIDTH and box.y1 <= figure.get_figheight()
+    assert figure.axes[0].bbox.width / figure.dpi > 1.5
+
+
+def test_speed_is_drawn_against_accuracy_with_a_place_for_no_error(made_up, edited):
+    changes = {
+        "exact": {"max_error": 0, "metrics": '{"cosine": 1.0}'},
+        "close": {"max_error": 1e-6, "metrics": '{"cosine": 0.99999}'},
+        "rough": {"max_error": 0.2, "metrics": '{"cosine": 0.9}', "status": "wrong"},
+    }
+    results = edited(made_up({1: {"exact": [1.0, 1.0], "close": [0.5, 0.5], "rough": [0.1, 0.1]}}), **changes)
+    for x, places in {"max_error": [0, 1e-6, 0.2], "metric_cosine": [1, 0.99999, 0.9]}.items():
+        (axes,) = results.plot(x=x).axes
+        assert [each.xy for each in axes.texts] == [
+            pytest.approx(each) for each in zip(places, [1, 2, 10], strict=True)
+        ]
+        assert axes.texts[2].get_text() == "rough: ✗ wrong, 10.0×, 100 ms"
+        assert axes.get_xlim()[0] < min(places) and max(places) < axes.get_xlim()[1]
+    with pytest.raises(UsageError, match="did you mean metric_cosine"):
+        results.plot(x="metric_cosin")
+
+
+def test_with_a_wrong_baseline_a_plot_shows_times_and_in_a_notebook_the_failure(made_up):
+    wrong = {"variant": "base", "edge_case": "empty", "status": "error", "input": "[-3]", "traceback": "line 2, in f"}
+    figure = made_up({1: {"mine": [1.0, 1.0], "base": "wrong"}}, checks=[wrong]).plot()
+    html = figure._repr_mimebundle_()[0]["text/html"]
+    assert "[-3]" in html and "line 2, in f" in html
+    figure = made_up({1: {"base": "wrong", "mine": [3.0, 3.0]}}).plot()
+    assert "The baseline gave no right answer" in figure.alt and "3.00 s" in words(figure.svg())
 
 
 def test_a_caption_needs_a_figure():

@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from opstudy.show import recommend
+from opstudy.results import Results
+from opstudy.show import cards
 
 ONE = [1.0] * 5
 JITTER = np.array([0.99, 1.0, 1.01, 1.0, 1.0])
@@ -16,7 +17,7 @@ def around(seconds):
 
 
 def answer(results):
-    (recommendation,) = recommend.recommendations(results.studies["study"])
+    (recommendation,) = cards.cards(results.studies["study"])
     return recommendation
 
 
@@ -31,20 +32,17 @@ def test_a_failure_in_an_experiment_that_only_explains_stops_a_recommendation(ma
     record = made_up({1: {"base": ONE, "mine": around(0.1)}}).studies["study"]
     (aside,) = made_up({2: {"base": ONE, "mine": "wrong"}}).experiments
     experiments = [*record.experiments, dataclasses.replace(aside, name="aside")]
-    (found,) = recommend.recommendations(
-        dataclasses.replace(record, experiments=experiments, facts={"explanatory": ["aside"]})
-    )
+    (found,) = cards.cards(dataclasses.replace(record, experiments=experiments, facts={"explanatory": ["aside"]}))
     assert found.headline == "Keep base: no other variant passed every check"
 
 
 def test_cold_times_get_a_card_of_their_own(made_up):
     record = made_up({1: {"base": ONE, "mine": around(0.1)}}).studies["study"]
-    (cold,) = made_up({1: {"base": ONE, "mine": around(0.5)}}).experiments
-    cold.facts["cache"] = "cold"
+    (cold,) = made_up({1: {"base": ONE, "mine": around(0.5)}}, cache="cold").experiments
     record.experiments.append(cold)
-    assert [(each.operation, each.speeds[0].figure) for each in recommend.recommendations(record)] == [
-        ("operation", "10.0×"),
-        ("operation, cold cache", "2.00×"),
+    assert [(each.operation, each.headline.split()[2]) for each in cards.cards(record)] == [
+        ("study, operation", "10.0×"),
+        ("study, operation, cold cache", "2.00×"),
     ]
 
 
@@ -52,27 +50,29 @@ def test_cold_times_get_a_card_of_their_own(made_up):
     ("base", "headline"),
     [("error", "No advice: the outputs could not be checked"), (ONE, "Keep base: no other variant could be checked")],
 )
-def test_a_variant_that_nothing_checked_is_not_recommended(made_up, base, headline):
+def test_a_variant_that_nothing_checked_is_not_recommended(made_up, edited, base, headline):
     results = made_up({1: {"base": base, "junk": around(0.1)}})
-    rows = results.experiments[0].rows
-    rows.loc[rows.variant == "junk", "checked_against"] = ""
-    assert answer(results).headline == headline
+    for change in ({"checked_against": ""}, {"status": "not checked"}):
+        assert answer(edited(results, junk=change)).headline == headline
 
 
 def test_a_variant_that_is_wrong_anywhere_is_not_recommended(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.1)}, 2: {"base": ONE, "mine": "wrong"}}))
-    assert found.choice.variant == "base"
+    assert found.decision.choice == "base"
 
 
 def test_a_case_without_a_rival_is_no_win(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(2)}, 2: {"base": ONE, "mine": "unsupported"}}))
-    assert found.certainty == "It is the fastest right answer in 1 of 2 cases. At n 2, no rival gave a right answer."
+    assert (
+        " ".join(found.limits)
+        == "It is the fastest right answer in 1 of 2 cases. At n 2, no rival gave a right answer."
+    )
 
 
 def test_close_rivals_are_named_as_contenders(made_up):
     found = answer(made_up({1: {"base": ONE, "a": around(0.5), "b": around(0.51)}}))
-    assert found.headline == "No clear winner, but a is 2.00× as fast as base"
-    assert found.limits == ["At n 1, it is too close to b to call."]
+    assert found.headline == "No clear winner, but a is 2.00× and b 1.96× as fast as base"
+    assert found.limits == ["At n 1, a is too close to b to call."]
 
 
 def test_a_tie_and_a_split_have_no_winner(made_up):
@@ -95,56 +95,69 @@ def test_an_unclear_middle_case_gives_way_to_the_one_below_it(made_up):
 def test_advice_that_depends_on_size_says_where_it_stops_holding(made_up):
     times = {1: 2, 2: 1.25, 3: 0.1, 4: 0.05}
     results = made_up({n: {"base": ONE, "mine": around(seconds)} for n, seconds in times.items()})
-    results.experiments[0].rows["bytes"] = np.repeat(list(times), 2)
-    found = answer(results)
+    results.tables["outcomes"]["bytes"] = np.repeat(list(times), 2 * len(ONE))
+    found = answer(Results(results.tables))
     assert found.headline == "Use mine on large inputs: 10.0× as fast as base"
-    assert found.exceptions == ["At n 2 and smaller, base is up to 2.00× as fast."]
+    assert found.limits[1:] == ["At n 2 and smaller, base is up to 2.00× as fast."]
 
 
 def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
     timings = {n: {"base": ONE, "stock": around(0.5), "ours": around(ours)} for n, ours in [(1, 1.0), (2, 0.05)]}
     found = answer(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
-    assert (found.choice.variant, found.stock.variant) == ("ours", "stock")
-    assert found.exceptions == ["At n 1, stock is 2.00× as fast."]
-    assert [speed.figure for speed in found.speeds] == ["2.24×", "4.47×"]
-    assert found.choice.paste == "# pip install path/to/opstudy\nfrom opstudy.kernels import cummax"
+    assert (found.decision.choice, found.decision.stock) == ("ours", "stock")
+    assert found.limits[1:] == ["At n 1, stock is 2.00× as fast."]
+    assert [gain.mean.speedup for gain in found.decision.gains] == pytest.approx([5**0.5, 20**0.5], rel=1e-3)
+    assert found.code("ours").endswith("pip install ./lib/opstudy/kernels\nfrom opstudy.kernels import cummax")
 
 
 def test_our_kernel_is_recommended_only_if_it_clearly_beats_the_stock_way(made_up):
     timings = {1: {"base": ONE, "stock": around(0.5), "ours": around(0.49)}}
     found = answer(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
-    assert (found.choice.variant, found.stock) == ("stock", None)
+    assert (found.decision.choice, found.decision.stock) == ("stock", "")
 
 
 @pytest.mark.parametrize(
     ("advised", "headline"),
     [
         (["a", "b", "ours"], "Convert first: 4.00× as fast as base"),
-        (["base", "a", "b", "ours"], "No clear winner, but a is 4.00× as fast as base"),
+        (["base", "a", "b", "ours"], "No clear winner, but a is 4.00× and b 3.92× as fast as base"),
     ],
 )
-def test_advice_is_measured_against_a_variant_that_does_not_follow_it(made_up, advised, headline):
+def test_advice_is_measured_against_a_variant_that_does_not_follow_it(made_up, edited, advised, headline):
     timings = {1: {"base": ONE, "a": around(0.25), "b": around(0.255), "ours": around(0.1)}}
     results = made_up(timings, pastes={"ours": "import opstudy.kernels"})
-    for variant in results.experiments[0].facts["variants"]:
-        variant["advice"] = "Convert first" if variant["name"] in advised else ""
-    found = answer(results)
+    found = answer(edited(results, **{name: {"advice": "Convert first"} for name in advised}))
     assert (found.headline, found.limits) == (headline, ["At n 1, ours is 2.50× as fast."])
+    assert "ours" in [bar.name for bar in found.bars]  # the chart has whatever the sentences name
+
+
+def test_advice_gets_credit_only_for_its_own_effect(made_up, edited):
+    seconds = {"stock, float32": 1, "stock, half": 0.3, "stock compile, half": 0.4, "plug-in compile, half": 0.2}
+    results = made_up({1: {name: around(each) for name, each in seconds.items()}})
+    found = answer(edited(results, **{"plug-in compile, half": {"advice": "Use the plug-in"}}))
+    assert found.headline == "Use the plug-in: 2.00× as fast as “stock compile, half”"
+
+
+def test_a_card_says_when_its_choice_has_a_tolerance(made_up, edited):
+    results = edited(made_up({1: {"base": ONE, "int8": around(0.5)}}), int8={"tolerance": 0.05, "max_error": 0.0123})
+    assert answer(results).conditions == [
+        "int8 may be off by 5% of the output’s scale. Here its largest error is 0.012."
+    ]
 
 
 def test_a_winning_baseline_is_measured_against_the_runner_up_and_the_slowest(made_up):
     speeds = answer(made_up({1: {"base": ONE, "far": around(9), "near": around(2), "mid": around(4)}})).speeds
-    assert [(speed.figure, speed.text.split()[-1]) for speed in speeds] == [("2.00×", "near."), ("9.00×", "far.")]
+    assert [(speed.split()[3], speed.split()[-1]) for speed in speeds] == [("2.00×", "near."), ("9.00×", "far.")]
 
 
 def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}, 2: {"base": ONE, "mine": "skipped"}}))
-    assert (found.choice.variant, found.exceptions) == ("base", ["At n 1, mine is 2.00× as fast."])
+    assert (found.decision.choice, found.limits[0]) == ("base", "At n 1, mine is 2.00× as fast.")
 
 
 def test_no_figure_from_a_busy_run_goes_without_a_warning(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5)))
-    assert "Do not rely on this" in found.speeds[0].text
+    assert "Do not rely on this" in found.speeds[0]
     assert found.headline == "No advice on speed: the run was disturbed"
     assert found.evidence.startswith("Other processes used 1.0 cores")
 
@@ -161,4 +174,4 @@ def test_a_run_without_a_right_answer_says_so(made_up, status, headline):
         )
     )
     assert found.headline.startswith(headline)
-    assert found.choice is None
+    assert not found.decision.choice

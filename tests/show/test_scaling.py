@@ -73,13 +73,13 @@ def test_a_sweep_shows_its_scaling_unasked_and_names_its_counts(swept, made_up):
 
 
 @pytest.mark.parametrize(("errors", "shown"), [([0, 2.384e-7], ["0", "2.4e-7"]), ([0, 0], []), ([math.nan] * 2, [])])
-def test_errors_are_in_the_tables_unless_they_say_nothing(made_up, errors, shown):
-    (experiment,) = made_up({1: {"base": NOISE, "mine": NOISE}}).experiments
-    experiment.rows["max_error"] = errors
+def test_errors_are_in_the_tables_unless_they_say_nothing(made_up, edited, errors, shown):
+    changes = {name: {"max_error": error} for name, error in zip(["base", "mine"], errors, strict=True)}
+    results = edited(made_up({1: {"base": NOISE, "mine": NOISE}}), **changes)
     for brief in (True, False):
-        table = BeautifulSoup(tabulate.full_table(experiment, brief=brief), "html.parser")
+        table = BeautifulSoup(tabulate.table(results.experiments[0], brief=brief).shown().html, "html.parser")
         assert [cell.text for cell in table.select('[data-label="max error"]')] == shown
-    assert ("max error" in tabulate.as_text([experiment])) == bool(shown)
+    assert ("max error" in repr(results)) == bool(shown)
 
 
 def test_an_error_has_two_significant_digits():

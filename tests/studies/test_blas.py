@@ -181,7 +181,7 @@ print(json.dumps(facts | {"rates": rates("matmul").rate.tolist()}))
 def test_the_released_timings_give_the_released_findings():
     replay = f"""
 import opstudy.comparison
-stored = opstudy.load({str(ROOT / "tests/released/example/blas")!r}).tables
+stored = opstudy.load({str(ROOT / "tests/released/a554f1f/blas")!r}).tables
 opstudy.comparison.compare = lambda variants, experiment, **_: opstudy.Results(
     {{name: rows[rows.experiment == experiment] for name, rows in stored.items()}}
 )
@@ -222,7 +222,7 @@ def test_with_the_real_libraries(tmp_path, monkeypatch):
         assert row.probe_threads == (1 if row.setting == "1 thread" else machine.default_threads())
         assert row.probe_kernel not in ("penryn", "unnamed")
         assert row.probe_note in page
-    released = opstudy.load(ROOT / "tests/released/example/blas").summary
+    released = opstudy.load(ROOT / "tests/released/a554f1f/blas").summary
     names = [set(zip(rows.experiment, rows.variant, strict=True)) for rows in (results.summary, released)]
     assert names[0] == names[1]
 

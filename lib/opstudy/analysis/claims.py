@@ -1,27 +1,33 @@
 """Whether a measured speed-up bears out a published one."""
 
 import math
+from enum import Enum, auto
 
 from opstudy.analysis.intervals import Estimate
 
 
-def least_speedup(published: float) -> float:
-    """Half the published effect, on the log scale that ratios live on: 1.41× for 2×, and 10× for 100×."""
-    return math.sqrt(published)
+class Support(Enum):
+    UNCERTAIN = auto()
+    FALLS_SHORT = auto()
+    SMALLER = auto()  # than published, but at least half the effect
+    INCLUDES = auto()
+    LARGER = auto()
 
 
-def judge(published: float, measured: Estimate, verdict: str | None) -> bool | None:
-    """Whether the whole interval shows at least half the published effect; None if the run cannot tell.
+def judge(published: float, measured: Estimate, verdict: str) -> tuple[Support, float]:
+    """With the bar that the whole interval must pass: half the published effect on a log scale, as 1.41× is of 2×.
 
     A published ratio below 1 is a slowdown, and is judged in the same way.
     """
-    bar = least_speedup(published)
+    bar = math.sqrt(published)
     if published == 1:
-        return {"same": True, "faster": False, "slower": False}.get(str(verdict))
-    if published > 1:
+        reaches, falls_short = verdict == "same", verdict in ("faster", "slower")
+    elif published > 1:
         reaches, falls_short = verdict == "faster" and measured.low >= bar, measured.high < bar
     else:
         reaches, falls_short = verdict == "slower" and measured.high <= bar, measured.low > bar
-    if reaches:
-        return True
-    return False if falls_short else None
+    if not reaches:
+        return Support.FALLS_SHORT if falls_short else Support.UNCERTAIN, bar
+    if measured.low <= published <= measured.high:
+        return Support.INCLUDES, bar
+    return Support.LARGER if (measured.value > published) == (published > 1) else Support.SMALLER, bar

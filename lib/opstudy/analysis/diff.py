@@ -1,110 +1,181 @@
 """Two runs: what differs in their conditions, statuses and times. See docs/diff.md."""
 
 import math
+import re
+import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import pandas as pd
+from opstudy.analysis import changes, conditions
+from opstudy.analysis.experiment import Experiment, Run, case_key
+from opstudy.analysis.frame import FAULTS, JUDGED
+from opstudy.errors import UsageError
 
-from opstudy.analysis import changes, conditions, runs, slowdowns, statuses
-from opstudy.analysis.changes import KEYS
-from opstudy.analysis.runs import Run
-
-
-class Finding:
-    """Its `effect` is broken, wrong, no longer timed, slower, unclear, drift or note. Its `kind` names a sentence."""
-
-    def __init__(self, effect: str, kind: str, **details: Any) -> None:
-        self.effect, self.kind, self.details = effect, kind, details
+DEFAULT_PERCENT = 10.0
+_WIDE_MARGIN = 2.5  # times the limit: a gate that could miss so much has not done its job
+_HARDWARE = ("CPU", "device", "device’s name", "threads")
+_PLATFORM = ("machine", "software", "variable")  # the kinds of condition that can move every variant at once
 
 
 @dataclass(frozen=True)
+class Status:
+    """Of a variant in a case or an edge case. It is empty in a run that lacks the row."""
+
+    study: str
+    experiment: str
+    variant: str
+    case: str
+    edge_case: str
+    before: str
+    after: str
+    message: str
+    newly_wrong: bool
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.before in FAULTS and self.after == "ok"
+
+
+@dataclass
 class Diff:
     names: list[str]
-    conditions: pd.DataFrame  # those that differ
-    statuses: pd.DataFrame  # of every row
-    times: pd.DataFrame  # a row for each variant's mean and for each of its cases; without columns if there is none
-    findings: list[Finding]
+    differences: list[conditions.Condition] = field(default_factory=list)
+    statuses: list[Status] = field(default_factory=list)  # of every row
+    times: list[changes.Change] = field(default_factory=list)
+    # These three hold sentences.
+    broken: list[str] = field(default_factory=list)
+    too_little_evidence: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def main_differences(self) -> list[str]:
+        """The names of those that most often explain a change."""
+        return [each.name for each in self.differences if each.name in (*_HARDWARE, "torch", "python", "preset")]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What `--fail-on` asks for."""
+
+    wrong: bool = True
+    slower: float | None = DEFAULT_PERCENT
+
+    @classmethod
+    def parse(cls, text: str) -> "Gate":
+        words = [word.strip() for word in text.split(",")]
+        limits = []
+        for word in (word for word in words if word != "wrong"):
+            if not (match := re.fullmatch(r"slower:([0-9]{1,6}(?:\.[0-9]+)?)%", word)) or not float(match[1]):
+                raise UsageError(f"--fail-on takes wrong, a limit above zero such as slower:10%, or both; not {word!r}")
+            limits.append(float(match[1]))
+        if len(limits) > 1:
+            raise UsageError("--fail-on takes one limit for slower")
+        return cls("wrong" in words, limits[0] if limits else None)
+
+    def __str__(self) -> str:
+        return ",".join(["wrong"] * self.wrong + ([f"slower:{self.slower:g}%"] if self.slower else []))
+
+    def apply(self, diff: Diff) -> tuple[str, list[Any]]:
+        """The worst outcome that applies, and the sentences, statuses and changes behind each one that does."""
+        wrong = [row for row in diff.statuses if row.newly_wrong]
+        no_longer_timed = [] if self.wrong else [row for row in wrong if row.case and row.before in JUDGED]
+        changed = [each for each in diff.times if each.is_news] if self.slower else []
+        slower, unclear = ([each for each in changed if each.verdict == verdict] for verdict in ("slower", "unclear"))
+        reasons: dict[str, list[Any]] = {
+            "broken": [*diff.broken, *no_longer_timed],
+            "regression": [*(wrong if self.wrong else []), *slower],
+            "too noisy": [*unclear, *diff.too_little_evidence] if self.slower else [],
+        }
+        return next(filter(reasons.get, reasons), "passed"), [each for own in reasons.values() for each in own]
 
 
 def compare(before: Run, after: Run, limit_percent: float) -> Diff:
-    limit, earlier, reused = math.log1p(limit_percent / 100), before.experiments, runs.reused(before, after)
-    differences = conditions.side_by_side([before, after]).query("differs")
-    rows = statuses.between(before, after)
-    findings = [*_broken(before, after, rows), *_new_faults(rows)]
+    differences = [each for each in conditions.side_by_side([before, after]) if each.differs]
+    diff = Diff([before.name, after.name], differences, list(statuses(before, after)))
+    diff.broken += _broken(before, after, diff.statuses)
+    earlier, reused = before.experiments, after.shared_with(before)
+    for key, later in after.experiments.items():
+        # A measurement agrees with itself, which says nothing of speed. So a reused one is left out.
+        if key in earlier and key not in reused and later.cases:
+            _compare_times(diff, earlier[key], later)
 
-    # A measurement agrees with itself, which says nothing of speed. So a reused one is left out.
-    pairs = [(earlier[key], each) for key, each in after.experiments.items() if key in earlier and key not in reused]
-    for first, second in pairs:
-        if first.cache != second.cache and second.times:
-            place = {"study": second.study, "experiment": second.name}
-            findings.append(Finding("unclear", "other cache", **place, before=first.cache, after=second.cache))
-    times = changes.between([(first, second) for first, second in pairs if first.cache == second.cache])
-    if not times.empty:
-        same_platform = {study: conditions.same_platform(differences, study) for study in after.studies}
-        times = _judged(times.assign(same_platform=times.study.map(same_platform)), limit)
-        findings += [*_slowdowns(times), *_weak_evidence(times, limit)]
-    timed_before = dict.fromkeys(rows.study[rows.before.eq("ok") & rows["case"].ne("")])
-    for study in (study for study in timed_before if study in after.studies):
-        if names := [name for own, name in reused if own == study]:
-            findings.append(Finding("unclear" if times.empty else "note", "reused", study=study, experiments=names))
-        elif times.empty or study not in set(times.study):
-            findings.append(Finding("unclear", "untimed study", study=study))
-    return Diff([before.name, after.name], differences, rows, times, findings)
+    def changed(study: str) -> list[conditions.Condition]:
+        return [each for each in differences if study in each.studies or not each.studies]
+
+    limit = math.log1p(limit_percent / 100)
+    hardware = {study: [each.name for each in changed(study) if each.name in _HARDWARE] for study in after.studies}
+    same_platform = {study: not any(each.kind in _PLATFORM for each in changed(study)) for study in after.studies}
+    changes.judge([each for each in diff.times if not hardware[each.study]], limit, same_platform)
+    if names := dict.fromkeys(name for each in diff.times for name in hardware[each.study]):
+        diff.too_little_evidence.append(
+            f"The runs differ in their {' and '.join(names)}. So the times are a comparison, and none is a regression."
+        )
+    timed_before = [row.study for row in diff.statuses if row.case and row.before in JUDGED]
+    for study in filter(after.studies.__contains__, dict.fromkeys(timed_before)):
+        times = [each for each in diff.times if each.study == study]
+        if same := [name for own, name in reused if own == study]:
+            sentence = (
+                f"{study}: both runs hold the same measurement of {' and '.join(same)}, so that speed was not "
+                "compared. To compare it, make a run without --reuse."
+            )
+            diff.notes.append(sentence)
+            diff.too_little_evidence += [] if diff.times else ["Every experiment that could be compared was reused."]
+        elif not times:
+            diff.too_little_evidence.append(f"The {study} study has no case that both runs timed alike.")
+        margins = [each.margin for each in times if not each.case]
+        if margins and (margin := statistics.median(margins)) > _WIDE_MARGIN * limit:
+            diff.too_little_evidence.append(
+                f"{study}: the median variant’s change is known only to within {math.expm1(margin):.0%}, which is too "
+                "coarse for the limit. Use the full preset, a quieter machine or a higher limit."
+            )
+    return diff
 
 
-def _judged(rows: pd.DataFrame, limit: float) -> pd.DataFrame:
-    """With each variant's seconds in both runs, its change `relative` to the baseline, and its median `margin`."""
-    ratios = [rows.ratio, rows.ratio_low, rows.ratio_high]
-    by_row = [rows[key] for key in KEYS]
-    for name, ratio in zip(["relative", "relative_low", "relative_high"], ratios, strict=True):
-        rows[name] = ratio.where(rows.rival == rows.baseline).groupby(by_row).transform("first")
-    widths = (rows.ratio_high - rows.ratio_low).where(rows.rival.notna(), rows.seconds_high - rows.seconds_low)
-    rows["margin"] = widths.groupby(by_row).transform("median") / 2
-    times = slowdowns.judge(rows, limit)
-    times["before"], times["after"] = (np.exp(times[run].map(np.mean)) for run in ("first", "second"))
-    mean_verdict = times.verdict.where(times["case"] == "").groupby([times[key] for key in KEYS[:3]]).transform("first")
-    adds_nothing = times.verdict.eq("") | times.verdict.eq(mean_verdict)
-    return times.assign(follows_mean=times["case"].ne("") & mean_verdict.notna() & adds_nothing)
+def _compare_times(diff: Diff, before: Experiment, after: Experiment) -> None:
+    place, was, now = f"{after.study}, {after.name}", before.provenance.cache, after.provenance.cache
+    if was != now:
+        diff.too_little_evidence.append(
+            f"{place}: the cache was {was} in the first run and {now} in the second, so the times were not compared."
+        )
+        return
+    found = changes.between(before, after)
+    diff.times += found
+    cases = {each.case: each.reason_withheld for each in found if each.case}
+    if reasons := list(filter(None, cases.values())):
+        sentence = f"{place}: {len(reasons)} of {len(cases)} cases cannot be judged. In the first, {reasons[0]}."
+        (diff.too_little_evidence if 2 * len(reasons) > len(cases) else diff.notes).append(sentence)
+    if found and not before.variants[0] == after.variants[0] == found[0].baseline:
+        diff.notes.append(f"{place}: the runs share no working baseline, so “{found[0].baseline}” stands in.")
 
 
-def _broken(before: Run, after: Run, rows: pd.DataFrame) -> Iterator[Finding]:
+def statuses(before: Run, after: Run) -> Iterator[Status]:
+    earlier, later = before.experiments, after.experiments
+    for key in later | earlier:
+        old, new = rows_by_input(earlier.get(key)), rows_by_input(later.get(key))
+        known_faulty = earlier[key].failed_variants if key in earlier else set()
+        for place in new | old:
+            was, now = (run[place].status if place in run else "" for run in (old, new))
+            row = new.get(place) or old[place]
+            # One more input that a faulty variant fails is no news, but a wrong answer in place of an error is.
+            is_known = was in FAULTS if was else row.variant in known_faulty
+            newly_wrong = now in FAULTS and (not is_known or (now == "wrong" and was not in ("", "wrong")))
+            message = next((run[place].message for run in (new, old) if place in run and run[place].status != "ok"), "")
+            yield Status(*key, row.variant, row.case, row.edge_case, was, now, message, newly_wrong)
+
+
+def rows_by_input(experiment: Experiment | None) -> dict[tuple[str, str, str], Any]:
+    """Its statuses, under keys that are the same in any run."""
+    rows = experiment.statuses.itertuples() if experiment else ()
+    return {(case_key(row.case), row.edge_case, row.variant): row for row in rows}
+
+
+def _broken(before: Run, after: Run, rows: list[Status]) -> Iterator[str]:
     for run in (before, after):
         for study, error in run.failures.items():
-            yield Finding("broken", "failed study", run=run.name, study=study, error=error.partition("\n")[0])
+            yield f"The {study} study failed in {run.name}: {''.join(error.splitlines()[:1])}"
     for study in before.studies:
         if study not in after.studies and study not in after.failures:
-            yield Finding("broken", "missing study", run=after.name, study=study)
-    if not (rows.before.ne("") & rows.after.ne("")).any():
-        yield Finding("broken", "nothing in common")
-
-
-def _new_faults(rows: pd.DataFrame) -> Iterator[Finding]:
-    wrong = rows[rows.newly_wrong]
-    for effect, faults in {"wrong": wrong, "no longer timed": wrong.query("case != '' and before == 'ok'")}.items():
-        for _, group in faults.groupby(["study", "experiment", "variant", "after"], sort=False):
-            yield Finding(effect, "new fault", rows=list(group.itertuples()))
-
-
-def _slowdowns(times: pd.DataFrame) -> Iterator[Finding]:
-    found = times[times.verdict.ne("") & ~times.follows_mean]
-    in_seconds = found["case"].eq("") & found.rival.eq("")
-    for row in found[~in_seconds].itertuples():
-        yield Finding(row.verdict, "slowdown", row=row)
-    for (*_, verdict), group in found[in_seconds].groupby(["study", "experiment", "verdict"], sort=False):
-        yield Finding(verdict, "slower in seconds", rows=list(group.itertuples()))
-
-
-def _weak_evidence(times: pd.DataFrame, limit: float) -> Iterator[Finding]:
-    for (study, experiment), rows in times[times["case"] != ""].groupby(["study", "experiment"], sort=False):
-        place, cases = {"study": study, "experiment": experiment}, rows.drop_duplicates("case")
-        if reasons := list(filter(None, cases.reason_withheld)):
-            effect = "unclear" if 2 * len(reasons) > len(cases) else "note"
-            yield Finding(effect, "cases left out", **place, count=len(reasons), total=len(cases), reason=reasons[0])
-        if rows.is_stand_in.any():
-            yield Finding("note", "stand-in baseline", **place, variant=rows.baseline.iloc[0])
-    for study, margin in times[times["case"] == ""].groupby("study", sort=False).margin.median().items():
-        if margin > slowdowns.WIDE_MARGIN * limit:
-            yield Finding("unclear", "wide intervals", study=study, margin=math.expm1(margin))
+            yield f"{after.name} lacks the {study} study."
+    if not any(row.before and row.after for row in rows):
+        yield "The two runs have no row in common."

@@ -1,138 +1,159 @@
-"""Stored tables as studies and experiments, which the rest of the library reads."""
+"""Stored tables as runs, studies and experiments, which the rest of the library reads."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from opstudy.analysis import summary
-from opstudy.analysis.intervals import Estimate
-from opstudy.analysis.timings import CaseTimes, mean_speedup
+from opstudy.analysis.frame import FAULTS, JUDGED, Comparisons
+from opstudy.analysis.provenance import Process, Provenance, StudyProvenance
 from opstudy.errors import require_choice
-from opstudy.spec import as_label
+from opstudy.spec import NOT_CHECKED, as_label
+from opstudy.system.privacy import label
 
-FAULTS = ("wrong", "error", "crashed", "timeout", "flagged")
+_INPUT_COLUMNS = ["case", "edge_case", "variant", "status", "message", "checked_against", "fallback", "traceback"]
+_INPUT_COLUMNS += ["input", "expected", "actual"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Experiment:
     """What one call of `compare` found. A case is named by its JSON."""
 
     study: str
     name: str
-    facts: dict[str, Any]  # its provenance
-    times: dict[str, CaseTimes]  # by case
-    rows: pd.DataFrame  # its part of the summary
+    facts: dict[str, Any]  # its provenance as it is stored
+    samples: pd.DataFrame
     outcomes: pd.DataFrame
     checks: pd.DataFrame
 
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance.read(self.facts)
+
     @property
     def variants(self) -> list[str]:
-        return [variant["name"] for variant in self.facts["variants"]]
+        return list(self.provenance.variants)
 
     @property
-    def cache(self) -> str:
-        return self.facts.get("cache", "warm")  # older runs had no choice
+    def cases(self) -> list[str]:
+        return self.provenance.cases
+
+    def against(self, over: str) -> pd.DataFrame:
+        """The frame's rows for one rival."""
+        require_choice("variant", over, self.variants)
+        return self._comparisons.over(over)
+
+    @cached_property
+    def _comparisons(self) -> Comparisons:
+        return Comparisons(self.samples, self.outcomes, self.provenance, study=self.study, experiment=self.name)
 
     @property
-    def has_device_times(self) -> bool:
-        return bool(self.rows.device_seconds.notna().any())
+    def rows(self) -> pd.DataFrame:
+        """The frame's rows whose rival is the baseline."""
+        return self.against(self.variants[0])
 
-    @property
+    @cached_property
+    def statuses(self) -> pd.DataFrame:
+        """A row for each variant and input. Either its `edge_case` or its `case` is empty."""
+        parts = (self.checks, self.rows)
+        texts = {c: [x for p in parts for x in (p[c].tolist() if c in p else [""] * len(p))] for c in _INPUT_COLUMNS}
+        return pd.DataFrame(texts, dtype=object)
+
+    @cached_property
     def failed_variants(self) -> set[str]:
         """The variants that failed on some input. One that declined an input, or was spared it, did not fail."""
-        return {name for rows in (self.rows, self.checks) for name in rows.variant[rows.status.isin(FAULTS)]}
+        return set(self.statuses.variant[self.statuses.status.isin(FAULTS)])
 
-    @property
+    @cached_property
     def unchecked_variants(self) -> set[str]:
-        """The variants that were timed in a case with neither a reference nor a working baseline to check them."""
-        timed = self.rows[self.rows.status == "ok"]
-        return set(timed.variant[~timed.checked_against.isin(["reference", self.variants[0]])])
+        """The variants that ran on an input where no check could have failed them."""
+        ran = self.rows[self.rows.status.isin(JUDGED)]
+        has_standard = ran.checked_against.isin(["reference", self.variants[0]])
+        return {*ran.variant[~has_standard], *self.statuses.variant[self.statuses.status == NOT_CHECKED]}
 
     def find(self, /, **values: Any) -> list[str]:
         """The cases that have these values. A list stands for any of its items."""
-        cases = {name: json.loads(name) for name in self.times}
+        cases = {name: json.loads(name) for name in self.cases}
         keys = dict.fromkeys(key for case in cases.values() for key in case)
         for key, wanted in values.items():
             require_choice("case key", key, keys)
             allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
-            allowed = [as_label(wanted), *map(as_label, allowed)]  # a tuple may be one value
+            allowed = [label(as_label(each)) for each in [wanted, *allowed]]  # a tuple may be one value
             cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
         return list(cases)
 
-    def row(self, case: str, variant: str) -> pd.Series:
+    def row(self, case: str, variant: str, over: str | None = None) -> pd.Series:
         require_choice("variant", variant, self.variants)
-        return self.rows.iloc[self._positions[case, variant]]
+        rows = self.against(over or self.variants[0])
+        return rows.iloc[self.cases.index(case) * len(self.variants) + self.variants.index(variant)]
 
-    @cached_property
-    def _positions(self) -> dict[tuple[str, str], int]:
-        return {key: place for place, key in enumerate(zip(self.rows["case"], self.rows.variant, strict=True))}
-
-    def mean_speedup(self, variant: str, over: str, cases: Sequence[str] | None = None) -> Estimate:
-        """Over those of the cases in which both were right."""
-        chosen = self.times if cases is None else cases
-        right = [case for case in chosen if self.row(case, variant).status == self.row(case, over).status == "ok"]
-        return mean_speedup([self.times[case] for case in right], variant, over)
-
-    def scaling(self, case: str, variant: str) -> Estimate:
-        """In a sweep of thread counts, a variant's speed-up over itself in the same case at the fewest threads."""
-        values = json.loads(case)
-        alike = self.find(**{key: [value] for key, value in values.items() if key != "threads"})
-        fewest = min(alike, key=lambda each: json.loads(each)["threads"])
-        if not self.row(case, variant).status == self.row(fewest, variant).status == "ok":
-            return Estimate()
-        return Estimate(1.0, 1.0, 1.0) if case == fewest else self.times[case].speedup_from(self.times[fewest], variant)
-
-    def process(self, variant: str) -> dict[str, Any]:
-        """What was read inside a variant's worker; empty if that died first."""
+    def process(self, variant: str) -> Process:
         groups = self.outcomes.group[self.outcomes.variant == variant]
-        return self.facts["processes"].get(str(groups.iloc[0]), {}) if len(groups) else {}
+        return self.provenance.processes.get(str(groups.iloc[0]), {}) if len(groups) else {}
 
     def readings(self, case: str, variant: str) -> list[dict[str, Any]]:
         """What a variant's probe returned, in each worker."""
-        return [r["values"] for r in self.facts.get("readings", []) if (r["case"], r["variant"]) == (case, variant)]
+        return [r["values"] for r in self.provenance.readings if (r["case"], r["variant"]) == (case, variant)]
 
     def note(self, case: str, variant: str) -> str:
         """What a probe asks to have shown beside the figure."""
         return " or ".join(dict.fromkeys(str(r["note"]) for r in self.readings(case, variant) if r.get("note")))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StudyRecord:
     """What one study found."""
 
     name: str
-    facts: dict[str, Any]  # its own provenance: parameters, claims and so on
+    facts: dict[str, Any]  # its own provenance as it is stored
     experiments: list[Experiment]
+
+    @cached_property
+    def provenance(self) -> StudyProvenance:
+        return StudyProvenance.read(self.facts)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    studies: Mapping[str, StudyRecord]
+    failures: Mapping[str, str]  # why each study that was asked for is missing
+
+    @property
+    def experiments(self) -> dict[tuple[str, str], Experiment]:
+        return {(each.study, each.name): each for study in self.studies.values() for each in study.experiments}
+
+    def shared_with(self, other: "Run") -> list[tuple[str, str]]:
+        """The timed experiments of which both runs hold one measurement, taken from each other or from a third run."""
+        others = other.experiments
+        return [
+            key
+            for key, own in self.experiments.items()
+            if key in others and (own.provenance.reused_from or others[key].provenance.reused_from)
+            # Runs can be renamed, so the times tell whether it is the same measurement, and `reused_from` cannot.
+            if len(own.samples) and list(own.samples.seconds) == list(others[key].samples.seconds)
+        ]
+
+
+def case_key(case: str) -> str:
+    """The same for two cases that differ only in the order of their keys."""
+    return case and json.dumps(json.loads(case), sort_keys=True)
 
 
 def read_studies(tables: Mapping[str, pd.DataFrame]) -> dict[str, StudyRecord]:
     facts: dict[str, dict[str, dict[str, Any]]] = {}
     for row in tables["provenance"].itertuples():
         facts.setdefault(row.study, {}).setdefault(row.experiment, {})[row.key] = json.loads(row.value)
-    studies = {}
-    for study, by_experiment in facts.items():
-        own = by_experiment.pop("", {})
-        experiments = [_read_experiment(tables, study, name, found) for name, found in by_experiment.items()]
-        studies[study] = StudyRecord(study, own, experiments)
-    return studies
 
+    def experiment(study: str, name: str) -> Experiment:
+        parts = (tables[table] for table in ("samples", "outcomes", "checks"))
+        own = (rows[(rows.study == study) & (rows.experiment == name)] for rows in parts)
+        return Experiment(study, name, facts[study][name], *own)
 
-def _read_experiment(tables: Mapping[str, pd.DataFrame], study: str, name: str, facts: dict[str, Any]) -> Experiment:
-    variants = [variant["name"] for variant in facts["variants"]]
-    samples, outcomes, checks = (
-        table[(table.study == study) & (table.experiment == name)]
-        for table in (tables["samples"], tables["outcomes"], tables["checks"])
-    )
-    on_virtual_cpu = facts.get("virtual_machine", False) and facts["device"] == "cpu"  # older runs keep their figures
-    times, rows = {}, []
-    for case in facts["cases"]:
-        own_samples, own_outcomes = samples[samples["case"] == case], outcomes[outcomes["case"] == case]
-        times[case] = CaseTimes(own_samples, own_outcomes, variants[0], on_virtual_cpu=on_virtual_cpu)
-        for row in summary.summarise_case(times[case], own_samples, own_outcomes, variants):
-            rows.append({"study": study, "experiment": name, "case": case, **row})
-    frame = pd.DataFrame(rows, columns=None if rows else summary.COLUMNS)
-    return Experiment(study, name, facts, times, frame, outcomes, checks)
+    return {
+        study: StudyRecord(study, own.get("", {}), [experiment(study, name) for name in own if name])
+        for study, own in facts.items()
+    }

@@ -1,8 +1,10 @@
-"""Intervals and verdicts. A worker is the unit of evidence."""
+"""Intervals and verdicts, for many figures at once. A worker is the unit of evidence, and NaN is a missing value."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,6 @@ import pandas as pd
 from scipy.special import stdtrit
 
 BAND = 1.05  # a smaller ratio is not called a difference
-
-ByWorker = Mapping[int, Sequence[float]]  # each worker's logs, one for each stretch of its passes
 
 _LEAST_PASSES_FOR_DRIFT = 6
 # Of the variance of the machine's speed within a run, the share that its mean has between runs. Set by calibration.
@@ -22,79 +22,67 @@ _PLACEMENT_BETWEEN_RUNS = 0.06
 
 @dataclass(frozen=True)
 class Estimate:
-    """A geometric mean over workers, with its 95% interval (NaN from one worker)."""
+    """A figure with its 95% interval, which is NaN from one worker."""
 
     value: float = math.nan
     low: float = math.nan
     high: float = math.nan
 
     @classmethod
-    def from_logs(cls, logs: Any) -> "Estimate":
-        logs = np.asarray(logs, float)
-        if not logs.size:
-            return cls()
-        mean, count = logs.mean(), logs.size
-        half_width = stdtrit(count - 1, 0.975) * logs.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
-        return cls._around(mean, half_width)
-
-    @classmethod
-    def from_two_levels(cls, logs: ByWorker) -> "Estimate":
-        """The spread within workers is known well. What lies between them beyond that is known only from their count.
-
-        The variance is the sum of those two parts, and has Satterthwaite's degrees of freedom.
-        """
-        means = list(worker_means(logs).values())
-        workers, within_freedom = len(means), sum(len(values) - 1 for values in logs.values())
-        squares = sum(len(values) * np.var(values) for values in logs.values())
-        if workers < 2 or not squares:
-            return cls.from_logs(means)
-        within = squares / within_freedom * np.mean([1 / len(values) for values in logs.values()]) / workers
-        beyond = max(0.0, np.var(means, ddof=1) / workers - within)
-        freedom = (within + beyond) ** 2 / (within**2 / within_freedom + beyond**2 / (workers - 1))
-        return cls._around(float(np.mean(means)), stdtrit(freedom, 0.975) * math.sqrt(within + beyond))
-
-    @classmethod
-    def _around(cls, log: float, half_width: float) -> "Estimate":
-        return cls(*(float(np.exp(log + step)) for step in (0, -half_width, half_width)))
-
-    def with_drift(self, drift: float) -> "Estimate":
-        """Widened for a machine that will run at another speed next time. More passes do not average that away."""
-        return self._widened(drift * math.sqrt(_DRIFT_BETWEEN_RUNS))
-
-    def with_placement(self, share: float) -> "Estimate":
-        """Widened for virtual cores that will lie elsewhere next time, which moves this share of the time."""
-        return self._widened(share * _PLACEMENT_BETWEEN_RUNS)
-
-    def _widened(self, deviation: float) -> "Estimate":
-        if not deviation:
-            return self
-        return self._around(math.log(self.value), math.hypot(math.log(self.high / self.value), 2 * deviation))
-
-    @property
-    def verdict(self) -> str:
-        if self.low > BAND:
-            return "faster"
-        if self.high < 1 / BAND:
-            return "slower"
-        return "same" if self.low >= 1 / BAND and self.high <= BAND else "unclear"
+    def of(cls, row: Any, column: str) -> "Estimate":
+        return cls(*(getattr(row, column + end) for end in ("", "_low", "_high")))
 
 
-def drift(logs: Sequence[float], paces: Sequence[float]) -> float:
-    """The standard deviation of the part of a figure that follows the machine's pace, from pass to pass.
+@contextlib.contextmanager
+def allowing_gaps() -> Iterator[None]:
+    """NumPy warns whenever too few values give NaN, which is the answer wanted here."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
+def columns(name: str, log: Any, half_width: Any) -> dict[str, Any]:
+    return {name: np.exp(log), f"{name}_low": np.exp(log - half_width), f"{name}_high": np.exp(log + half_width)}
+
+
+@allowing_gaps()
+def margin(workers: np.ndarray, stretches: np.ndarray | None = None, drift: Any = 0, placement: Any = 0) -> Any:
+    """Half the width of the 95% interval for the mean of the logs `workers[..., worker]`.
+
+    `stretches[..., worker, stretch]` shows the spread within workers, which is known far better than what lies between
+    them. The variance is the sum of the two, with Satterthwaite's degrees of freedom. Without them it is Student's t.
+    `drift` and `placement` widen it for what will differ in the next run, which more passes do not average away.
+    """
+    stretches = workers[..., None] if stretches is None else stretches
+    count, sizes = np.isfinite(workers).sum(-1), np.isfinite(stretches).sum(-1)
+    within_freedom = (sizes - 1).clip(0).sum(-1)
+    pooled = np.nansum(sizes * np.nanvar(stretches, -1), -1) / within_freedom
+    within = np.nan_to_num(pooled * np.nanmean(np.where(sizes > 0, 1 / sizes, np.nan), -1) / count)
+    beyond = np.maximum(0, np.nanvar(workers, -1, ddof=1) / count - within)
+    freedom = (within + beyond) ** 2 / (within**2 / within_freedom + beyond**2 / (count - 1))
+    in_this_run = stdtrit(np.where(within > 0, freedom, count - 1), 0.975) * np.sqrt(within + beyond)
+    between_runs = np.hypot(drift * math.sqrt(_DRIFT_BETWEEN_RUNS), placement * _PLACEMENT_BETWEEN_RUNS)
+    return np.hypot(in_this_run, 2 * between_runs)
+
+
+@allowing_gaps()
+def drift(logs: np.ndarray, paces: np.ndarray) -> np.ndarray:
+    """For each row of passes, the standard deviation of the part of a figure that follows the machine's pace.
 
     It is negative if the figure falls as the machine slows. Ranks are used, so that one stalled pass does not decide.
     """
-    count = len(logs)
-    if count < _LEAST_PASSES_FOR_DRIFT or not (np.ptp(logs) and np.ptp(paces)):
-        return 0.0
-    ranks = [np.searchsorted(np.sort(values), values) for values in (logs, paces)]
-    correlation = np.asarray(np.corrcoef(ranks))[0, 1]
-    beyond_chance = max(0.0, 1 - (1 - correlation**2) * (count - 1) / (count - 2))
-    return math.copysign(math.sqrt(beyond_chance * np.var(logs, ddof=1)), correlation)
+    ranks = [pd.DataFrame(values).rank(axis=1, method="min").to_numpy() for values in (logs, paces)]
+    scores = [(each - np.nanmean(each, 1, keepdims=True)) / np.nanstd(each, 1, keepdims=True) for each in ranks]
+    correlation, count = np.nanmean(scores[0] * scores[1], 1), np.isfinite(logs).sum(1)
+    beyond_chance = np.maximum(0, 1 - (1 - correlation**2) * (count - 1) / (count - 2))
+    deviation = np.copysign(np.sqrt(beyond_chance * np.nanvar(logs, 1, ddof=1)), correlation)
+    return np.where(count >= _LEAST_PASSES_FOR_DRIFT, np.nan_to_num(deviation), 0)
 
 
-def worker_means(logs: ByWorker) -> dict[int, float]:
-    return {worker: sum(values) / len(values) for worker, values in logs.items()}
+def verdicts(low: Any, high: Any) -> np.ndarray:
+    """Of speed-ups with these intervals."""
+    conditions = [low > BAND, high < 1 / BAND, (low >= 1 / BAND) & (high <= BAND)]
+    return np.select(conditions, ["faster", "slower", "same"], "unclear")
 
 
 def interval(values: Iterable[float]) -> pd.Series:
@@ -107,5 +95,5 @@ def interval(values: Iterable[float]) -> pd.Series:
     {'value': 11.0, 'low': 9.8, 'high': 12.4}
     """
     array = np.asarray(list(values), float)
-    estimate = Estimate.from_logs(np.log(array)) if (array > 0).all() else Estimate()
-    return pd.Series(asdict(estimate))
+    logs = np.log(array) if array.size and (array > 0).all() else np.array([np.nan])
+    return pd.Series(columns("", logs.mean(), margin(logs)).values(), ["value", "low", "high"])

@@ -1,20 +1,26 @@
-"""What to use for each operation, as data. `show.recommend` puts it into words."""
+"""What to use for each operation, as data. `show.cards` puts it into words."""
 
 import functools
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
+from typing import Any
 
+import pandas as pd
+
+from opstudy.analysis import frame
 from opstudy.analysis.experiment import Experiment, StudyRecord
-from opstudy.analysis.intervals import Estimate
-from opstudy.analysis.timings import CaseTimes, mean_speedup
+
+Place = tuple[str, str]  # an experiment and a case
 
 
 class Outcome(Enum):
     NOTHING_RAN = auto()
     NOTHING_PASSED = auto()
-    NOTHING_CHECKED = auto()  # what ran had nothing to be checked against
+    NOTHING_CHECKED = auto()
     SMOKE = auto()
     ONLY_ONE_PASSED = auto()
     DISTURBED = auto()  # most of the cases have no verdict
@@ -32,219 +38,222 @@ class Scope(Enum):
     SOME_CASES = auto()
 
 
-@dataclass(frozen=True, eq=False)
-class TimedCase:
-    experiment: Experiment
-    name: str
-    seconds: dict[str, float]  # of the variants that were right in it
-    bytes: float  # of its input and output
-
-    @property
-    def times(self) -> CaseTimes:
-        return self.experiment.times[self.name]
-
-
 @dataclass(frozen=True)
 class Gain:
     """One variant's speed-up over another."""
 
     over: str
-    cases: list[TimedCase]  # in which both were right, from the least speed-up to the greatest
-    mean: Estimate
+    rows: list[Any]  # of the frame, where both were right, from the least speed-up to the greatest
+    mean: pd.Series
     scope: Scope
-    typical: TimedCase | None  # the middle one of the cases that `scope` names
+    typical: Any  # the middle row of those that `scope` names, or None
 
 
 @dataclass(frozen=True)
-class Standing:
-    """How a variant did in each case, against each rival that passed every check."""
+class Loss:
+    """The cases in which a rival clearly beats the choice, and is the fastest."""
 
-    won: list[TimedCase] = field(default_factory=list)
-    lost: dict[TimedCase, str] = field(default_factory=dict)  # to the fastest rival there
-    tied: dict[TimedCase, list[str]] = field(default_factory=dict)  # with these rivals
-    unopposed: list[TimedCase] = field(default_factory=list)
-    undecided: list[TimedCase] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    experiments: list[Experiment]  # those that were timed for it, and then any that only checked or explained
-    cases: list[TimedCase]
-    pastes: dict[str, str]
-    outcome: Outcome
-    failed: list[str]  # the most tempting first: the baseline, and then the fastest
-    unchecked: list[str]
-    choice: str | None = None
-    stock: str | None = None  # the best way without opstudy, when one of its kernels is chosen
-    gains: list[Gain] = field(default_factory=list)  # the first is over what a reader would otherwise use
-    standing: Standing = field(default_factory=Standing)
-    advice: str = ""  # the choice's own words, if there is a rival that does not follow them
-    alternatives: list[str] = field(default_factory=list)  # the rivals that passed, less those with the same advice
+    rows: list[Any]  # of the rival over the choice, from the smallest input to the largest
+    scope: Scope
 
     @property
-    def baseline(self) -> str:
-        return self.experiments[0].variants[0]
+    def widest(self) -> Any:
+        return max(self.rows, key=lambda row: row.speedup)
 
 
-def is_ours(paste: str) -> bool:
-    return "opstudy.kernels" in paste
+class Recommendation:
+    """The times of the experiments that are set `aside` do not count, but a failure in them does."""
+
+    def __init__(self, timed: list[Experiment], aside: list[Experiment]) -> None:
+        self.timed, self.experiments, self.baseline = timed, timed + aside, timed[0].variants[0]
+        self.variants = {name: each for experiment in timed for name, each in experiment.provenance.variants.items()}
+        self.cases: dict[Place, list[Any]] = {}  # each one's rows
+        for row in (row for experiment in timed for row in experiment.rows.itertuples()):
+            self.cases.setdefault((row.experiment, row.case), []).append(row)
+        right = {row.variant for rows in self.cases.values() for row in rows if row.status in frame.JUDGED}
+        failures = set().union(*(experiment.failed_variants for experiment in self.experiments))
+        doubtful = set().union(*(experiment.unchecked_variants for experiment in timed))
+        # The most tempting first: the baseline, and then the fastest.
+        self.failed = sorted((name for name in self.variants if name in failures), key=self._temptation)
+        self.unchecked = [name for name in self.variants if name in (right & doubtful) - failures]
+        self.passed = [name for name in self.variants if name in right - doubtful - failures]
+        self.is_smoke = any(experiment.provenance.is_smoke for experiment in timed)
+        self.gain = functools.cache(self._gain)
+
+        self.choice, self.stock = self._best_of(self.passed), ""  # `stock` is the best way without opstudy's kernel
+        stock_ways = [name for name in self.passed if not self.variants[name].needs_opstudy]
+        if stock_ways and self.choice not in stock_ways:
+            self.stock = self._best_of(stock_ways)
+            # A new dependency must earn its place, and advice that the stock way follows too does not need one.
+            earns_its_place = self.is_smoke or self.gain(self.choice, self.stock).mean.verdict == "faster"
+            if not earns_its_place or self._follows_advice(self.stock):
+                self.choice, self.stock = self.stock, ""
+        self.others = [name for name in self.passed if name != self.choice]
+        differing = [name for name in self.others if not self._follows_advice(name)]
+        self.advice = self.variants[self.choice].advice if differing else ""
+        self.alternatives = differing or self.others
+        # A tie with one of our kernels goes to the stock way.
+        self.contenders = [name for name in self.alternatives if name in stock_ways or self.choice not in stock_ways]
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if not self.passed and self.unchecked:
+            return Outcome.NOTHING_CHECKED
+        if not self.passed:
+            return Outcome.NOTHING_PASSED if self.failed else Outcome.NOTHING_RAN
+        if self.is_smoke or not self.others:
+            return Outcome.SMOKE if self.is_smoke else Outcome.ONLY_ONE_PASSED
+        gain = self.gains[0]
+        if 2 * len(self.reasons_withheld) > len(self.cases) or any(row.reason_withheld for row in gain.rows):
+            return Outcome.DISTURBED
+        if not gain.typical or not gain.typical.verdict == gain.mean.verdict == "faster":
+            return Outcome.NO_CLEAR_WINNER
+        wins_somewhere = self.standing["won"] or self._standing(self.contenders)["won"]
+        return Outcome.WINNER if wins_somewhere else Outcome.SHARED_LEAD
+
+    @property
+    def reasons_withheld(self) -> list[str]:
+        return [rows[0].reason_withheld for rows in self.cases.values() if rows[0].reason_withheld]
+
+    @cached_property
+    def gains(self) -> list[Gain]:
+        """Over what a reader would use without the choice, and then over the baseline, or else the slowest rival."""
+        rivals = [self._usual_way()] if self.others else []
+        if self.passed and self.choice != self.baseline:
+            rivals.append(self.baseline)
+        elif self.others and not self.stock:
+            rivals.append(max(self.alternatives, key=lambda name: self.gain(self.choice, name).mean.speedup))
+        return [self.gain(self.choice, rival) for rival in dict.fromkeys(rivals)]
+
+    @cached_property
+    def shown_case(self) -> Place | None:
+        """The case of the headline's ratio, or else the first in which the choice, or anything, was timed."""
+        timed = [row for rows in self.cases.values() for row in rows if row.seconds > 0]
+        own = [row for row in timed if row.variant == self.choice]
+        rows = [row for row in [*(gain.typical for gain in self.gains[:1]), *own, *timed] if row]
+        return (rows[0].experiment, rows[0].case) if rows else None
+
+    def shown_rows(self, over: str = "") -> dict[str, Any]:
+        """Each variant's row in the shown case, over the baseline or another rival."""
+        name, case = self.shown_case or ("", "")
+        frames = [each.against(over or self.baseline) for each in self.timed if each.name == name]
+        return {row.variant: row for rows in frames for row in rows[rows["case"] == case].itertuples()}
+
+    @cached_property
+    def runner_up(self) -> str:
+        """The fastest contender in the shown case."""
+        rows = [row for row in self.shown_rows().values() if row.seconds > 0 and row.variant in self.contenders]
+        return min(rows, key=lambda row: row.seconds).variant if rows else ""
+
+    @cached_property
+    def standing(self) -> dict[str, dict[Place, list[Any]]]:
+        """The cases that the choice `won`, `lost` or `tied`, or had `unopposed` or `undecided`.
+
+        Each has the rows, over the choice, of the rivals that it did not clearly beat there. The fastest is first.
+        """
+        return self._standing(self.others)
+
+    @property
+    def losses(self) -> list[Loss]:
+        """From the widest margin down."""
+        by_rival: dict[str, dict[Place, Any]] = {}
+        for place, rows in sorted(self.standing["lost"].items(), key=lambda each: self._bytes(each[0])):
+            by_rival.setdefault(rows[0].variant, {})[place] = rows[0]
+        losses = [Loss([*rows.values()], self._by_size([*rows], [*self.cases])) for rows in by_rival.values()]
+        return sorted(losses, key=lambda loss: -loss.widest.speedup)
+
+    def _usual_way(self) -> str:
+        if self.stock:
+            return self.stock
+        # Advice gets credit only for its own effect, so "take, C" is set against "take, Fortran".
+        words = set(re.findall(r"\w+", self.choice)) if self.advice else set()
+        shared = {name: len(words & set(re.findall(r"\w+", name))) for name in self.alternatives}
+        if not any(shared.values()) and self.baseline in self.alternatives:
+            return self.baseline
+        return self._best_of([name for name in shared if shared[name] == max(shared.values())])
+
+    def _follows_advice(self, name: str) -> bool:
+        return self.variants[name].advice == self.variants[self.choice].advice != ""
+
+    def _best_of(self, names: Sequence[str]) -> str:
+        """Of two variants, the better runs in more of the cases that both were given, or else is faster in them."""
+        cases = [{row.variant: row for row in rows} for rows in self.cases.values()]
+
+        def better(one: str, other: str) -> str:
+            pairs = [(rows[one], rows[other]) for rows in cases if one in rows and other in rows]
+            lead = sum((own.seconds > 0) - (rival.seconds > 0) for own, rival in pairs)
+            margin = sum(
+                math.log(rival.seconds / own.seconds) for own, rival in pairs if rival.seconds * own.seconds > 0
+            )
+            return one if (lead, margin) >= (0, 0) else other
+
+        return functools.reduce(better, names) if names else ""
+
+    def _temptation(self, name: str) -> tuple[bool, float]:
+        rows = [row for rows in self.cases.values() for row in rows if row.variant == name and row.speedup > 0]
+        return name != self.baseline, -sum(math.log(row.speedup) for row in rows) / len(rows) if rows else math.inf
+
+    def _against(self, over: str) -> pd.DataFrame:
+        rows = pd.concat([each.against(over) for each in self.timed if over in each.variants], ignore_index=True)
+        return rows[rows.verdict.notna()]
+
+    def _gain(self, name: str, over: str) -> Gain:
+        """A case that has no verdict counts only if there are no others."""
+        shared = self._against(over).query("variant == @name").sort_values("speedup", kind="stable")
+        shared = shared[shared.is_evidence] if shared.is_evidence.any() else shared
+        rows = list(shared.itertuples())
+        wins = [row for row in rows if row.verdict == "faster"]
+        scope = self._by_size(*([(row.experiment, row.case) for row in each] for each in (wins, rows)))
+        if 2 * len(wins) > len(rows) and not shared.verdict.eq("slower").any():
+            scope = Scope.MOST_CASES
+        # The middle case, or the next below it that has a clear verdict. Of two in the middle, the lesser.
+        named = rows if scope is Scope.MOST_CASES or not wins else wins
+        lower_half = named[: (len(named) + 1) // 2]
+        typical = next((row for row in reversed(lower_half) if row.verdict == "faster" or not wins), None)
+        return Gain(over, rows, pd.Series(frame.mean(shared)), scope, typical)
+
+    def _by_size(self, some: list[Place], among: list[Place]) -> Scope:
+        sizes, rest = [*map(self._bytes, some)], [self._bytes(place) for place in set(among) - set(some)]
+        if sizes and rest and all(sizes + rest):
+            if min(sizes) > max(rest):
+                return Scope.LARGE_INPUTS
+            if max(sizes) < min(rest):
+                return Scope.SMALL_INPUTS
+        return Scope.SOME_CASES
+
+    def _bytes(self, place: Place) -> float:
+        return max((row.bytes for row in self.cases[place] if row.bytes > 0), default=0)
+
+    def _standing(self, rivals: list[str]) -> dict[str, dict[Place, list[Any]]]:
+        """The choice wins a case only if it beats each of the rivals there directly."""
+        by_case: dict[Place, list[Any]] = {}
+        for row in self._against(self.choice).query("is_evidence").sort_values("seconds").itertuples():
+            by_case.setdefault((row.experiment, row.case), []).extend([row] if row.variant in rivals else [])
+        found: dict[str, dict] = {result: {} for result in ("won", "lost", "tied", "unopposed", "undecided")}
+        for place in self.cases:
+            faster = [row for row in by_case.get(place, []) if row.verdict == "faster"]
+            close = [row for row in by_case.get(place, []) if row.verdict != "slower"]
+            if not by_case.get(place):
+                found["unopposed" if place in by_case else "undecided"][place] = []
+            else:
+                found["lost" if faster else "tied" if close else "won"][place] = faster or close
+        return found
 
 
 def recommendations(study: StudyRecord) -> list[Recommendation]:
     """One for each operation, whose cases may come from several experiments."""
     groups: dict[tuple, list[Experiment]] = {}
     aside = []
-    for experiment in study.experiments:
-        if experiment.times and experiment.name not in study.facts.get("explanatory", []):
-            groups.setdefault((_subject(experiment), experiment.cache, experiment.variants[0]), []).append(experiment)
+    for each in study.experiments:
+        if each.cases and each.name not in study.provenance.explanatory:
+            groups.setdefault((_subject(each), each.provenance.cache, each.variants[0]), []).append(each)
         else:
-            aside.append(experiment)
+            aside.append(each)
     return [
-        _recommend(timed, [each for each in aside if _subject(each) == subject])
-        for (subject, *_), timed in groups.items()
+        Recommendation(timed, [each for each in aside if _subject(each) == key[0]]) for key, timed in groups.items()
     ]
 
 
-def _subject(experiment: Experiment) -> tuple[str, str, bool, bool]:
-    facts = experiment.facts
-    return facts["operation"], facts["device"], facts["backward"], facts.get("inference", False)
-
-
-def _recommend(timed: list[Experiment], aside: list[Experiment]) -> Recommendation:
-    """The times of the experiments that are set `aside` do not count, but a failure in them does."""
-    experiments, baseline = timed + aside, timed[0].variants[0]
-    pastes = {each["name"]: each["paste"] for experiment in timed for each in experiment.facts["variants"]}
-    advice = {each["name"]: each.get("advice", "") for experiment in timed for each in experiment.facts["variants"]}
-    cases = [case for experiment in timed for case in _timed_cases(experiment)]
-    failures = set().union(*(experiment.failed_variants for experiment in experiments))
-    failed = _most_tempting_first([name for name in pastes if name in failures], baseline, cases)
-    ran = [name for name in pastes if name not in failures and any(name in case.seconds for case in cases)]
-    doubtful = set().union(*(experiment.unchecked_variants for experiment in timed))
-    unchecked = [name for name in ran if name in doubtful]
-    passed = [name for name in ran if name not in doubtful]
-    if not passed:
-        outcome = Outcome.NOTHING_CHECKED if unchecked else Outcome.NOTHING_PASSED if failed else Outcome.NOTHING_RAN
-        return Recommendation(experiments, cases, pastes, outcome, failed, unchecked)
-
-    is_smoke = any(experiment.facts["workers"] == 1 for experiment in timed)
-    stock_ways = [name for name in passed if not is_ours(pastes[name])]
-    choice, stock = _best_of(passed, cases), None
-    if choice not in stock_ways and stock_ways:
-        stock = _best_of(stock_ways, cases)
-        # A new dependency must earn its place, and advice that the stock way follows too does not need one.
-        earns_its_place = is_smoke or _gain(choice, stock, cases).mean.verdict == "faster"
-        if not earns_its_place or advice[choice] == advice[stock] != "":
-            choice, stock = stock, None
-
-    others = [name for name in passed if name != choice]
-    differing = [name for name in others if advice[name] != advice[choice]] if advice[choice] else []
-    alternatives = differing or others
-    gains = [_gain(choice, rival, cases) for rival in _rivals(choice, stock, baseline, alternatives, cases)]
-    standing = _standing(choice, others, cases)
-    if is_smoke:
-        outcome = Outcome.SMOKE
-    elif not others:
-        outcome = Outcome.ONLY_ONE_PASSED
-    elif 2 * sum(bool(case.times.reason_withheld) for case in cases) > len(cases) or _is_disturbed(gains[0]):
-        outcome = Outcome.DISTURBED
-    else:
-        # A tie with one of our kernels goes to the stock way.
-        contenders = [name for name in alternatives if name in stock_ways or choice not in stock_ways]
-        wins_somewhere = bool(standing.won or _standing(choice, contenders, cases).won)
-        typical = gains[0].typical
-        is_ahead = typical and typical.times.verdict(choice, gains[0].over) == gains[0].mean.verdict == "faster"
-        outcome = Outcome.NO_CLEAR_WINNER if not is_ahead else Outcome.WINNER if wins_somewhere else Outcome.SHARED_LEAD
-    words = advice[choice] if differing else ""
-    return Recommendation(
-        experiments, cases, pastes, outcome, failed, unchecked, choice, stock, gains, standing, words, alternatives
-    )
-
-
-def _timed_cases(experiment: Experiment) -> list[TimedCase]:
-    seconds: dict[str, dict[str, float]] = {case: {} for case in experiment.times}
-    for row in experiment.rows[experiment.rows.status == "ok"].itertuples():
-        seconds[row.case][row.variant] = row.seconds
-    sizes = experiment.rows.groupby("case").bytes.max()
-    return [TimedCase(experiment, case, seconds[case], sizes[case]) for case in experiment.times]
-
-
-def _best_of(names: list[str], cases: Sequence[TimedCase]) -> str:
-    """Of two variants, the better runs in more of the cases that both were given, or else is faster in them."""
-
-    def better(one: str, other: str) -> str:
-        shared = [case.seconds for case in cases if {one, other} <= set(case.experiment.variants)]
-        lead = sum((one in seconds) - (other in seconds) for seconds in shared)
-        margin = sum(math.log(each[other] / each[one]) for each in shared if one in each and other in each)
-        return one if (lead, margin) >= (0, 0) else other
-
-    return functools.reduce(better, names)
-
-
-def _most_tempting_first(failed: list[str], baseline: str, cases: Sequence[TimedCase]) -> list[str]:
-    def relative_time(name: str) -> float:
-        logs = [math.log(case.seconds[name] / min(case.seconds.values())) for case in cases if name in case.seconds]
-        return sum(logs) / len(logs) if logs else math.inf
-
-    return sorted(failed, key=lambda name: (name != baseline, relative_time(name)))
-
-
-def _rivals(choice: str, stock: str | None, baseline: str, others: list[str], cases: Sequence[TimedCase]) -> list[str]:
-    """What to measure the choice against. The first is what a reader would use without it."""
-    rivals = []
-    if others:
-        rivals.append(stock or (baseline if baseline in others else _best_of(others, cases)))
-    if choice != baseline:
-        rivals.append(baseline)
-    elif others and not stock:
-        rivals.append(max(others, key=lambda name: _gain(choice, name, cases).mean.value))  # the slowest
-    return list(dict.fromkeys(rivals))
-
-
-def _gain(name: str, over: str, cases: Sequence[TimedCase]) -> Gain:
-    """A case that has no verdict counts only if there are no others."""
-    shared = [case for case in cases if name in case.seconds and over in case.seconds]
-    shared = [case for case in shared if not case.times.reason_withheld] or shared
-    shared.sort(key=lambda case: case.times.speedup(name, over).value)
-    verdicts = {case: case.times.verdict(name, over) for case in shared}
-    scope = _scope(verdicts)
-    wins = [case for case in shared if verdicts[case] == "faster"]
-    # The middle case, or the next below it that has a clear verdict. Of two in the middle, the lesser.
-    named = shared if scope is Scope.MOST_CASES or not wins else wins
-    lower_half = named[: (len(named) + 1) // 2]
-    typical = next((case for case in reversed(lower_half) if case in wins or not wins), None)
-    return Gain(over, shared, mean_speedup([case.times for case in shared], name, over), scope, typical)
-
-
-def _scope(verdicts: dict[TimedCase, str]) -> Scope:
-    won = [case.bytes for case, verdict in verdicts.items() if verdict == "faster"]
-    rest = [case.bytes for case, verdict in verdicts.items() if verdict != "faster"]
-    if len(won) > len(rest) and "slower" not in verdicts.values():
-        return Scope.MOST_CASES
-    if won and all(map(math.isfinite, won + rest)):
-        if min(won) > max(rest):
-            return Scope.LARGE_INPUTS
-        if max(won) < min(rest):
-            return Scope.SMALL_INPUTS
-    return Scope.SOME_CASES
-
-
-def _is_disturbed(gain: Gain) -> bool:
-    return any(case.times.reason_withheld for case in gain.cases)
-
-
-def _standing(name: str, others: list[str], cases: Sequence[TimedCase]) -> Standing:
-    """A variant wins a case only if it beats each of the others there directly."""
-    standing = Standing()
-    for case in cases:
-        rivals = sorted((other for other in others if other in case.seconds), key=case.seconds.__getitem__)
-        if case.times.reason_withheld or name not in case.seconds:
-            standing.undecided.append(case)
-        elif not rivals:
-            standing.unopposed.append(case)
-        elif faster := [rival for rival in rivals if case.times.verdict(rival, name) == "faster"]:
-            standing.lost[case] = faster[0]
-        elif close := [rival for rival in rivals if case.times.verdict(name, rival) != "faster"]:
-            standing.tied[case] = close
-        else:
-            standing.won.append(case)
-    return standing
+def _subject(experiment: Experiment) -> tuple:
+    made = experiment.provenance
+    return made.operation, made.device, made.backward, made.inference, str(made.modes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opstudy import store
-from opstudy.analysis.runs import Run
+from opstudy.analysis.experiment import Run
 from opstudy.errors import UsageError
 from opstudy.results import load_any
 from opstudy.run.runs import REPORTS

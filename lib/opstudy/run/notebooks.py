@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import shutil
 import sys
 from collections.abc import Iterable
@@ -75,6 +76,11 @@ class Notebook:
 
 def built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_BUILT_IN.glob("*.ipynb"))}
+
+
+def published() -> dict[str, list[str]]:
+    """The claim that each built-in study tests, and its published figure."""
+    return json.loads((_BUILT_IN / "published.json").read_text("utf-8"))
 
 
 def new(name: str, source: str = _TEMPLATE) -> list[Path]:

@@ -105,7 +105,8 @@ def _write_pages(folder: Path, views: list[pages.StudyView]) -> Path:
         files.write_text(target / f"{view.name}.html", pages.page(view.title, [view], {}, with_summary=False))
     for study, reason in failures.items():
         files.write_text(target / f"{study}.html", pages.page(study, [], {study: reason}, with_summary=False))
-    files.write_text(target / "index.html", pages.page(f"opstudy: {name}", views, failures, with_summary=True))
+    index = pages.page(f"opstudy: {name}", views, failures, with_summary=True, published=notebooks.published())
+    files.write_text(target / "index.html", index)
     return target / "index.html"
 
 

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 SVG = "image/svg+xml"
 IMAGE_TYPES = (SVG, "image/png", "image/jpeg")
-_PHONE = "screen and (max-width: 40rem)"
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 
@@ -35,21 +34,21 @@ class Captioned:
 
 def captioned(drawn: Any, caption: str) -> Captioned:
     """Give a seaborn Plot or grid, or a matplotlib figure or axes, the house style and a caption."""
-    from opstudy.show import own_figures
-
-    return Captioned(own_figures.house_figure(drawn), caption)
-
-
-def bundle(figure: "Figure", caption: str = "") -> Bundle:
-    """The data and the metadata of a notebook output that shows the figure. The metadata holds a phone's version."""
     from opstudy.show import drawing
 
-    about = {"alt": scrub(getattr(figure, "alt", "") or caption), "caption": scrub(caption)}
-    data = {SVG: drawing.svg(figure), "text/plain": about["alt"]}
-    if caption:  # JupyterLab shows no metadata, so a caption needs HTML
+    return Captioned(drawing.house_figure(drawn), caption)
+
+
+def bundle(figure: "Figure", caption: str = "", below: str = "") -> Bundle:
+    """The data and the metadata of a notebook output that shows the figure, with some HTML `below` it."""
+    from opstudy.show import drawing
+
+    metadata = {SVG: {"alt": scrub(getattr(figure, "alt", "") or caption), "caption": scrub(caption)}}
+    data = {SVG: drawing.svg(figure), "text/plain": metadata[SVG]["alt"]}
+    if caption or below:  # JupyterLab shows no metadata, so a caption needs HTML
         layout = Markup('<figure style="margin: 0; max-width: 720px">{}<figcaption>{}</figcaption></figure>')
-        data["text/html"] = str(layout.format(picture(data, {SVG: about}), about["caption"]))
-    return data, {SVG: about | {"narrow": drawing.svg(figure, narrow=True)}}
+        data["text/html"] = str(layout.format(picture(data, metadata), scrub(caption))) + below
+    return data, metadata
 
 
 def picture(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Markup:
@@ -57,15 +56,7 @@ def picture(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Markup:
     kind = next((kind for kind in IMAGE_TYPES if kind in data), None)
     if kind is None:
         return Markup()
-    about = metadata.get(kind, {})
-    image = Markup('<img src="{}" alt="{}">').format(_data_uri(kind, data[kind]), about.get("alt") or "A plot")
-    if "narrow" not in about:
-        return image
-    source = Markup('<source media="{}" srcset="{}">').format(_PHONE, _data_uri(SVG, about["narrow"]))
-    return Markup("<picture>{}{}</picture>").format(source, image)
-
-
-def _data_uri(kind: str, content: str | list[str]) -> str:
-    text = "".join(content)  # a notebook's file holds it as a list of lines
+    text = "".join(data[kind])  # a notebook's file holds it as a list of lines
     encoded = base64.b64encode(text.encode()).decode() if kind == SVG else "".join(text.split())
-    return f"data:{kind};base64,{encoded}"
+    alt = metadata.get(kind, {}).get("alt") or "A plot"
+    return Markup('<img src="data:{};base64,{}" alt="{}">').format(kind, encoded, alt)

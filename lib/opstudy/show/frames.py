@@ -26,9 +26,8 @@ def table(frame: pd.DataFrame, caption: str, formats: Mapping[str, str | Format]
         cells[heading] = _cells(shown, column, _format(column, formats))
     if len(frame) > _MOST_ROWS:
         caption = f"{caption} The first {_MOST_ROWS} of {len(frame):,} rows are shown.".strip()
-    texts = pd.DataFrame(cells)
-    plain = texts.to_string(index=False) if len(texts) else "There are no rows."
-    return markup.Shown(f"{caption}\n{plain}".strip(), markup.html_table(texts, caption))
+    rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+    return markup.Table(rows, caption).shown()
 
 
 def _flat(frame: pd.DataFrame) -> pd.DataFrame:
@@ -67,16 +66,7 @@ def _format(column: Any, formats: Mapping[str, str | Format]) -> Format:
     if column in formats:
         given = formats[column]
         return given.format if isinstance(given, str) else given
-    by_ending: dict[str, Format] = {
-        "bytes_per_second": wording.rate,
-        "peak_bytes": wording.peak,
-        "seconds": wording.seconds,
-        "bytes": wording.size,
-        "speedup": lambda value: f"{wording.number(value)}×",
-        "max_error": wording.error,
-        "share": lambda value: f"{wording.number(100 * value)}%",
-    }
-    return next((show for ending, show in by_ending.items() if str(column).endswith(ending)), wording.number)
+    return wording.unit(str(column))
 
 
 def _heading(column: Any) -> str:

@@ -3,49 +3,45 @@
 import itertools
 from collections.abc import Sequence
 
-import pandas as pd
-from markupsafe import Markup
-
 from opstudy.analysis import conditions
-from opstudy.analysis.experiment import Experiment
-from opstudy.analysis.runs import Run, case_key, reused
-from opstudy.show import markup, pages, recommend, tabulate, wording
+from opstudy.analysis.diff import rows_by_input
+from opstudy.analysis.experiment import Experiment, Run, case_key
+from opstudy.show import cards, markup, tabulate, wording
+from opstudy.show.markup import Cell, Row, Table
 
 _ALWAYS_SHOWN = ("CPU", "logical cores", "device", "threads", "torch", "preset")
-_Cell = dict[str, str] | None  # None if that machine's run lacks the row
-_Row = tuple[str, str, list[_Cell]]  # the inputs, the variant, and a cell for each machine
 
 
 def page(runs: Sequence[Run]) -> str:
     measured = [run for run in runs if run.studies]
-    held = [run.experiments for run in measured]
-    experiments = {", ".join(key): [own.get(key) for own in held] for each in held for key in each}
-    timed = {title: _timed_rows(each) for title, each in experiments.items()}
-    disagreements = {title: _disagreements(each, timed[title]) for title, each in experiments.items()}
+    keys = dict.fromkeys(key for run in measured for key in run.experiments)
+    experiments = {", ".join(key): {f"on {run.name}": run.experiments.get(key) for run in measured} for key in keys}
     failures: dict[tuple[str, str], list[str]] = {}
     for run in runs:
         for study, reason in run.failures.items():
             failures.setdefault((run.name, reason), []).append(study)
-    described = conditions.side_by_side(measured)
-    template = pages.templates().get_template("machines.html")
-    return template.render(
+    described = [each for each in conditions.side_by_side(measured) if each.differs or each.name in _ALWAYS_SHOWN]
+    return markup.render(
+        "machines.html",
         title=f"opstudy: {wording.counted(len(runs), 'machine')}",
-        names=[run.name for run in measured],
+        count=len(measured),
         failures=failures,
         cautions=_cautions(measured),
-        conditions=labelled(described[described.differs | described.name.isin(_ALWAYS_SHOWN)]),
+        conditions=conditions_table(described, [run.name for run in measured]),
         answers=_answers(measured),
-        disagreements=[(title, *row) for title, rows in disagreements.items() for row in rows],
-        tables={title: _table(rows, measured) for title, rows in timed.items() if rows},
+        disagreements=Table([row for title, each in experiments.items() for row in _disagreements(title, each)]),
+        tables={title: table for title, each in experiments.items() if (table := _figures(each)).rows},
     )
 
 
-def labelled(described: pd.DataFrame) -> list[tuple[str, list[str]]]:
-    """Each condition's label, and its setting in each run."""
-    return [
-        (row.name + (f" ({', '.join(row.studies)})" if row.studies else ""), [each or "none" for each in row.settings])
-        for row in described.itertuples()
-    ]
+def conditions_table(described: list[conditions.Condition], names: list[str]) -> Table:
+    return Table(
+        [
+            {"Condition": Cell(each.name, "strong", f"({', '.join(each.studies)})" if each.studies else "")}
+            | {f"in {name}": setting or "none" for name, setting in zip(names, each.settings, strict=True)}
+            for each in described
+        ]
+    )
 
 
 def _cautions(runs: list[Run]) -> dict[str, list[str]]:
@@ -54,55 +50,54 @@ def _cautions(runs: list[Run]) -> dict[str, list[str]]:
         for note in tabulate.cautions(list(run.experiments.values())):
             notes.setdefault(note, []).append(run.name)
     for first, second in itertools.combinations(runs, 2):
-        if names := wording.listed([", ".join(key) for key in reused(first, second)]):
+        if names := wording.listed([", ".join(key) for key in first.shared_with(second)]):
             note = f"They hold the same measurement of {names}, so their figures do not confirm each other."
             notes[note] = list(dict.fromkeys([*notes.get(note, []), first.name, second.name]))
     return notes
 
 
-def _answers(runs: list[Run]) -> dict[str, list[list[recommend.Recommendation]]]:
-    answers: dict[str, list[list[recommend.Recommendation]]] = {}
-    for place, run in enumerate(runs):
-        for answer in (each for study in run.studies.values() for each in recommend.recommendations(study)):
-            title = ", ".join(dict.fromkeys([answer.study, answer.operation]))
-            answers.setdefault(title, [[] for _ in runs])[place].append(answer)
-    return answers
+def _answers(runs: list[Run]) -> Table:
+    rows: dict[str, dict[str, Cell | str]] = {}
+    for run in runs:
+        for card in (card for study in run.studies.values() for card in cards.cards(study)):
+            blank = {"Operation": card.operation} | {f"on {each.name}": "not run" for each in runs}
+            detail = " ".join([card.evidence, *card.limits[:2], *card.speeds[: card.has_ratio]])
+            key = f"{card.operation} against {card.decision.baseline}"
+            rows.setdefault(key, {**blank})[f"on {run.name}"] = Cell(card.headline, "strong", detail)
+    return Table(list(rows.values()))
 
 
-def _timed_rows(experiments: list[Experiment | None]) -> list[_Row]:
-    cases = {case_key(case): case for each in experiments if each for case in each.times}
+def _figures(experiments: dict[str, Experiment | None]) -> Table:
+    cases = {case_key(case): case for each in experiments.values() if each for case in each.cases}
     labels = wording.case_labels(cases.values(), brief=False)
-    found: dict[str, dict[str, list[_Cell]]] = {case: {} for case in cases}
-    for place, experiment in enumerate(experiments):
-        if experiment:
-            for case, cell in zip(experiment.rows["case"], tabulate.table(experiment), strict=True):
-                found[case_key(case)].setdefault(cell["variant"], [None] * len(experiments))[place] = cell
-    return [(labels[cases[case]], name, cells) for case, rows in found.items() for name, cells in rows.items()]
-
-
-def _table(rows: list[_Row], runs: list[Run]) -> Markup:
-    def figures(cell: _Cell) -> str:
-        if cell and cell["status"] == "ok":
-            return Markup("<strong>{}</strong> {} {}").format(
-                cell["time"], cell["speed-up (95% interval)"], cell["verdict"]
+    rows: dict[str, dict[str, dict[str, Cell | str]]] = {case: {} for case in cases}
+    for heading, experiment in experiments.items():
+        for row in experiment.rows.itertuples() if experiment else ():
+            blank = {"case": labels[cases[case_key(row.case)]], "variant": row.variant} | dict.fromkeys(
+                experiments, "not run"
             )
-        return markup.status(cell["status"]) if cell else "not run"
+            figures = Cell(wording.seconds(row.seconds), "strong", f"{tabulate.speedup(row)} {tabulate.verdict(row)}")
+            cell = figures if row.status == "ok" else Cell(row.status, "status")
+            rows[case_key(row.case)].setdefault(row.variant, {**blank})[heading] = cell
+    return Table([row for own in rows.values() for row in own.values()])
 
-    columns = ["case", "variant", *(f"on {run.name}" for run in runs)]
-    table = [[case, variant, *map(figures, cells)] for case, variant, cells in rows]
-    return markup.html_table(pd.DataFrame(table, columns=columns, dtype=object))
 
-
-def _disagreements(experiments: list[Experiment | None], timed: list[_Row]) -> list[_Row]:
+def _disagreements(title: str, experiments: dict[str, Experiment | None]) -> list[Row]:
     """The inputs on which a variant's status depends on the machine, gathered by variant and pattern."""
-    checks: dict[tuple[str, str], list[_Cell]] = {}
-    for place, experiment in enumerate(experiments):
-        for row in experiment.checks.itertuples() if experiment else ():
-            cells = checks.setdefault((row.edge_case, row.variant), [None] * len(experiments))
-            cells[place] = {"status": row.status, "note": row.message}
-    patterns: dict[tuple[str | None, ...], list[_Row]] = {}
-    for inputs, variant, cells in [*((*key, cells) for key, cells in checks.items()), *timed]:
-        statuses = [cell["status"] if cell else None for cell in cells]
+    runs = {heading: rows_by_input(experiment) for heading, experiment in experiments.items()}
+    places = dict.fromkeys(place for rows in runs.values() for place in rows)
+    labels = wording.case_labels({case for case, _, _ in places if case}, brief=False)
+    patterns: dict[tuple, list[tuple[str, str, str]]] = {}
+    for place in places:
+        statuses = [rows[place].status if place in rows else None for rows in runs.values()]
         if len(set(statuses) - {None}) > 1:
-            patterns.setdefault((variant, *statuses), []).append((inputs, variant, cells))
-    return [(wording.listed([row[0] for row in rows]), rows[0][1], rows[0][2]) for rows in patterns.values()]
+            patterns.setdefault((place[2], *statuses), []).append(place)
+    found: list[Row] = []
+    for (variant, *_), group in patterns.items():
+        inputs = wording.listed([edge_case or labels[case] for case, edge_case, _ in group])
+        cells: dict[str, Cell | str] = {"Variant": Cell(variant, "strong", f"at {inputs} ({title})")}
+        for heading, rows in runs.items():
+            row = rows.get(group[0])
+            cells[heading] = Cell(row.status, "status", row.message * (row.status != "ok")) if row else "not run"
+        found.append(cells)
+    return found

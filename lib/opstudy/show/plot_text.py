@@ -1,81 +1,82 @@
 """The words of a plot: its variants' labels, the notes below it, and its alt text."""
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
-from opstudy.analysis.experiment import FAULTS, Experiment
+from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.frame import FAULTS
 from opstudy.show import wording
+from opstudy.show.faults import faults
 from opstudy.system.privacy import scrub
 
-_FAILED, _NOT_TIMED = "✗", "†"
+_FAILED, _LEFT_OUT = "✗", "†"
 _MOST_NOTES = 10
 _MOST_DESCRIBED_CASES = 12
-_OUTCOMES = {"error": "raised an error", "timeout": "timed out"}
 
 
 def marked_status(status: str) -> str:
-    return f"{_FAILED if status in FAULTS else _NOT_TIMED} {status}"
+    return f"{_FAILED if status in FAULTS else _LEFT_OUT} {status}"
 
 
 def variant_labels(experiment: Experiment, rows: pd.DataFrame, *, mark_untimed: bool) -> dict[str, str]:
     """Each variant's name, with its marks and with what a probe noted of its process."""
-    labels, failed = {}, experiment.failed_variants
+    labels = {}
     for name, own in rows.groupby("variant", sort=False):
-        marks = [_FAILED] * (name in failed)
-        marks += [_NOT_TIMED] * (mark_untimed and not own.status.isin(["ok", *FAULTS]).all())
-        noted = dict.fromkeys(filter(None, (experiment.note(case, name) for case in own["case"])))
-        labels[name] = f"{' '.join([short(name, 40), *marks])}\n{short(' or '.join(noted), 80)}".strip()
+        marks = [_FAILED] * (name in experiment.failed_variants)
+        marks += [_LEFT_OUT] * (mark_untimed and not own.status.isin(["ok", *FAULTS]).all())
+        noted = " or ".join(dict.fromkeys(filter(None, (experiment.note(case, name) for case in own["case"]))))
+        labels[name] = "\n".join([" ".join([short(name, 40), *marks]), *textwrap.wrap(short(noted, 80), 40)])
     return labels
 
 
 def failure_notes(experiment: Experiment, cases: Sequence[str], variants: Sequence[str]) -> list[str]:
-    """Why variants are marked. Those with the same reason share a note."""
-    labels = wording.case_labels(experiment.times)
-    names_by_reason: dict[tuple[str, str], list[str]] = {}
-    marked = experiment.failed_variants | set(experiment.rows.variant[experiment.rows.status != "ok"])
-    for name in filter(marked.__contains__, variants):
-        for reason in _reasons(experiment, cases, name, labels):
-            names_by_reason.setdefault(reason, []).append(short(name, 40))
-    notes = [f"{mark} {wording.listed(names, 8)}: {text}" for (mark, text), names in names_by_reason.items()]
-    notes.sort(key=lambda note: note.startswith(_NOT_TIMED))
+    """Why variants are marked. A failure counts even where the plot does not show that input."""
+    shown = experiment.rows[experiment.rows["case"].isin(cases)]
+    in_view, notes = set(zip(shown.variant, shown.status, strict=True)), []
+    for fault in faults([experiment]):
+        names = [name for name in fault.variants if name in variants]
+        if names and (fault.is_failure or (names[0], fault.status) in in_view):
+            reason = "" if fault.example.edge_case else short(fault.example.message, 80)
+            subject = wording.listed([short(name, 40) for name in names], 8)
+            notes.append(
+                f"{marked_status(fault.status)[0]} {subject}: {short(fault.clause, 100)}. {wording.sentence(reason)}"
+            )
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES - 1 :] = [f"The table of results has {len(notes) - _MOST_NOTES + 1} more reasons."]
-    return notes
+    return [note.strip() for note in notes]
 
 
-def _reasons(
-    experiment: Experiment, cases: Sequence[str], variant: str, labels: dict[str, str]
-) -> Iterator[tuple[str, str]]:
-    own = experiment.rows[(experiment.rows.variant == variant) & (experiment.rows.status != "ok")]
-    shown = own[own["case"].isin(cases)]
-    # A failure counts against a variant even where the plot does not show that case.
-    rows = shown if shown.status.isin(FAULTS).any() else pd.concat([shown, own[own.status.isin(FAULTS)]])
-    for status, group in rows.groupby("status", sort=False):
-        where = short(labels[group["case"].iloc[0]], 60)
-        where += f" and in {wording.counted(len(group) - 1, 'more case')}" if len(group) > 1 else ""
-        mark, _ = marked_status(status).split(" ", 1)
-        reason = short(group.message.iloc[0].removeprefix("not measured: "), 80)
-        yield mark, f"{_OUTCOMES.get(status, status)} at {where}{f': {reason}' if reason else ''}"
-    checks = experiment.checks
-    edge_cases = list(checks.edge_case[(checks.variant == variant) & checks.status.isin(FAULTS)])
-    if edge_cases and not rows.status.isin(FAULTS).any():
-        more = f" and {len(edge_cases) - 1} more" if len(edge_cases) > 1 else ""
-        yield _FAILED, f"fails on the edge case “{short(edge_cases[0], 60)}”{more}"
-
-
-def evidence_note(experiment: Experiment, cases: Sequence[str], *, has_intervals: bool) -> str:
-    if experiment.facts["workers"] == 1:
-        return "This is a smoke run, so it is not evidence."
-    note = "Bars are 95% intervals." if has_intervals else ""
-    if withheld := [reason for case in cases if (reason := experiment.times[case].reason_withheld)]:
-        note += f" Timing was disturbed in {wording.counted(len(withheld), 'case')}: {withheld[0].partition(':')[0]}."
-    return note.strip()
+def notes(experiment: Experiment, rows: pd.DataFrame, y: str, x: str | None) -> list[str]:
+    """How to read the plot of these rows."""
+    made, withheld = experiment.provenance, rows[rows.reason_withheld > ""].drop_duplicates("case").reason_withheld
+    cores, over_threads = made.machine["cpus"], x == "threads"
+    undrawn = rows.variant[rows.value.notna() & ~np.isfinite(rows[x])] if x in rows and not over_threads else []
+    sentences = {
+        "This is a smoke run, so it is not evidence.": made.is_smoke,
+        "Bars are 95% intervals.": rows.low.lt(rows.high).any(),
+        f"Timing was disturbed in {wording.counted(len(withheld), 'case')}: {''.join(withheld[:1])}.": (
+            len(withheld) and not made.is_smoke
+        ),
+        "A cross marks the time of a wrong answer.": rows.value[rows.status == "wrong"].notna().any(),
+        f"There is no finite {x} to draw for {wording.named(undrawn)}.": len(undrawn),
+        f"A peak below {wording.size(wording.SMALLEST_PEAK)} cannot be measured, and is drawn there.": y
+        == "peak_bytes",
+        "The plain copy moves as many bytes, and computes nothing.": y == "bytes_per_second",
+        "A line parallel to perfect scaling halves its time with twice the threads.": over_threads and y == "seconds",
+        "Each variant is compared with itself, so the highest need not be the fastest.": y == "scaling",
+        f"With {wording.counted(cores, 'logical core')}, more threads than that must take turns.": (
+            over_threads and made.device == "cpu" and max(made.thread_counts) > cores
+        ),
+    }
+    return [sentence for sentence, applies in sentences.items() if applies]
 
 
 def leaders(rows: pd.DataFrame, *, higher_is_better: bool) -> str:
     """For alt text: the best variant in each case."""
-    timed = rows.dropna(subset="value")
+    timed = rows[rows.status != "wrong"].dropna(subset="value")
     best = timed.loc[timed.groupby("case", sort=False).value.agg("idxmax" if higher_is_better else "idxmin")]
     described = [f"{row.variant} at {row.label}, {row.text}" for row in best[:_MOST_DESCRIBED_CASES].itertuples()]
     if len(best) > len(described):

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import inspect
 import math
 import sys
@@ -34,10 +35,8 @@ def paste(variant: Variant) -> str:
         if compiled := getattr(variant.prepare, "compiles", None):
             name = snippet.add(compiled, "variant")
             snippet.imports.add("import torch")
-            options = getattr(variant.prepare, "options", {})
-            ast.literal_eval(repr(options))  # a back end of the user's own cannot be written out
-            keywords = "".join(f", {key}={value!r}" for key, value in options.items())
-            snippet.definitions[""] = f"{name} = torch.compile({name}{keywords})"
+            given = ", ".join([name, *_keywords(getattr(variant.prepare, "options", {}))])
+            snippet.definitions[""] = f"{name} = torch.compile({given})"
         elif variant.function is None:
             return ""
         else:
@@ -63,6 +62,15 @@ def snippet(*functions: Function) -> str:
     except _UNPASTEABLE:
         return ""
     return gathered.code()
+
+
+def _literal(value: Any) -> str:
+    ast.literal_eval(repr(value))  # anything else, such as a back end of the user's own, cannot be written out
+    return repr(value)
+
+
+def _keywords(values: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_literal(value)}" for key, value in values.items()]
 
 
 def _functions(shown: Any) -> Iterator[Function]:
@@ -91,6 +99,17 @@ class _Snippet:
 
     def add(self, function: Any, name_if_lambda: str, comment: str = "") -> str:
         """Returns the name that the function has in the snippet."""
+        if isinstance(function, functools.partial):
+            name = self.add(function.func, "function")
+            given = [*map(_literal, function.args), *_keywords(function.keywords)]
+            self.imports.add("from functools import partial")
+            self.definitions[name_if_lambda] = f"{comment}{name_if_lambda} = partial({', '.join([name, *given])})"
+            return name_if_lambda
+        if hasattr(function, "named_modules"):  # its weights cannot be pasted
+            lines = textwrap.shorten(repr(function), 300, placeholder=" …")
+            described = textwrap.wrap(f"`module` is your {lines}", 60, initial_indent="# ", subsequent_indent="# ")
+            self.definitions[name_if_lambda] = "\n".join([*described, f"{name_if_lambda} = module"])
+            return name_if_lambda
         if not isinstance(function, FunctionType) or _belongs_to_a_library(function):
             self._import(getattr(function, "__name__", ""), function)
             return function.__name__

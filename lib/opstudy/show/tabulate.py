@@ -1,248 +1,175 @@
-"""The full table of an experiment, and the list of what went wrong, as text cells."""
+"""An experiment's table, and what a reader must know beside it."""
 
-import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
-import pandas as pd
-from markupsafe import Markup
-
-from opstudy.analysis import pairs
-from opstudy.analysis.experiment import FAULTS, Experiment
+from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.frame import CLOSE_CALL
 from opstudy.analysis.intervals import Estimate
-from opstudy.show import markup, wording
+from opstudy.show import wording
+from opstudy.show.markup import Cell, Row, Table
 
-_BRIEF_COLUMNS = ["case", "variant", "status", "time", "speed-up (95% interval)", "verdict"]
-_DEVICE_COLUMNS = ["device time", "device speed-up"]
+MAY_MOVE = (
+    f"On a virtual machine’s threads, a verdict within {CLOSE_CALL}× can change between runs. "
+    "Repeat those later, or use threads=1."
+)
 _MOST_ROWS = 2000
 _MOST_BRIEF_ROWS = 120
-_CLOSE_CALL = 1.2  # about the most that placement moved a ratio in calibration
 
 
-@dataclass(frozen=True)
-class Fault:
-    """One kind of failure of one variant: its first failing input, and the names of the others."""
-
-    operation: str
-    variant: str
-    status: str
-    first: str
-    is_edge_case: bool
-    message: str
-    # These are empty when they are not known.
-    input: str
-    expected: str
-    actual: str
-    traceback: str
-    others: list[str] = field(default_factory=list)
-
-    @property
-    def is_failure(self) -> bool:
-        """A variant that declined an input, was spared it or fell back to the CPU has not failed."""
-        return self.status in FAULTS
+def table(experiment: Experiment, *, brief: bool = False, with_notes: bool = True) -> Table:
+    """A brief one has only the columns that say something. A long one is cut after as many whole cases as fit."""
+    count = max(1, (_MOST_BRIEF_ROWS if brief else _MOST_ROWS) // len(experiment.variants))
+    total = len(experiment.cases)
+    caption = f"The first {count} of {total:,} cases are shown. Results.summary has them all." if total > count else ""
+    rows = _cells(experiment, count, brief=brief)
+    return Table([row if with_notes else {**row, "note": ""} for row in rows], caption)
 
 
-def table(experiment: Experiment, cases: Sequence[str] | None = None) -> list[dict[str, str]]:
-    """A row for each case and variant. Its time and speed-up both come from `pairs.against`, so that they agree."""
-    cases = list(experiment.times) if cases is None else cases
-    labels = wording.case_labels(experiment.times, brief=False)
-    rows = experiment.rows[experiment.rows["case"].isin(cases)]
-    has_errors = _has_errors(experiment)
-    ratios = pairs.against(experiment, experiment.variants[0], experiment.variants, cases)
-    return [
-        {
-            "case": labels[row.case],
-            "variant": row.variant,
-            "status": row.status,
-            "time": wording.seconds(pair.seconds),
-            "speed-up (95% interval)": (
-                "1×"
-                if pair.verdict == "baseline"
-                else wording.ratio(Estimate(pair.speedup, pair.speedup_low, pair.speedup_high))
-            ),
-            "verdict": wording.MISSING if pd.isna(pair.verdict) else pair.verdict,
-            "max error": wording.error(row.max_error if has_errors else math.nan),
-            "device time": wording.seconds(row.device_seconds),
-            "device speed-up": (
-                "1×"
-                if row.device_verdict == "baseline"
-                else wording.ratio(Estimate(row.device_speedup, row.device_speedup_low, row.device_speedup_high))
-            ),
-            "throughput": wording.rate(row.bytes / pair.seconds),
-            "plain copy": wording.rate(row.bytes / row.copy_seconds if row.status == "ok" else math.nan),
-            "peak memory": wording.peak(row.peak_bytes),
-            "page faults": wording.MISSING if math.isnan(row.page_faults) else f"{row.page_faults:,.0f}",
-            "first call": wording.seconds(row.first_call_seconds),
-            "prepare": wording.seconds(row.prepare_seconds),
-            "note": _note(row, experiment.note(row.case, row.variant)),
-        }
-        for row, pair in zip(rows.itertuples(), ratios.itertuples(), strict=True)
-    ]
-
-
-def full_table(experiment: Experiment, *, brief: bool = False) -> Markup:
-    cases, note = _first_cases(experiment, _MOST_BRIEF_ROWS if brief else _MOST_ROWS)
-    rows: list[dict[str, str]] = []
-    failed = experiment.failed_variants
-    for row in table(experiment, cases):
+def _cells(experiment: Experiment, case_count: int, *, brief: bool) -> list[Row]:
+    rows = experiment.rows.iloc[: case_count * len(experiment.variants)]
+    labels = wording.case_labels(experiment.cases, brief=False)
+    metrics = {name.removeprefix("metric_"): rows[name].tolist() for name in rows if name.startswith("metric_")}
+    has_errors, has_statuses = rows.max_error.gt(0).any(), not brief or rows.status.ne("ok").any()
+    has_verdicts = not experiment.provenance.is_smoke and len(experiment.variants) > 1
+    found: list[Row] = []
+    for place, row in enumerate(rows.itertuples()):
         # A shape is written as it is typed, so that a browser's search for 1024x1024 finds it.
-        case = re.sub(r"(?<=\d)×(?=\d)", "x", row["case"])
-        opens_case = row["variant"] == experiment.variants[0]
-        row["case"] = Markup("<b>{}</b>").format(case) if opens_case else case
-        if row["variant"] in failed and row["status"] == "ok":
-            row["note"] = "; ".join(filter(None, ["✗ fails on another input", row["note"]]))
-        row["status"] = markup.status(row["status"])
-        rows.append({heading: "" if text == wording.MISSING else text for heading, text in row.items()})
-    cells = pd.DataFrame(rows, columns=_brief_columns(experiment) if brief else None, dtype=object)
-    return markup.html_table(cells.loc[:, cells.ne("").any()], note)
-
-
-def faults(experiments: Sequence[Experiment]) -> list[Fault]:
-    """What is wrong comes before what was left out."""
-    found: dict[tuple[str, str, str], list[Fault]] = {}
-    for experiment in experiments:
-        for fault in _each_failure(experiment):
-            found.setdefault((fault.operation, fault.variant, fault.status), []).append(fault)
-    listing: dict[tuple, Fault] = {}
-    for key, failures in found.items():
-        # The best example is one whose values can be read in full.
-        first = max(failures, key=lambda each: (each.input.startswith("["), bool(each.expected)))
-        others = list(dict.fromkeys(each.first for each in failures if each.first != first.first))
-        fault = replace(first, others=others)
-        # Variants that are unsupported for one reason share a row.
-        row_key = (first.operation, first.first, first.message, *others) if fault.status == "unsupported" else key
-        if twin := listing.get(row_key):
-            fault = replace(fault, variant=f"{twin.variant}; {fault.variant}")
-        listing[row_key] = fault
-    return sorted(listing.values(), key=lambda fault: not fault.is_failure)
-
-
-def _each_failure(experiment: Experiment) -> Iterator[Fault]:
-    labels = wording.case_labels(experiment.times)
-    failed = experiment.outcomes[experiment.outcomes.status != "ok"].drop_duplicates(["case", "variant"])
-    tracebacks = {(row["case"], row["variant"]): row.get("traceback", "") for row in failed.to_dict("records")}
-    for row in [*experiment.checks.to_dict("records"), *experiment.rows.to_dict("records")]:
-        is_edge_case = "edge_case" in row
-        fault = Fault(
-            operation=experiment.facts["operation"],
-            variant=row["variant"],
-            status=row["status"],
-            first=row["edge_case"] if is_edge_case else labels[row["case"]],
-            is_edge_case=is_edge_case,
-            message=row["message"],
-            input=row.get("input", ""),
-            expected=row.get("expected", ""),
-            actual=row.get("actual", ""),
-            traceback=row.get("traceback", "") if is_edge_case else tracebacks.get((row["case"], row["variant"]), ""),
+        case = "" if experiment.cases == ["{}"] else re.sub(r"(?<=\d)×(?=\d)", "x", labels[row.case])
+        figures = {
+            "time": wording.seconds(row.seconds),
+            "speed-up (95% interval)" if has_verdicts else "speed-up": speedup(row)
+            if len(experiment.variants) > 1
+            else "",
+            "verdict": verdict(row) if has_verdicts else "",
+            "max error": wording.error(row.max_error) if has_errors else "",
+            **{f"{name} ": wording.metric(values[place]) for name, values in metrics.items()},
+            "device time": wording.seconds(row.device_seconds),
+            "device speed-up": speedup(row, "device_speedup"),
+        }
+        if not brief:
+            figures |= {
+                "throughput": wording.rate(row.bytes_per_second),
+                "plain copy": wording.rate(row.copy_bytes_per_second) if row.seconds > 0 else "",
+                "peak memory": wording.peak(row.peak_bytes),
+                "page faults": f"{row.page_faults:,.0f}" if row.page_faults >= 0 else "",
+                "first call": wording.seconds(row.first_call_seconds),
+                "prepare": wording.seconds(row.prepare_seconds),
+            }
+        found.append(
+            {
+                "case": Cell(case, "strong" if row.variant == row.over else "name"),
+                "variant": Cell(row.variant, "name"),
+                "status": Cell(row.status, "status") if has_statuses else "",
+                **{heading: "" if text == wording.MISSING else text for heading, text in figures.items()},
+                "note": "; ".join(notes(experiment, row)),
+            }
         )
-        if fault.status != "ok":
-            yield fault
-        if row["fallback"]:
-            message = f"ran on the CPU: {row['fallback']}"
-            yield replace(fault, status="fell back", message=message, expected="", actual="", traceback="")
+    return found
 
 
-def _brief_columns(experiment: Experiment) -> list[str]:
-    errors = ["max error"] if _has_errors(experiment) else []
-    return [*_BRIEF_COLUMNS, *errors, *(_DEVICE_COLUMNS if experiment.has_device_times else []), "note"]
+def verdict(row: Any) -> str:
+    return row.verdict if isinstance(row.verdict, str) else ""
 
 
-def _has_errors(experiment: Experiment) -> bool:
-    return bool(experiment.rows.max_error.gt(0).any())
+def speedup(row: Any, column: str = "speedup") -> str:
+    ratio = Estimate.of(row, column)
+    if not ratio.value > 0 or row.variant == row.over:
+        return "1×" if ratio.value > 0 else ""
+    text = wording.ratio(ratio) if ratio.low > 0 else wording.times(ratio.value)
+    return f"✗ {text}" if row.status == "wrong" else text  # so that nobody takes it for a win
 
 
-def _first_cases(experiment: Experiment, most_rows: int) -> tuple[list[str], str]:
-    """As many whole cases as fit, and a note if that is not all."""
-    cases = list(experiment.times)[: max(1, most_rows // len(experiment.variants))]
-    if len(cases) == len(experiment.times):
-        return cases, ""
-    return cases, f"The first {len(cases)} of {len(experiment.times):,} cases are shown. Results.summary has them all."
-
-
-def cautions(experiments: Sequence[Experiment]) -> list[str]:
-    """What a reader must know before trusting any figure."""
-    timed = [experiment for experiment in experiments if experiment.times]
-    notes = []
-    if any(experiment.facts["workers"] == 1 for experiment in timed):
-        notes.append("Smoke run: not evidence. One worker gives no interval; use the quick preset before you act.")
-        if any(experiment.rows.busy.any() for experiment in timed):
-            notes.append("Other processes were using the CPU, which can make a threaded call a thousand times slower.")
-    cases = [times for experiment in timed if experiment.facts["workers"] > 1 for times in experiment.times.values()]
-    if reasons := [times.reason_withheld for times in cases if times.reason_withheld]:
-        notes.append(f"{len(reasons)} of {len(cases)} timed cases have no verdict. In the first, {reasons[0]}.")
-    if any(map(_has_close_call_that_may_move, timed)):
-        notes.append(
-            f"On a virtual machine’s threads, a verdict within {_CLOSE_CALL}× can change between runs. "
-            "Repeat those later, or use threads=1."
-        )
-    bound = [rows.launch_bound.any() for experiment in timed for _, rows in experiment.rows.groupby("case")]
-    if any(bound):
-        notes.append(
-            f"{sum(bound)} of {len(bound)} timed cases are launch-bound: for some variant, the device works for less "
-            "than half of the time that a caller waits. To compare the kernels themselves, read the device time."
-        )
-    if crowded := [experiment.name for experiment in timed if experiment.facts["isolated_for_thread_pools"]]:
-        notes.append(
-            f"In {wording.listed(crowded)}, two thread pools competed, so each variant ran in workers of its own. "
-            "That widens the intervals."
-        )
-    return notes
-
-
-def _has_close_call_that_may_move(experiment: Experiment) -> bool:
-    """The allowance for placement shrinks to nothing near a tie, though two functions that tie can differ in kind."""
-    rows = experiment.rows
-    close = rows.verdict.isin(["faster", "slower", "same"]) & rows.speedup.between(1 / _CLOSE_CALL, _CLOSE_CALL)
-    return any(experiment.times[case].depends_on_placement for case in rows["case"][close])
-
-
-def basis(experiment: Experiment) -> str:
-    facts = experiment.facts
-    checked = "against a reference" if facts["has_reference"] else "only for agreement with the baseline"
-    if isinstance(facts["threads"], list):
-        threads = wording.threads(facts["threads"])
-    else:  # a variant may set its own
-        threads = wording.threads([*map(int, experiment.outcomes.threads.dropna())] or [facts["threads"]], "or")
-    reused = f" It was reused from run {facts['reused_from']}." if facts.get("reused_from") else ""
-    cold = " The cache was emptied before each call." if experiment.cache == "cold" else ""
-    inference = " Calls ran in inference mode." if facts.get("inference") else ""
-    clocks = " Verdicts use the time that a caller waits. Device time leaves out the launch and the wait."
-    return (
-        f"On {facts['device']} with {threads}, "
-        f"in {wording.counted(facts['workers'], 'worker')}. Outputs were checked {checked}."
-        f"{inference}{cold}{clocks if experiment.has_device_times else ''}{reused}"
-    )
-
-
-def as_text(experiments: Sequence[Experiment]) -> str:
-    parts = cautions(experiments)
-    for experiment in experiments:
-        if experiment.times:
-            cases, note = _first_cases(experiment, _MOST_BRIEF_ROWS)
-            cells = pd.DataFrame(table(experiment, cases))[_brief_columns(experiment)].to_string(index=False)
-            parts.append(f"{experiment.study}: {experiment.name}. {basis(experiment)}\n{cells}\n{note}".strip())
-    checks = [check for experiment in experiments for check in experiment.checks.itertuples()]
-    failed = [check for check in checks if check.status != "ok"]
-    parts += ["\n".join(f"{c.variant}, edge case {c.edge_case}: {c.status}: {c.message}" for c in failed)]
-    parts += [f"{each.variant}, at {each.first}:\n{each.traceback}" for each in faults(experiments) if each.traceback]
-    return "\n\n".join(filter(None, parts)) or f"{len(checks)} checks passed"
-
-
-def _note(row: Any, probed: str) -> str:
+def notes(experiment: Experiment, row: Any) -> list[str]:
     if row.status != "ok":
-        return row.message
-    notes = [
-        probed,
+        return [row.message] if row.message else []
+    tolerance = experiment.provenance.variants[row.variant].tolerance
+    found = [
+        "✗ fails on another input" if row.variant in experiment.failed_variants else "",
+        experiment.note(row.case, row.variant),
         f"fell back to the CPU: {row.fallback}" if row.fallback else "",
         "launch-bound" if row.launch_bound else "",
         "records a graph for autograd" if row.records_graph else "",
         "compiled again while it was measured" if row.recompiles > 0 else "",
         "ran eagerly, not compiled" if row.ran_eagerly else "",
         wording.counted(int(row.graph_breaks), "graph break") if row.graph_breaks > 0 else "",
+        f"may be off by {100 * tolerance:g}%" if tolerance else "",
         "" if row.message in ("matches the reference", "agrees with the baseline") else row.message,
-        "" if row.advice.startswith("not evidence") else row.advice,  # said once, above the table
+        "" if experiment.provenance.is_smoke else row.advice,  # a smoke run says so once, above the table
         "another process disturbed a worker" if row.busy and not row.advice else "",
     ]
-    return "; ".join(filter(None, notes))
+    return list(filter(None, found))
+
+
+def cautions(experiments: Sequence[Experiment]) -> list[str]:
+    """What a reader must know before trusting any figure."""
+    timed, found = [each for each in experiments if each.cases], []
+    if smoke := [each for each in timed if each.provenance.is_smoke]:
+        found.append("Smoke run: not evidence. One worker gives no interval; use the quick preset before you act.")
+        if any(each.rows.busy.any() for each in smoke):
+            found.append("Other processes were using the CPU, which can make a threaded call a thousand times slower.")
+    cases = [text for each in timed if each not in smoke for text in each.rows.reason_withheld[:: len(each.variants)]]
+    if reasons := list(filter(None, cases)):
+        found.append(f"{len(reasons)} of {len(cases)} timed cases have no verdict. In the first, {reasons[0]}.")
+    if bound := sum(each.rows["case"][each.rows.launch_bound].nunique() for each in timed):
+        found.append(
+            f"{bound} of {sum(len(each.cases) for each in timed)} timed cases are launch-bound: for some variant, the "
+            "device works for less than half of the time that a caller waits. To compare the kernels themselves, read "
+            "the device time."
+        )
+    if crowded := [each.name for each in timed if each.provenance.isolated_for_thread_pools]:
+        found.append(
+            f"In {wording.listed(crowded)}, two thread pools competed, so each variant ran in workers of its own. "
+            "That widens the intervals."
+        )
+    return found
+
+
+def basis(experiment: Experiment) -> str:
+    made = experiment.provenance
+    if isinstance(made.threads, list):
+        threads = wording.threads(made.threads)
+    else:  # a variant may set its own
+        threads = wording.threads([*map(int, experiment.outcomes.threads.dropna())] or [made.threads], "or")
+    standard = "against a reference" if made.has_reference else "only for agreement with the baseline"
+    clocks = "Verdicts use the time that a caller waits. Device time leaves out the launch and the wait."
+    sentences = [
+        f"On {made.device} with {threads}, in {wording.counted(made.workers, 'worker')}.",
+        "Outputs were not checked." if made.check == "none" else f"Outputs were checked {standard}.",
+        "Calls ran in inference mode." if made.inference else "",
+        f"As in the caller, calls ran with {modes(experiment)}." if made.modes else "",
+        "The cache was emptied before each call." if made.cache == "cold" else "",
+        clocks if experiment.rows.device_seconds.notna().any() else "",
+        f"It was reused from run {made.reused_from}." if made.reused_from else "",
+        f"It was measured again: {made.measured_again}." if made.measured_again else "",
+        MAY_MOVE if experiment.rows.may_move.any() else "",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def modes(experiment: Experiment) -> str:
+    found = experiment.provenance.modes.items()
+    return wording.listed([name if value is True else f"{name} {value}" for name, value in found])
+
+
+def conditions(experiments: Sequence[Experiment]) -> str:
+    """One line: where, with what, and when."""
+    made = [each.provenance for each in experiments]
+    devices = [
+        process["device_name"] for each in made for process in each.processes.values() if "device_name" in process
+    ]
+    days = sorted(datetime.fromisoformat(each.started) for each in made)
+    swept = [count for each in made if isinstance(each.threads, list) for count in each.threads]
+    most_threads = [max(each.threads for each in made if isinstance(each.threads, int))] if made and not swept else []
+    phrases = [
+        devices or [each.machine["cpu"] for each in made],
+        [wording.threads(swept + most_threads)] if made else [],
+        [f"torch {version}" for each in made if (version := each.machine["versions"].get("torch"))],
+        [f"{each.preset} preset" for each in made],
+        ["cold cache" for each in made if each.cache == "cold"],
+        list(filter(None, map(modes, experiments))),
+        [f"{day.day} {day:%B %Y}" for day in days],
+    ]
+    return " · ".join(" and ".join(dict.fromkeys(phrase)) for phrase in phrases if phrase)

@@ -40,6 +40,8 @@ _SETTINGS: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
+    "axes.titlesize": FONT_SIZE,
+    "axes.titleweight": "bold",
     "grid.color": GRID,
     "svg.fonttype": "none",
     "svg.hashsalt": "opstudy",

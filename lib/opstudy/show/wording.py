@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from opstudy.analysis.intervals import Estimate
 
@@ -45,15 +46,34 @@ def error(value: float) -> str:
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{rounded:.1e}") if rounded else "0"
 
 
-def estimate(of: Estimate, unit: str = "") -> str:
-    if math.isnan(of.value):
-        return MISSING
-    interval = "no interval" if math.isnan(of.low) else f"{number(of.low)}–{number(of.high)}"
-    return f"{number(of.value)}{unit} ({interval})"
+def metric(value: float) -> str:
+    """Six significant digits, since a similarity that matters is often 0.9999."""
+    return MISSING if math.isnan(value) else f"{value:.6g}"
+
+
+def times(value: float) -> str:
+    return f"{number(value)}×"
 
 
 def ratio(of: Estimate) -> str:
-    return estimate(of, "×")
+    if math.isnan(of.value):
+        return MISSING
+    return f"{times(of.value)} ({'no interval' if math.isnan(of.low) else span(of)})"
+
+
+def span(of: Estimate) -> str:
+    return f"{number(of.low)}–{number(of.high)}"
+
+
+def share(value: float) -> str:
+    return f"{number(100 * value)}%"
+
+
+def unit(column: str) -> Callable[[float], str]:
+    """How to write a column's values, from the end of its name."""
+    by_ending = {"bytes_per_second": rate, "peak_bytes": peak, "seconds": seconds, "bytes": size}
+    by_ending |= {"speedup": times, "max_error": error, "share": share}
+    return next((show for ending, show in by_ending.items() if column.endswith(ending)), number)
 
 
 def listed(items: Sequence[str], most: int = 4, joint: str = "and") -> str:
@@ -84,22 +104,24 @@ def quoted(name: str) -> str:
     return f"“{name}”" if " " in name else name
 
 
+def named(names: Iterable[str], most: int = 4, joint: str = "and") -> str:
+    return listed([quoted(name) for name in dict.fromkeys(names)], most, joint)
+
+
 def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
     """Label each case by its first key and the keys that differ. `brief` drops a value that most cases share."""
-    cases = {name: json.loads(name) for name in names}
+    cases = {name: list(json.loads(name).items()) for name in names}
+    counts = Counter(pair for pairs in cases.values() for pair in pairs)
+    among_twins = Counter((pairs[0], pair) for pairs in cases.values() for pair in pairs)
 
-    def label(case: dict[str, object]) -> str:
-        first = list(case.items())[:1]
-        twins = [other for other in cases.values() if list(other.items())[:1] == first]
+    def tells_apart(first: tuple, pair: tuple) -> bool:
+        is_needed = not isinstance(pair[1], str) and among_twins[first, pair] < counts[first]
+        return pair == first or counts[pair] / len(cases) < (0.65 if brief and not is_needed else 1)
 
-        def tells_apart(key: str, value: object) -> bool:
-            share = sum(other.get(key) == value for other in cases.values()) / len(cases)
-            needed = not isinstance(value, str) and any(twin.get(key) != value for twin in twins)
-            return share < (0.65 if brief and not needed else 1)
-
-        return ", ".join(setting(*pair) for pair in case.items() if pair in first or tells_apart(*pair))
-
-    return {name: label(case) or "one case" for name, case in cases.items()}
+    return {
+        name: ", ".join(setting(*pair) for pair in pairs if tells_apart(pairs[0], pair)) or "one case"
+        for name, pairs in cases.items()
+    }
 
 
 def setting(key: str, value: object) -> str:
