@@ -135,13 +135,15 @@ def test_a_wrong_number_of_arguments_is_never_the_expected_error():
     assert "required positional argument: 'dim'" in checks.message[0]
 
 
-def test_a_private_comparison_quotes_no_value_of_a_timed_case():
+def test_a_private_comparison_quotes_no_value_but_in_the_terminal(capsys):
     variants = {"right": lambda x: x, "wrong": lambda x: x + 1, "raises": lambda x: {}[x.item()]}
-    edge_cases = {"public": (np.array([5.0]),)}
-    results = compare(variants, setup=lambda: np.array([4321.0]), edge_cases=edge_cases, private=True, preset="smoke")
-    assert list(results.summary.status) == ["ok", "wrong", "error"]
-    assert not any("432" in text for text in results.summary.message)
-    assert "got 6 at [0], expected 5" in results.checks.message[1]
+    options = {"edge_cases": {"one": (np.array([4325.0]),)}, "metrics": {"m": lambda actual, _: {}[actual.item()]}}
+    results = compare(variants, setup=lambda: np.array([4321.0]), **options, private=True, preset="smoke")
+    assert list(results.summary.status) == list(results.checks.status) == ["ok", "wrong", "error"]
+    assert "the metric m raised" in results.summary.message[0]
+    texts = [results.tables[name].select_dtypes(exclude="number").to_csv() for name in ("outcomes", "checks")]
+    assert not any("432" in text for text in texts)
+    assert "expected 4321" in capsys.readouterr().err
 
 
 def test_smoke_is_not_evidence(cheats):

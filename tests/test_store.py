@@ -83,6 +83,27 @@ def test_a_bad_file_is_named(samples_file, tmp_path, damage, message):
         opstudy.load(tmp_path)
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("table", ["samples", "outcomes", "provenance"])
+@pytest.mark.parametrize("damage", ["emptied", "from another run"])
+def test_tables_that_do_not_belong_together_are_refused(results, made_up, tmp_path, monkeypatch, table, damage, is_old):
+    monkeypatch.chdir(tmp_path)
+    results.save("run")
+    # An older run has only its rows to go by. A new one refuses even a table with the very same rows.
+    (made_up({7: {"base": [1.0, 1.1]}}) if is_old else results).save("other")
+    for path in Path().glob("*/study/*") if is_old else []:
+        rewritten(lambda rows: rows.replace_schema_metadata({"opstudy_format": "1"}))(path)
+    path = Path(f"run/study/{table}.parquet")
+    if damage == "emptied":
+        rewritten(lambda rows: rows.slice(0, 0))(path)
+    else:
+        shutil.copy(Path("other/study", path.name), path)
+    with pytest.raises(UsageError, match=f"is damaged: .*{table}.parquet"):
+        opstudy.load("run")
+    assert cli.main(["render", "./run"]) == cli.main(["diff", "./other", "./run"]) == 2
+    assert cli.main(["diff", "./other", "./run", "--fail-on", "wrong"]) == cli.DIFF_CODES["broken"]
+
+
 def test_a_folder_without_results_is_named(tmp_path):
     with pytest.raises(UsageError, match="holds no stored study"):
         opstudy.load(tmp_path)

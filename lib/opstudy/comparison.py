@@ -1,24 +1,26 @@
 """`compare`: refuse bad input, plan the work, and gather what the workers report."""
 
+import contextlib
 import functools
 import inspect
 import json
+import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
+from pathlib import Path
 from types import FunctionType
-from typing import IO, TYPE_CHECKING, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
 from opstudy import reuse, store
 from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
-from opstudy.measure import bulk, process, state, supervisor
+from opstudy.measure import bulk, digest, process, state, supervisor
 from opstudy.measure.checks import RULES
-from opstudy.measure.digest import digest
 from opstudy.measure.job import Job, Task
 from opstudy.measure.pickling import pack, pack_variant
 from opstudy.results import Results
@@ -36,13 +38,34 @@ from opstudy.spec import (
     limited,
     require_within_limit,
 )
-from opstudy.system import devices, files, machine
-from opstudy.system.progress import progress
+from opstudy.system import devices, files, machine, observe, privacy
+from opstudy.system.progress import progress, say_privately
 
 if TYPE_CHECKING:
     import torch
 
+P, T = ParamSpec("P"), TypeVar("T")
+_MOST_FAILURES_TOLD = 10
 
+
+def interruptible(function: Callable[P, T]) -> Callable[P, T]:
+    """An interrupt then shows the user's own line, and not the library's frames."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                return function(*arguments, **options)
+            raise KeyboardInterrupt
+        except KeyboardInterrupt as interrupt:
+            interrupt.__traceback__ = None  # from Python 3.11, this drops the present frame too
+            raise
+
+    return call
+
+
+@interruptible
+@observe.paused()
 def compare(
     variants: Mapping[str, Function | Variant],
     *,
@@ -119,7 +142,8 @@ def compare(
     if op and setup is op.setup:
         require_fit(op, [task.case for task in tasks if task.case is not None], budget)
 
-    experiment = str(experiment or (op.name if op else "comparison"))
+    experiment = privacy.label(str(experiment or (op.name if op else "comparison")))
+    private = bool(private or privacy.private_values())  # any data may follow from a private parameter
     with process.naming_a_full_disk(), tempfile.TemporaryFile() as data:
         writer = bulk.Writer(data)
         send = functools.partial(pack, data=writer)
@@ -142,18 +166,22 @@ def compare(
             memory_budget=budget,
             cache=cache,
             inference=bool(inference),
-            private=private,
             profile=bool(profile),
             shared_data=writer.shared,
         )
-        key = _digest(job, named, [setup, reference, check, metrics, edges, counts, machine.identity(), device_memory])
-        rows, facts = reuse.find(key) or _measure(job, data, experiment, key)
+        texts: list[str] = []
+        settings = [counts, device_memory, private]
+        parts = _digest(job, named, [setup, edges], [reference, check, metrics], settings, texts)
+        rows, facts = reuse.find(experiment, parts)
+        if rows is None:
+            rows, measured = _measure(replace(job, named=digest.paths_among(texts)), data, experiment, parts)
+            rows, facts = _withheld(rows) if private else rows, facts | measured
     facts |= {
         "operation": op.name if op else experiment,
         "variants": [
             {
                 "name": name,
-                "paste": variant.paste or snippets.paste(variant),
+                "paste": privacy.scrub_code(variant.paste or snippets.paste(variant)),
                 "advice": variant.advice,
                 "tolerance": variant.tolerance,
             }
@@ -168,16 +196,33 @@ def compare(
     return Results(tables)
 
 
-def _digest(job: Job, variants: Mapping[str, Variant], others: list[Any]) -> str:
+def _digest(
+    job: Job, variants: Mapping[str, Variant], inputs: object, checks: object, settings: object, texts: list[str]
+) -> reuse.Parts:
     """A job's functions are hashed as they were given, since their pickles differ from one process to the next."""
-    cases = [task for task in job.tasks if not task.edge_case]
-    settings = replace(job, variants={}, tasks=cases, setup=b"", reference=None, check=b"", metrics={}, shared_data=())
-    measured = {name: replace(variant, paste="", advice="", python=None) for name, variant in variants.items()}
-    pythons = [variant.python for variant in job.variants.values()]
-    return digest([settings, measured, pythons, others], filter(None, pythons))
+    bare = replace(job, variants={}, tasks=[], setup=b"", reference=None, check=b"", metrics={}, shared_data=())
+    given = [replace(variant, paste="", advice="", python=None) for variant in variants.values()]
+    packed = {
+        name: replace(variant, function=b"", prepare=None, memory=None, probe=None)
+        for name, variant in job.variants.items()
+    }
+    parts = {
+        "its variants": [given, packed],
+        "its inputs": [inputs, [task for task in job.tasks if not task.edge_case]],
+        "its checks": checks,
+        "its settings": [bare, settings],
+    }
+    surroundings = {
+        "the machine": machine.identity() | {"variables": {}, "versions": sys.version},
+        "the installed packages": digest.installed(filter(None, (variant.python for variant in packed.values()))),
+        "the working folder": str(Path.cwd()),
+        "opstudy’s code": digest.library_digest(),
+    }
+    digests = {part: digest.digest(value, texts) for part, value in parts.items()}
+    return digests | {part: digest.digest(value, []) for part, value in surroundings.items()}
 
 
-def _measure(job: Job, data: IO[bytes], experiment: str, key: str) -> tuple[dict[str, list[dict]], dict[str, Any]]:
+def _measure(job: Job, data: IO[bytes], experiment: str, parts: reuse.Parts) -> tuple[reuse.Rows, reuse.Facts]:
     """The rows of each table, and the provenance."""
     started, clock = datetime.now(timezone.utc), time.monotonic()
     with progress(experiment, supervisor.least_seconds(job)) as show_progress:
@@ -191,7 +236,7 @@ def _measure(job: Job, data: IO[bytes], experiment: str, key: str) -> tuple[dict
         "workers": job.preset.workers,
         "device": job.device,
         "cache": job.cache,
-        "seed": job.seed,
+        "seed": privacy.label(job.seed),
         "timeout": job.timeout,
         "memory_budget": job.memory_budget,
         "isolated_for_thread_pools": crowded,
@@ -203,11 +248,17 @@ def _measure(job: Job, data: IO[bytes], experiment: str, key: str) -> tuple[dict
         "virtual_machine": machine.is_virtual(),
         "processes": record.processes,
         "readings": record.readings,
-        "modules": record.usage.modules,
-        "digest": key if record.usage.is_complete else "",
+        **reuse.describe(parts, record.usage, job),
     }
-    rows = {"samples": record.samples, "outcomes": record.outcomes, "checks": record.checks, "profile": record.profile}
-    return rows, facts
+    return {table: getattr(record, table) for table in ("samples", "outcomes", "checks", "profile")}, facts
+
+
+def _withheld(rows: reuse.Rows) -> reuse.Rows:
+    """The user still learns why a variant failed, where nothing is stored."""
+    failed = [row for row in rows["checks"] + rows["outcomes"] if row["status"] in ("wrong", "error", "crashed")]
+    for variant, message in list({row["variant"]: row["message"] for row in failed}.items())[:_MOST_FAILURES_TOLD]:
+        say_privately(f"{variant}: {message}")
+    return rows | {table: list(map(privacy.withhold_data, rows[table])) for table in ("outcomes", "checks")}
 
 
 def check_settings(preset: str, threads: int, seed: int, cache: str = "warm") -> None:
@@ -246,7 +297,7 @@ def _named_variants(variants: Mapping[str, Function | Variant], op: Op | None) -
         _warn_if_redefined(name, named[name])
     if not named:
         raise UsageError('there is nothing to compare: give variants, such as {"mine": my_function}')
-    return named
+    return {privacy.label(name): variant for name, variant in named.items()}
 
 
 def _warn_if_redefined(name: str, variant: Variant) -> None:
@@ -256,7 +307,7 @@ def _warn_if_redefined(name: str, variant: Variant) -> None:
             latest = inspect.unwrap(function.__globals__.get(function.__qualname__, function))
             if isinstance(latest, FunctionType) and latest.__code__ != inspect.unwrap(function).__code__:
                 message = f"variant {name!r} is an earlier {function.__name__} than the one now defined"
-                warnings.warn(f"{message}. To measure the new one, build the dict of variants again", stacklevel=5)
+                warnings.warn(f"{message}. To measure the new one, build the dict of variants again", stacklevel=6)
 
 
 def _case_tasks(cases: Iterable[Case], setup: Function, counts: list[Any], is_sweep: bool) -> list[Task]:
@@ -273,6 +324,7 @@ def _case_tasks(cases: Iterable[Case], setup: Function, counts: list[Any], is_sw
         _require_call(f"setup cannot take the case {case}", setup, (), case)
         if is_sweep and "threads" in case:
             raise UsageError("a list of thread counts adds the key threads to each case, so no case can have its own")
+        labels = {privacy.label(key): privacy.label(value) for key, value in labels.items()}
         for count in counts:
             name = json.dumps(labels | {"threads": count} if is_sweep else labels, ensure_ascii=False)
             if name in tasks:
@@ -297,7 +349,7 @@ def _edge_cases(
         if reference and not callable(arguments := edge_case.arguments):
             arguments = arguments if type(arguments) is tuple else (arguments,)
             _require_call(f"the reference cannot take the edge case {name!r}", reference, arguments, {})
-    return edge_cases
+    return {privacy.label(name): edge_case for name, edge_case in edge_cases.items()}
 
 
 def _as_edge_cases(given: Mapping[str, Any], backward: bool) -> dict[str, EdgeCase]:

@@ -313,10 +313,10 @@ def _started(tables: store.Tables) -> str:
 
 
 def _chosen_variants(experiment: Experiment, variants: Sequence[str] | None) -> list[str]:
-    names = [label(name) for name in ([variants] if isinstance(variants, str) else variants or experiment.variants)]
+    names = [label(name) for name in ([variants] if isinstance(variants, str) else variants or [])]
     for name in names:
         require_choice("variant", name, experiment.variants)
-    return names
+    return names or list(experiment.variants)
 
 
 def _labelled(rows: pd.DataFrame, experiment: Experiment) -> pd.DataFrame:

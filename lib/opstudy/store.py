@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opstudy.errors import UsageError
+from opstudy.spec import CONTROL
 from opstudy.system import files
-from opstudy.system.privacy import scrub
+from opstudy.system.privacy import label, scrub
 
 Tables = dict[str, pd.DataFrame]
 
@@ -24,9 +26,26 @@ LOCK = ".lock"
 NOTEBOOK = "notebook.ipynb"
 _EXAMPLE = "example"  # the one run that is tracked
 _VERSION_KEY = b"opstudy_format"
+_CONTENTS_KEY = b"opstudy_contents"  # the same in each file of a study: a random name, and the rows of each table
 _FAILED_SUFFIX = ".failed"
 _FINISHED = ".finished"  # experiments whose study is not stored yet
 _LONGEST_MESSAGE = 1000
+# Labels, which were scrubbed as they were given, and opstudy's own words, which match a private value only by chance.
+_NOT_SCRUBBED = {
+    *(
+        "study",
+        "experiment",
+        "case",
+        "cases",
+        "variant",
+        "edge_case",
+        "checked_against",
+        "name",
+        "paste",
+        "explanatory",
+    ),
+    *("key", "value", "status", "device", "preset", "cache", "check", "started", "digest", "digests", "used", "modes"),
+}
 
 
 def _schema(text: str, whole: str = "", real: str = "", flag: str = "") -> pa.Schema:
@@ -82,9 +101,13 @@ def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], pr
         blank: dict[str, Any] = {field.name: _BLANKS.get(field.type) for field in schema}
         blank |= {"study": study, "experiment": experiment}
         filled = [blank | row for row in (facts if name == "provenance" else rows.get(name, []))]
+        texts = {field.name for field in schema if field.type == pa.string()} - _NOT_SCRUBBED - {"metrics"}
         for row in filled:
-            for column in {"message", "input", "traceback", "expected", "actual", "graph_break_reasons"} & row.keys():
-                row[column] = scrub(row[column].encode(errors="replace").decode())[:_LONGEST_MESSAGE]
+            for column in texts:
+                row[column] = row[column] and scrub(row[column])[:_LONGEST_MESSAGE]
+            if row.get("metrics"):
+                scores = as_stored(json.loads(row["metrics"]), is_users=True)
+                row["metrics"] = json.dumps({key: None if isinstance(v, str) else v for key, v in scores.items()})
         tables[name] = pa.Table.from_pylist(filled, schema).to_pandas()
     return tables
 
@@ -100,13 +123,14 @@ def write_study(
     """Commit a study by one rename, so that it is there whole or not at all."""
     if (run / study).exists() and not replace:
         raise UsageError(f"{run / study} is already stored and is never changed; use another folder or study name")
+    own = {name: tables[name][tables[name].study == study] for name in SCHEMAS}
+    contents = json.dumps({"name": uuid.uuid4().hex, "rows": {name: len(rows) for name, rows in own.items()}})
     with files.staging(run) as folder:
         for name, schema in SCHEMAS.items():
-            rows = tables[name][tables[name].study == study]
-            if rows.empty and name in OPTIONAL_TABLES:
-                continue
-            table = pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
-            pq.write_table(table, folder / f"{name}.parquet", compression="zstd", write_page_checksum=True)
+            if len(own[name]) or name not in OPTIONAL_TABLES:
+                table = pa.Table.from_pandas(own[name], schema, preserve_index=False)
+                table = table.replace_schema_metadata(schema.metadata | {_CONTENTS_KEY: contents})
+                pq.write_table(table, folder / f"{name}.parquet", compression="zstd", write_page_checksum=True)
         for name, text in (texts or {}).items():
             (folder / name).write_text(text, encoding="utf-8")
         for path in folder.iterdir():
@@ -151,12 +175,49 @@ def study_folders(run: Path) -> list[Path]:
 
 
 def read_study(folder: Path) -> Tables:
-    return {name: _read_table(folder / f"{name}.parquet", schema) for name, schema in SCHEMAS.items()}
+    """Its tables, unless one is damaged or they do not belong together."""
+    read = {name: _read_table(folder / f"{name}.parquet", schema) for name, schema in SCHEMAS.items()}
+    tables = {name: table.to_pandas() for name, table in read.items()}
+    if problem := _mixed(folder, read) or _incomplete(tables):
+        raise UsageError(f"{folder} is damaged: {problem}")
+    return tables
 
 
-def _read_table(path: Path, schema: pa.Schema) -> pd.DataFrame:
+def _mixed(folder: Path, tables: Mapping[str, pa.Table]) -> str:
+    contents = tables["provenance"].schema.metadata.get(_CONTENTS_KEY)  # older runs have none
+    for name, table in tables.items():
+        if (folder / f"{name}.parquet").exists() and table.schema.metadata.get(_CONTENTS_KEY) != contents:
+            return f"{name}.parquet and provenance.parquet come from different runs"
+        if contents and len(table) != (due := json.loads(contents)["rows"].get(name, 0)):
+            return f"{name}.parquet has {len(table):,} rows, and was stored with {due:,}"
+    return ""
+
+
+def _incomplete(tables: Tables) -> str:
+    """What the tables' own rows show, which is all that there is to go by in an older run."""
+
+    def keys(rows: pd.DataFrame, *columns: str) -> set[tuple]:
+        return set(rows[["study", "experiment", *columns]].drop_duplicates().itertuples(index=False, name=None))
+
+    samples, outcomes, provenance = tables["samples"], tables["outcomes"], tables["provenance"]
+    listed = provenance[provenance.key == "cases"]
+    cases = {(row.study, row.experiment, case) for row in listed.itertuples() for case in json.loads(row.value)}
+    if provenance.empty:
+        return "provenance.parquet has no rows"
+    if keys(outcomes, "case") != cases:
+        return "outcomes.parquet does not hold the cases that provenance.parquet lists"
+    if not keys(listed[listed.value == "[]"]) <= keys(tables["checks"]) <= keys(listed):
+        return "checks.parquet does not hold the experiments that provenance.parquet lists"
+    row = ("case", "variant", "worker")
+    timed = keys(samples[samples.variant != CONTROL], *row)
+    if not keys(outcomes[outcomes.status == "ok"], *row) <= timed <= keys(outcomes, *row):
+        return "samples.parquet does not hold the timings that outcomes.parquet lists"
+    return ""
+
+
+def _read_table(path: Path, schema: pa.Schema) -> pa.Table:
     if not path.exists() and path.stem in OPTIONAL_TABLES:
-        return schema.empty_table().to_pandas()
+        return schema.empty_table()
     if not path.exists():
         raise UsageError(f"{path} is missing")
     try:
@@ -174,16 +235,18 @@ def _read_table(path: Path, schema: pa.Schema) -> pd.DataFrame:
         raise UsageError(f"{path} is damaged: it lacks the columns {', '.join(missing)}")
     for field in absent:
         table = table.append_column(field, pa.array([_BLANKS.get(field.type)] * len(table), field.type))
-    return table.to_pandas()
+    return table
 
 
-def as_stored(value: Any) -> Any:
-    """Provenance without private details. The user's own labels stay, since they must match the other tables."""
+def as_stored(value: Any, is_users: bool = False) -> Any:
+    """Provenance without private values. In what a probe returned, and in parameters, every part is the user's."""
     if isinstance(value, Mapping):
         return {
-            key: item if key in ("variants", "cases", "variant", "case") else as_stored(item)
+            label(key) if is_users else key: item
+            if key in _NOT_SCRUBBED and not is_users
+            else as_stored(item, is_users or key in ("values", "parameters"))
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [as_stored(item) for item in value]
-    return scrub(value) if isinstance(value, str) else value
+        return [as_stored(item, is_users) for item in value]
+    return scrub(value) if isinstance(value, str) else label(value) if is_users else value

@@ -1,19 +1,21 @@
 """`Study`: a notebook's settings, experiments and findings, kept together until they are saved."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from opstudy import comparison, reuse, store
+from opstudy import comparison, layouts, reuse, store
 from opstudy.analysis.experiment import StudyRecord
-from opstudy.errors import require_choice
+from opstudy.errors import UsageError, require_choice
 from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.results import Results
 from opstudy.show import findings, frames, markup, snippets
 from opstudy.spec import Case, Function, Op, Variant
-from opstudy.system import devices, files, machine
+from opstudy.system import cells, devices, files, machine
+from opstudy.system.privacy import label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_saved_here: set[Path] = set()  # by this process, whose cells may run again
+# What this process saved, since its cells may run again: each study's experiments, with their digests.
+_saved_here: dict[Path, dict[str, Any]] = {}
 
 
 class Study:
@@ -44,6 +47,10 @@ class Study:
         memory_gib: float | None = None,
         cache: str = "warm",
     ) -> None:
+        given = {"run_dir": run_dir, "preset": preset, "device": device, "threads": threads, "seed": seed}
+        given |= {"hpu_mode": hpu_mode, "memory_gib": memory_gib, "cache": cache}
+        self._cells_before, parameters = len(cells.executed()), _parameters(cells.executed())
+        self._parameters = {key: value for key, value in given.items() if parameters.get(key, ...) == value}
         threads = machine.default_threads() if threads is None else threads
         files.require_name("study", name)
         comparison.check_settings(preset, threads, seed, cache)
@@ -56,6 +63,7 @@ class Study:
         self._claims: dict[str, dict[str, str]] = {}
         self._recommends: dict[str, bool] = {}
         self._conclusion = ""
+        self._origins: dict[str, tuple[str | None, int]] = {}  # the run of a cell that gave each experiment and claim
 
     @property
     def results(self) -> Results:
@@ -64,8 +72,8 @@ class Study:
         >>> study.results.summary
         """
         facts: dict[str, Any] = {"claims": list(self._claims.values()), "conclusion": self._conclusion}
-        facts["explanatory"] = [name for name, recommends in self._recommends.items() if not recommends]
-        parts = self._experiments.values()
+        facts["explanatory"] = [name for name in self._experiments if not self._recommends[name]]
+        parts = [self._experiments[name] for name in self._recommends if name in self._experiments]  # as first made
         tables = store.concatenate([*(part.tables for part in parts), store.build_tables(self._name, "", {}, facts)])
         record = StudyRecord(self._name, store.as_stored(facts), [part.experiments[0] for part in parts])
         return Results(tables, {self._name: record})
@@ -93,6 +101,7 @@ class Study:
 
         >>> sizes = study.pick(smoke=[64], quick=[64, 4096], full=[64, 4096, 65536])
         """
+        self._require_same_parameters()
         return {"smoke": smoke, "quick": quick, "full": full}[self._preset]
 
     def plan(self, op: Op, cases: Iterable[Case]) -> list[Case]:
@@ -104,29 +113,43 @@ class Study:
         comparison.require_fit(op, distinct, self._budget)
         return distinct
 
+    @comparison.interruptible
     def compare(self, experiment: str, variants: Mapping[str, Function | Variant], **options: Any) -> Results:
         """`opstudy.compare` with the study's settings. `recommend=False` marks an experiment that only explains.
 
         >>> results = study.compare("GELU", variants, setup=setup, cases=grid(n=sizes))
         """
+        self._require_same_parameters()
+        experiment = label(str(experiment))
         self._recommends[experiment] = options.pop("recommend", True)
         results = comparison.compare(variants, **self._settings | options, experiment=experiment)
         messages = [*results.summary.message]
         # A variant that fails is a finding. An experiment whose every input fails is a fault in the notebook.
         if messages and all(message.startswith((SETUP_FAILED, REFERENCE_FAILED)) for message in messages):
             raise RuntimeError(f"{experiment}: {messages[0]}")
+        self._replace_this_cells(experiment)
         self._experiments[experiment] = results
         if self._run_dir:
             folder = store.finished_folder(Path(self._run_dir), self._name)
             reuse.keep(results.tables, results.experiments[0].facts, folder)
         return results
 
+    @comparison.interruptible
+    def compare_layouts(
+        self, experiment: str, function: Function | Variant, *arguments: Any, **options: Any
+    ) -> Results:
+        """`opstudy.compare_layouts` with the study's settings.
+
+        >>> study.compare_layouts("my gather", take, table, rows)
+        """
+        return layouts.search(functools.partial(self.compare, experiment), function, arguments, options)
+
     def plot(self, experiment: str, **options: Any) -> "Figure":
         """`Results.plot`, with each variant in the colour that it has throughout the study.
 
         >>> study.plot("GELU", x="n")
         """
-        return self.results.plot(experiment, **options)
+        return self.results.plot(label(experiment), **options)
 
     def caption(self, figure: Any, text: str) -> "Captioned":
         """Show a seaborn or matplotlib figure with a caption, which is also its alt text.
@@ -154,8 +177,8 @@ class Study:
 
         >>> study.contrast("GELU", "erf", "built in", n=1000)
         """
-        require_choice("experiment", experiment, self._experiments)
-        return findings.contrast(self._experiments[experiment].experiments[0], variant, over, case)
+        require_choice("experiment", label(experiment), self._experiments)
+        return findings.contrast(self._experiments[label(experiment)].experiments[0], label(variant), label(over), case)
 
     def source(self, *shown: Mapping[str, Variant | Function] | Variant | Function) -> markup.Shown:
         """Show the code of functions, variants, or dicts of them.
@@ -171,12 +194,13 @@ class Study:
         """
         return markup.bullets(list(dict.fromkeys(str(sentence) for sentence in sentences if sentence)))
 
-    def conclude(self, sentence: object) -> None:
-        """Set the sentence that stands for the study in a run's summary.
+    def conclude(self, *sentences: object) -> markup.Shown:
+        """Show the sentences that stand for the study in a run's summary.
 
         >>> study.conclude(study.contrast("GELU", "erf", "built in", n=1000))
         """
-        self._conclusion = str(sentence)
+        self._conclusion = " ".join(str(sentence) for sentence in sentences if sentence)
+        return self.say(*sentences)
 
     def claim(
         self,
@@ -186,21 +210,60 @@ class Study:
         *,
         holds: bool | None = None,
         differs: str = "",
-    ) -> None:
-        """Add a row to "published against measured here": a speed-up and a contrast, or two texts and `holds`.
+    ) -> markup.Shown:
+        """Show and add a row of "published against measured here": a speed-up and a contrast, or two texts and `holds`.
 
         `differs` is a sentence that says why this run cannot be compared with the published one.
 
         >>> study.claim("A blog: erf is faster", 2.0, study.contrast("GELU", "erf", "built in", n=1000))
         """
+        self._replace_this_cells(claim)
         self._claims[claim] = findings.claim_row(claim, published, measured, holds, differs)
+        return findings.shown_claim(self._claims[claim])
 
-    def save(self) -> None:
+    def save(self, *, replace: bool = False) -> None:
         """Store the results in `run_dir`, if there is one. Only what this kernel saved is ever replaced.
+
+        `replace=True` lets it drop experiments that were saved, and that this study does not hold.
 
         >>> study.save()
         """
-        if self._run_dir:
-            run = Path(self._run_dir).absolute()
-            store.write_study(run, self._name, self.results.tables, replace=run / self._name in _saved_here)
-            _saved_here.add(run / self._name)
+        self._require_same_parameters()
+        if not self._run_dir:
+            return
+        folder = Path(self._run_dir).absolute() / self._name
+        held = {name: results.experiments[0].facts["digests"] for name, results in self._experiments.items()}
+        saved = _saved_here.get(folder, {}) if folder.exists() else {}
+        lost = [name for name in saved if name not in held]
+        are_renamed = all(name in self._origins or saved[name] in held.values() for name in lost)
+        if lost and not replace and (len(held) < len(saved) or not are_renamed):
+            raise UsageError(
+                f"saving would remove {', '.join(lost)} from {folder}. Run the cells that measure them again, "
+                "choose another run_dir, or call save(replace=True)"
+            )
+        store.write_study(folder.parent, self._name, self.results.tables, replace=folder in _saved_here)
+        _saved_here[folder] = held
+
+    def _replace_this_cells(self, name: str) -> None:
+        """Drop what an earlier run of this cell gave, which may have had another name."""
+        cell, run = self._origins[name] = cells.running()
+        for earlier, origin in self._origins.items():
+            if cell and origin[0] == cell and origin[1] != run:
+                self._experiments.pop(earlier, None)
+                self._claims.pop(earlier, None)
+
+    def _require_same_parameters(self) -> None:
+        now = _parameters(cells.executed()[self._cells_before :])
+        for name, value in self._parameters.items():
+            if now.get(name, value) != value:
+                raise UsageError(
+                    f"{name} is now {now[name]!r}, but the study {self._name} was made with {value!r}. "
+                    "Run the cell with Study(...) again"
+                )
+
+
+def _parameters(sources: list[str]) -> dict[str, Any]:
+    """What the notebook's first cell set, if it is among these. It is known by setting run_dir or preset."""
+    found = [{each.name: each.value for each in cells.settings(source) or []} for source in sources]
+    first = [values for values in found if values.keys() & {"run_dir", "preset"}]
+    return {name: value for values in first for name, value in values.items() if value is not ...}

@@ -1,4 +1,4 @@
-"""A digest of all that determines a measurement, so that one which has not changed need not be repeated.
+"""Digests of what is known to determine a measurement before it starts. What it goes on to read is observed.
 
 A difference that does not matter costs only a new measurement, so whatever is in doubt goes in.
 """
@@ -9,7 +9,6 @@ import os
 import pickle
 import re
 import sys
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
@@ -30,29 +29,37 @@ _CODE_FIELDS = (
 )
 
 
-def digest(value: object, interpreters: Iterable[str]) -> str:
-    """Of a value, of opstudy's own code, and of what is installed for this interpreter and the others."""
-    folders = [Path(entry) for entry in sys.path if Path(entry).name != "_vendor"]  # setuptools adds it when imported
-    for interpreter in interpreters:
-        prefix = Path(interpreter).parents[1]
-        folders += [prefix / "conda-meta", *prefix.glob("lib/python*/site-packages")]
+def digest(value: object, texts: list[str]) -> str:
+    """The texts and paths that the value holds are added to `texts`."""
     with contextlib.ExitStack() as cleanup:
         sink = _Sink()
-        _RepeatablePickler(sink, cleanup).dump((value, _library_source(), _installed(folders)))
+        pickler = _RepeatablePickler(sink, cleanup)
+        pickler.texts = texts
+        pickler.dump(value)
     return sink.hash.hexdigest()
 
 
 @functools.cache
-def _library_source() -> list[bytes]:
+def library_digest() -> str:
     paths = sorted(path.relative_to(modules.PACKAGE) for path in modules.PACKAGE.rglob("*.py"))
     measuring = [path for path in paths if path.parts[0] not in _CANNOT_CHANGE_A_MEASUREMENT]
-    return [(modules.PACKAGE / path).read_bytes() for path in measuring]
+    return digest([(modules.PACKAGE / path).read_bytes() for path in measuring], [])
 
 
-def _installed(folders: list[Path]) -> list[str]:
-    """The names of these records give each package and its version."""
+def installed(interpreters: Iterable[str]) -> list[str]:
+    """Each package and its version, here and for other interpreters. A library may use a new one that it finds."""
+    folders = [Path(entry) for entry in sys.path if Path(entry).name != "_vendor"]  # setuptools adds it when imported
+    for prefix in (Path(interpreter).parents[1] for interpreter in interpreters):
+        folders += [prefix / "conda-meta", *prefix.glob("lib/python*/site-packages")]
     patterns = {folder: "*.json" if folder.name == "conda-meta" else "*.*-info" for folder in folders}
     return sorted({path.name for folder, pattern in patterns.items() for path in folder.glob(pattern)})
+
+
+def paths_among(texts: Iterable[str]) -> tuple[str, ...]:
+    """Those that may lead to a file. A tokenizer holds 100,000 that do not."""
+    here = {*os.listdir(), *os.environ, ".", "..", "~"}  # noqa: PTH208
+    near = [text for text in dict.fromkeys(texts) if text.partition("/")[0] in here or text.startswith("/")]
+    return tuple(text for text in near if len(text) <= _LONGEST_PATH and "\0" not in text)
 
 
 class _Sink:
@@ -66,19 +73,27 @@ class _Sink:
 class _RepeatablePickler(Pickler):
     """It leaves out what differs between processes: addresses, the order of sets, and the places of lines."""
 
+    texts: list[str]
+
     def persistent_id(self, value: Any) -> int | None:
         # Pickle writes equal values differently if they are one object, which depends on the process's history.
         kind = type(value)
         if kind is bytes:
             return xxhash.xxh3_128_intdigest(value)
-        if kind is str:
-            return _number((value, _stamp(value)))
+        if kind is str or isinstance(value, Path):
+            return _number((kind.__name__, self._text(str(value))))
         if kind in (tuple, set, frozenset) and all(type(item) in _PLAIN_TYPES for item in value):
-            items = [ascii((item, type(item) is str and _stamp(item))) for item in value]
+            items = [ascii(self._text(item) if type(item) is str else item) for item in value]
             return _number((kind.__name__, items if kind is tuple else sorted(items)))
-        if isinstance(value, Path):
-            return _number(_path_state(value))
         return None
+
+    def _text(self, text: str) -> object:
+        """A scratch folder, such as that of a user's table, has a new name on each run, so its contents count."""
+        if processes.SCRATCH_PREFIX in text[:_LONGEST_PATH] and (path := Path(text[:_LONGEST_PATH])).exists():
+            files = sorted(file for file in [path, *path.rglob("*")] if file.is_file())
+            return [(str(file.relative_to(path)), _contents(file)) for file in files]
+        self.texts.append(text)
+        return text
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -101,22 +116,6 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
 
 def _number(value: object) -> int:
     return xxhash.xxh3_128_intdigest(ascii(value).encode())
-
-
-def _stamp(name: str) -> tuple[int, int] | None:
-    """A text that names a file stands for that file too, since a setup may read it."""
-    if len(name) > _LONGEST_PATH or not os.path.isfile(name):  # noqa: PTH113 (Path raises on a name that is too long)
-        return None
-    status = Path(name).stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def _path_state(path: Path) -> object:
-    files = sorted(file for file in path.glob("*") if file.is_file()) if path.is_dir() else [path]
-    scratch = str(Path(tempfile.gettempdir()) / processes.SCRATCH_PREFIX)
-    if str(path).startswith(scratch) and path.exists():  # such as a user's table, in a new folder on each run
-        return [(file.name, _contents(file)) for file in files]
-    return str(path), [(file.name, _stamp(str(file))) for file in files]
 
 
 def _contents(file: Path) -> str:

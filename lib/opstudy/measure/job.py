@@ -81,7 +81,6 @@ class Job:
     modes: dict[str, Any] = field(default_factory=dict)  # the caller's grad mode, autocast and default dtype
     cache: str = "warm"
     inference: bool = False
-    private: bool = False  # no message about a timed case may quote its values
     profile: bool = False
     shared_data: tuple[int, ...] = ()  # the places of the large arrays that more than one pickle holds
     named: tuple[str, ...] = ()  # the paths that its functions and cases hold

@@ -42,8 +42,6 @@ class Record:
         for variant, row in report["rows"].items():
             if row.get("frames"):
                 row["traceback"] = _traceback(row["frames"])
-            if job.private and not task.edge_case and row["status"] in ("error", "crashed"):
-                row["message"] = f"{row.get('error_type', 'its worker ended')}; the details are private"
             if "reading" in row:
                 self.readings.append({**place, "variant": variant, "values": row.pop("reading")})
             if task.edge_case:

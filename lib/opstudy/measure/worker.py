@@ -124,7 +124,8 @@ class Worker:
         build_seconds = {name: self._build_seconds(trial, index, name, rows) for name in rows}
         preset = job.preset.for_pass(pass_number, statistics.fmean(build_seconds.values()))
         shuffler = random.Random(f"{job.seed} {job.worker} {pass_number} {index}")
-        samples, shared, crowded = self._time(trial, rows, preset, shuffler)
+        with usage.paused():
+            samples, shared, crowded = self._time(trial, rows, preset, shuffler)
         first_round = pass_number * job.preset.rounds * job.preset.passes  # so that no two passes share a round
         samples = [sample | {"round": first_round + sample["round"]} for sample in samples]
         try:

@@ -24,7 +24,8 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from opstudy.run import notebooks
-from opstudy.run.sharing import INJECTED_TAG, KERNEL_ARGUMENT, make_shareable
+from opstudy.run.kernel import KERNEL_ARGUMENT
+from opstudy.run.sharing import INJECTED_TAG, make_shareable
 
 
 class ThisInterpreter(AsyncKernelManager):
@@ -37,7 +38,7 @@ class ThisInterpreter(AsyncKernelManager):
 def execute(path: Path, folder: Path, values: dict[str, str], turn: socket.socket) -> str:
     """Leave the executed notebook in `folder`, or return why not. Each value is Python source."""
     found = notebooks.find(str(path))
-    given = _with_values(found, values | {"run_dir": repr(str(folder / "results"))}, folder / notebooks.IMPORTED)
+    given = _with_values(found, values | {"run_dir": repr(str(folder / "results"))}, folder / notebooks.USED)
     first_to_work = next(index for index, cell in enumerate(given.cells) if not _only_prepares(cell))
 
     def wait_for_turn(cell: Any, cell_index: int) -> None:
@@ -85,7 +86,7 @@ def _only_prepares(cell: Any) -> bool:
     return True
 
 
-def _with_values(found: notebooks.Notebook, values: dict[str, str], imported: Path) -> Any:
+def _with_values(found: notebooks.Notebook, values: dict[str, str], used: Path) -> Any:
     """papermill injects values after one cell only, and a later cell of parameters would undo them."""
     notebook, cells = notebooks.read(found.path), []
     first = next(cell for cell in notebook.cells if notebooks.tagged(cell, "parameters"))
@@ -96,7 +97,7 @@ def _with_values(found: notebooks.Notebook, values: dict[str, str], imported: Pa
         if has_parameters and (given := found.given_to(cell, values)):
             source = "# Parameters\n" + "".join(f"{name} = {value}\n" for name, value in given.items())
             cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": [INJECTED_TAG]}))
-    last = f"import opstudy.system.modules\nopstudy.system.modules.write_loaded({str(imported)!r})"
+    last = f"import opstudy.run.kernel\nopstudy.run.kernel.write_used({str(used)!r})"
     notebook.cells = [*cells, nbformat.v4.new_code_cell(last)]
     return notebook
 

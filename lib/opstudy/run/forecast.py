@@ -19,6 +19,7 @@ _QUICK_SECONDS = {
     "zendnn": 665,
     "blas": 360,
     "advi": 308,
+    "sampling": 150,
 }
 _SCALES = {"smoke": 0.25, "quick": 1, "full": 4}
 _RUNS_SEARCHED = 20
@@ -55,7 +56,7 @@ def _last_time(study: str, facts: Mapping[str, Any], runs: Path) -> float:
             record = Results(store.read_study(folder)).studies[study]
         except (UsageError, KeyError):
             continue
-        if setting(record.facts) == setting(store.as_stored(facts)) and "elapsed_seconds" in record.facts:
+        if setting(record.facts) == setting(facts) and "elapsed_seconds" in record.facts:
             measuring = sum(experiment.facts["elapsed_seconds"] for experiment in record.experiments)
             return max(record.facts["elapsed_seconds"], measuring)  # the experiments may have been reused
     return 0

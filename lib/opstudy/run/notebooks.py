@@ -15,7 +15,7 @@ import nbformat
 
 from opstudy.errors import UsageError, require_choice
 from opstudy.run.parameters import Parameter, as_json, declared_in
-from opstudy.system import files
+from opstudy.system import files, privacy
 
 DEFAULT_STUDIES = ("softmax", "cummax", "layout", "conformance")
 SET_BY_COMMAND = ("run_dir", "preset", "device")
@@ -24,7 +24,7 @@ _PACKAGE = Path(__file__).parents[1]
 _BUILT_IN = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parents[1] / "notebooks"
 _TEMPLATE = "template"
 EXECUTED = "executed.ipynb"  # in which a notebook is left, with its outputs
-IMPORTED = "imported.json"  # in which a notebook's kernel leaves the digests of the user's modules
+USED = "used.json"  # in which a notebook's kernel leaves the digests of what it used
 MORE_PARAMETERS = "more-parameters"  # the tag of a later cell, for the parameters of one section
 
 
@@ -61,7 +61,7 @@ class Notebook:
         return {name: values[name] for name in declared_in(self.path, cell.source) if name in values}
 
     def shareable(self, values: dict[str, Any]) -> dict[str, Any]:
-        return values | dict.fromkeys(self.private(values), "(private)")
+        return values | dict.fromkeys(self.private(values), privacy.HIDDEN)
 
     def private_digest(self, values: dict[str, Any]) -> str:
         """Changes when a private value does, or a file that one names."""

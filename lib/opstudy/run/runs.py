@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -17,16 +18,17 @@ import pandas as pd
 from opstudy import reuse, store
 from opstudy.analysis.conditions import as_typed
 from opstudy.errors import UsageError, require_choice
-from opstudy.results import load_any
+from opstudy.results import Results, load_any
 from opstudy.run import forecast, notebooks, parameters, same_run
 from opstudy.run import plan as planning
 from opstudy.run.launch import Launched, launch
 from opstudy.show import pages
 from opstudy.spec import PRESETS
-from opstudy.system import devices, files, machine
+from opstudy.system import changes, devices, files, machine, privacy
 from opstudy.system.progress import say
 
 REPORTS = Path("reports")
+_UNFINISHED = ".unfinished"  # in a run: a digest of the command that has yet to finish it
 _STARTED_TOGETHER = 2  # notebooks. More would start sooner, but each holds about 400 MB while it waits
 
 
@@ -35,6 +37,13 @@ class _Planned:
     notebook: notebooks.Notebook
     values: dict[str, Any]  # what papermill injects
     facts: dict[str, Any]  # the study's own provenance
+    environment: dict[str, str]  # of the command
+
+    @property
+    def key(self) -> str:
+        """For the sealed list of what the study used. No stored run holds it."""
+        private = self.notebook.private(self.notebook.defaults | self.values)
+        return f"{self.notebook.folder.resolve()} {parameters.as_source(private)}"
 
 
 def checked_name(run: str | None, preset: str, device: str) -> str:
@@ -50,13 +59,16 @@ def report(
     studies: list[str], preset: str, device: str, run: str | None, settings: list[str], earlier: str | None = None
 ) -> tuple[Path, bool]:
     """The index page, and whether every study asked for is in it. `earlier` is a run whose experiments to reuse."""
-    reused = _run_to_reuse(earlier, run)
-    run = checked_name(run, preset, device)
+    command = changes.text_digest([studies, preset, device, settings])
+    # A command that names no run gets a new name when it is repeated, so it picks up what it left unfinished.
+    unfinished = [] if run else _left_unfinished(command)
+    reused = _run_to_reuse(earlier) if earlier else max(unfinished, default=None)
+    is_named, run = bool(run), checked_name(run, preset, device)
     folder, plans = store.folder_of(run), _plan(studies, preset, device, settings)
     with _writing(folder):
         held = load_any(folder).studies
         for study, plan in itertools.product(held.values(), plans):
-            same_run.require(run, study, plan.notebook, plan.facts)
+            same_run.require(run, study, plan.notebook, plan.facts, plan.key, plan.environment)
         missing = [plan for plan in plans if plan.notebook.name not in held]
         if held:
             say(f"Run {run} already holds {', '.join(held)}.")
@@ -67,6 +79,8 @@ def report(
         files.clear_staging(folder)
         for plan in missing:  # written first, so that it stands even if this process is killed
             store.mark_failed(folder, plan.notebook.name, f"It did not finish. Run {run} again to complete it.")
+        if not is_named:
+            files.write_text(folder / _UNFINISHED, command)
         try:
             failed = _run_studies(folder, missing, reused)
         except KeyboardInterrupt:
@@ -74,6 +88,8 @@ def report(
             raise
         if failed and store.finished_experiments(folder):
             say("The experiments that finished are kept. Fix the fault, and repeat the command.")
+        for finished in [] if failed else [folder, *unfinished]:
+            (finished / _UNFINISHED).unlink(missing_ok=True)
         views = _views(folder)
         page = _write_pages(folder, views)
         for headline in pages.headlines(views):
@@ -110,14 +126,15 @@ def _write_pages(folder: Path, views: list[pages.StudyView]) -> Path:
     return target / "index.html"
 
 
-def _run_to_reuse(earlier: str | None, run: str | None) -> Path | None:
-    if earlier:
-        folder = store.locate(earlier)
-        load_any(folder)  # a damaged run is refused now, and not in the middle of a notebook
-        return folder
-    # A command that names no run gets a new name when it is repeated, so it picks up what the last one left unfinished.
-    latest = max(store.RESULTS.glob("[!.]*"), key=lambda folder: folder.stat().st_mtime, default=None)
-    return latest if latest and not run and store.finished_experiments(latest) else None
+def _run_to_reuse(name: str) -> Path:
+    folder = store.locate(name)
+    load_any(folder)  # a damaged run is refused now, and not in the middle of a notebook
+    return folder
+
+
+def _left_unfinished(command: str) -> list[Path]:
+    """Their names begin with their times."""
+    return [path.parent for path in store.RESULTS.glob(f"*/{_UNFINISHED}") if path.read_bytes() == command.encode()]
 
 
 @contextlib.contextmanager
@@ -131,7 +148,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> list[_Planned]:
-    chosen = notebooks.choose(studies)
+    chosen, environment = notebooks.choose(studies), dict(os.environ)  # before any plan can change it
     assigned, plans = notebooks.assign(list(chosen.values()), settings), []
     for given, notebook in chosen.items():
         values = {"preset": preset, "device": device, **assigned[notebook.name]}
@@ -148,7 +165,9 @@ def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> 
             "machine": machine.identity(),
             "command": command,
         }
-        plans.append(_Planned(notebook, values, facts))
+        given_cell = "\n".join(f"{name} = {parameters.as_source(value)}" for name, value in values.items())
+        with privacy.after_cells([*(cell.source for cell in notebook.cells if cell.cell_type == "code"), given_cell]):
+            plans.append(_Planned(notebook, values, store.as_stored(facts), environment))
     return plans
 
 
@@ -193,10 +212,13 @@ def _run_study(folder: Path, plan: _Planned, launched: Launched, reused: Path | 
             reason = f"{error[0] if error else 'An error'}. It may quote private data, so only the terminal has it."
         store.mark_failed(folder, name, reason)
         return False
-    if len(saved) > 1:  # they become one study, in which experiments of one name would be pooled
-        saved = [{table: _prefix_experiments(rows) for table, rows in part.items()} for part in saved]
     facts = plan.facts | {"elapsed_seconds": round(time.monotonic() - start, 1)}
-    facts["modules"] = json.loads((scratch / notebooks.IMPORTED).read_text())
+    used = json.loads((scratch / notebooks.USED).read_text())
+    used |= changes.states((each for each in used if each.startswith("variable ")), plan.environment)
+    facts["used"] = changes.seal(used, plan.key)
+    if len(saved) > 1:  # they become one study, in which experiments of one name would be pooled
+        facts |= _joined_findings(saved)
+        saved = [{table: _prefix_experiments(rows) for table, rows in part.items()} for part in saved]
     tables = store.concatenate([*saved, store.build_tables(name, "", {}, facts)])
     tables = {table: rows.assign(study=name) for table, rows in tables.items()}
     store.write_study(folder, name, tables, {store.NOTEBOOK: (scratch / notebooks.EXECUTED).read_text("utf-8")})
@@ -204,8 +226,20 @@ def _run_study(folder: Path, plan: _Planned, launched: Launched, reused: Path | 
     reused_count, count = keys.eq("reused_from").sum(), keys.eq("operation").sum()
     ending = f", with {reused_count} of {count} experiments reused" if reused else ""
     say(f"{name}: done in {time.monotonic() - start:.0f} s{ending}")
+    for row in tables["provenance"][keys == "measured_again"].itertuples():
+        say(f"  {row.experiment} was measured again: {json.loads(row.value)}.")
     return True
 
 
+def _joined_findings(saved: list[store.Tables]) -> dict[str, Any]:
+    studies = Results(store.concatenate(saved)).studies.values()
+    return {
+        "claims": [claim for study in studies for claim in study.facts.get("claims", [])],
+        "conclusion": " ".join(filter(None, (study.facts.get("conclusion") for study in studies))),
+        "explanatory": [f"{study.name}: {name}" for study in studies for name in study.facts.get("explanatory", [])],
+    }
+
+
 def _prefix_experiments(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.assign(experiment=rows.experiment.where(rows.experiment == "", rows.study + ": " + rows.experiment))
+    rows = rows[rows.experiment != ""]
+    return rows.assign(experiment=rows.study + ": " + rows.experiment)

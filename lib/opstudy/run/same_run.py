@@ -3,26 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opstudy import store
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError
 from opstudy.run.notebooks import Notebook
-from opstudy.system import modules
+from opstudy.system import changes
 
 
-def require(run: str, held: StudyRecord, notebook: Notebook, facts: Mapping[str, Any]) -> None:
-    """`facts` is the provenance that the notebook's study would have."""
+def require(
+    run: str, held: StudyRecord, notebook: Notebook, facts: Mapping[str, Any], key: str, environment: dict[str, str]
+) -> None:
+    """`facts` is the provenance that the notebook's study would have, and `key` would seal what it used."""
     same_study = held.name == notebook.name
-    before, now = _comparable(held.facts, same_study), _comparable(store.as_stored(facts), same_study)
+    before, now = _comparable(held.facts, same_study), _comparable(facts, same_study)
     differences = [
-        f"{key} was {before.get(key)}, is now {now.get(key)}" for key in before | now if before.get(key) != now.get(key)
+        f"{name} was {before.get(name)}, is now {now.get(name)}"
+        for name in before | now
+        if before.get(name) != now.get(name)
     ]
-    if same_study:
-        imported = dict(held.facts.get("modules", {}))
-        for experiment in held.experiments:
-            imported |= experiment.facts.get("modules", {})
-        changed = modules.changed(imported, notebook.search_path)
-        differences += [f"the module {name} has changed, or cannot be found" for name in changed]
+    if same_study and (used := changes.unseal(held.facts.get("used", ""), key)) is None:
+        differences += ["its folder or a private parameter changed"]
+    elif same_study and (changed := changes.since(used or {}, environment, notebook.search_path)):
+        differences += [changes.sentence(changed)]
     if differences:
         raise UsageError(
             f"run {run} holds {held.name} with other settings: {'; '.join(differences)}; use a new run name, "
@@ -30,7 +31,7 @@ def require(run: str, held: StudyRecord, notebook: Notebook, facts: Mapping[str,
         )
 
 
-def _comparable(facts: dict[str, Any], same_study: bool) -> dict[str, Any]:
+def _comparable(facts: Mapping[str, Any], same_study: bool) -> dict[str, Any]:
     parameters = facts.get("parameters", {})
     if not same_study:
         parameters = {name: parameters.get(name) for name in ("preset", "device")}
@@ -42,5 +43,4 @@ def _comparable(facts: dict[str, Any], same_study: bool) -> dict[str, Any]:
         **described,
         "the library's source": facts.get("library_digest"),
         "the notebook's source": facts.get("notebook_digest") if same_study else None,
-        "the digest of the private parameters and their files": facts.get("private_digest") if same_study else None,
     }

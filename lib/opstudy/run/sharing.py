@@ -1,40 +1,13 @@
 """An executed notebook, made fit to store and share."""
 
-import atexit
-import functools
 import re
 from collections.abc import Collection
 from typing import Any
 
-from opstudy.run import startup
 from opstudy.system import cells, privacy
 from opstudy.system.privacy import scrub, scrub_markup
 
-# Makes a kernel call `load_ipython_extension` as it starts.
-KERNEL_ARGUMENT = f"--ext={__name__}"
 INJECTED_TAG = "injected-parameters"
-
-
-def load_ipython_extension(shell: Any) -> None:
-    startup.collect_less_often()
-    # Without this, ipykernel can close its output while that thread is flushing it, and then hangs until it is killed.
-    atexit.register(shell.kernel.control_thread.join, timeout=1)
-    _scrub_figures()
-
-
-def _scrub_figures() -> None:
-    """Scrub text as it enters any matplotlib figure. In a stored PNG it would be pixels, and out of reach."""
-    from matplotlib.text import Text
-
-    set_text = Text.set_text
-
-    @functools.wraps(set_text)
-    def set_scrubbed_text(self: Text, s: Any) -> None:
-        text = "" if s is None else str(s)
-        is_unchanged = text == self.get_text()  # every step of a layout sets the tick labels again
-        set_text(self, text if is_unchanged else scrub(text))
-
-    Text.set_text = set_scrubbed_text  # type: ignore[method-assign]
 
 
 def make_shareable(notebook: Any) -> None:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,12 @@ def executed() -> list[str]:
     return shell().history_manager.input_hist_raw if shell() else []
 
 
+def running() -> tuple[str | None, int]:
+    """The cell that is running, where the front end names it, as JupyterLab and VS Code do; and how many ran before."""
+    request = shell().get_parent() if hasattr(shell(), "get_parent") else {}
+    return request.get("metadata", {}).get("cellId"), len(executed())
+
+
 @functools.cache
 def settings(source: str) -> list[Setting] | None:
     """What a cell of parameters sets. None for a cell that does anything but assign to names."""
@@ -47,3 +54,12 @@ def settings(source: str) -> list[Setting] | None:
             case _:
                 return None
     return found
+
+
+def parts(value: Any) -> Iterator[Any]:
+    """The texts and numbers in a parameter's value. Empty ones and booleans say too little to count."""
+    if isinstance(value, dict | list | tuple | set):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from parts(item)
+    elif value and isinstance(value, str | int | float) and value is not True:
+        yield value

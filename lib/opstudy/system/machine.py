@@ -27,6 +27,7 @@ _SPEED_VARIABLE = re.compile(
     r"|LD_PRELOAD|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
     r"|TRITON_(F32_DEFAULT|INTERPRET)|PT_ENABLE_INT64_SUPPORT"
 )
+_WRITTEN_BY_A_RUN = ("data/results", "data/example", "reports", "__pycache__", ".ipynb_checkpoints")
 _VECTOR_FLAG = re.compile(r"avx\w*|amx\w*|fma|f16c|sse4_2|asimd\w*|sve\w*|bf16|i8mm")
 
 
@@ -143,12 +144,11 @@ def has_cpp_compiler() -> bool:
 
 
 def git_commit() -> str:
-    """The commit of the checkout that opstudy runs from; empty when it is installed some other way."""
-    root = Path(__file__).parents[2]
-    if not (root / ".git").exists():
+    """Of the checkout that holds the working folder, if one does. What a run itself writes is no change."""
+    if not (commit := output_of("git", "rev-parse", "--verify", "--short=12", "HEAD")):
         return ""
-    commit = output_of("git", "-C", str(root), "rev-parse", "--short=12", "HEAD")
-    changed = output_of("git", "-C", str(root), "status", "--porcelain", "--", "lib", "notebooks")
+    ignored = [f":(top,exclude,glob)**/{folder}/**" for folder in _WRITTEN_BY_A_RUN]
+    changed = output_of("git", "--no-optional-locks", "status", "--porcelain", "--", ":/", *ignored)
     return f"{commit} with changes" if changed else commit
 
 

@@ -26,6 +26,7 @@ _SHORTEST_SECRET = 8
 # Shorter values, and numbers rounded further, occur by chance on any page. Hiding them there would point at them.
 _SHORTEST_TEXT, _SHORTEST_NUMBER = 3, 4
 _NUMBER = re.compile(r"(?:(?<![\w.])|(?<=[_x]))(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)([eE][-+]?\d+)?(?!\d|[a-f]\w*\d)")
+_QUOTED_ERROR = re.compile(r"(?:(?<=cannot be compared)|(?<= raised)) .*", re.DOTALL)  # in a row that did not fail
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # A password may hold a slash or an @, so this runs to the last @. Digits and a slash after the colon are a port.
@@ -97,7 +98,8 @@ def visible(text: str) -> str:
 def label(value: Any) -> Any:
     """A name or a case's value as it is stored. Different values keep different labels."""
     private = private_values()
-    if value in private and not isinstance(value, bool):
+    is_rounded = private and isinstance(value, float) and HIDDEN in _without_values(repr(value), private)
+    if is_rounded or (value in private and not isinstance(value, bool)):
         scrubbed = HIDDEN
     elif not isinstance(value, str) or (scrubbed := scrub(value)) == value:
         return value
@@ -111,15 +113,17 @@ def withhold_data(row: dict[str, Any]) -> dict[str, Any]:
     """A row of a private comparison, without what was computed from its data, which would give that away."""
     row = row | dict.fromkeys(row.keys() & {"input", "expected", "actual"}, "") | {"max_error": None}
     if row["status"] in ("error", "crashed"):
-        row["message"] = f"{row.get('error_type', 'its worker ended')}; the details are private"
-    elif row["status"] == "wrong" and row.get("checked_against"):
-        row["message"] = "its result differs; the values are private"
-    return row
+        return row | {"message": f"{row.get('error_type', 'its worker ended')}; the details are private"}
+    if row["status"] == "wrong":
+        return row | {"message": "it does not pass the check; the details are private"}
+    return row | {"message": _QUOTED_ERROR.sub("", row.get("message", ""))}
 
 
-def withhold_constants(code: str) -> str:
-    """Code to paste, without the numbers that it took from the notebook, which may follow from a private one."""
-    return re.sub(r"(?m)^\w+ = .*", lambda line: _NUMBER.sub(HIDDEN, line[0]), code)
+def scrub_code(code: str) -> str:
+    """Code to paste. The numbers that it took from a notebook with private parameters may follow from those."""
+    if private_values():
+        code = re.sub(r"(?m)^\w+ = .*", lambda line: _NUMBER.sub(HIDDEN, line[0]), code)
+    return scrub(code)
 
 
 def private_values() -> tuple[Any, ...]:
@@ -142,15 +146,7 @@ def _declared(sources: tuple[str, ...]) -> tuple[Any, ...]:
     settings = [setting for source in sources for setting in cells.settings(source) or []]
     values = {setting.name: setting.value for setting in settings if setting.value is not ...}
     private = [values.get(setting.name) for setting in settings if setting.is_private]
-    return () if values.get("reveal") is True else tuple(dict.fromkeys(_parts(private)))
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple | set):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _parts(item)
-    elif value and isinstance(value, str | int | float) and value is not True:
-        yield value
+    return () if values.get("reveal") is True else tuple(dict.fromkeys(cells.parts(private)))
 
 
 def _scrub(text: str, private: Iterable[Any]) -> str:

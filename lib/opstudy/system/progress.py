@@ -16,8 +16,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from opstudy.system import cells
+from opstudy.system.privacy import visible
+
 # Set by `opstudy report`, which shows the progress itself so that none lands in the notebook.
 PROGRESS_FILE = "OPSTUDY_PROGRESS_FILE"
+_SAID = ".said"
 _LONG_SECONDS = 20
 
 
@@ -39,7 +43,16 @@ _Show = Callable[[_Status], None]
 
 def say(text: str) -> None:
     """Standard output is kept for a command's answer."""
-    print(text, file=sys.stderr, flush=True)
+    print(visible(text), file=sys.stderr, flush=True)
+
+
+def say_privately(text: str) -> None:
+    """Tell the user, and no page. `opstudy report` drops a notebook's standard error, so it passes this on itself."""
+    if path := os.environ.get(PROGRESS_FILE):
+        with Path(path).with_suffix(_SAID).open("a", encoding="utf-8") as file:
+            print(visible(text), file=file)
+    else:
+        say(text)
 
 
 def duration(seconds: float) -> str:
@@ -68,12 +81,14 @@ def following(name: str, path: Path) -> Iterator[Callable[[], None]]:
 
         show(_Status(name))
         yield refresh
+    if path.with_suffix(_SAID).exists():
+        say(path.with_suffix(_SAID).read_text("utf-8").rstrip())
 
 
 def _display() -> AbstractContextManager[_Show]:
     if path := os.environ.get(PROGRESS_FILE):
         return _in_file(Path(path))
-    if "ipykernel.zmqshell" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+    if hasattr(cells.shell(), "kernel"):
         return _in_notebook()
     return _in_terminal() if sys.stderr.isatty() else _in_log()
 
