@@ -77,7 +77,7 @@ def test_machines_stand_side_by_side_and_are_never_pooled(made_up, monkeypatch, 
     assert "&lt;i&gt;mine 500 ms 2.00× (2.00–2.00) faster 12.0 s 0.250× (0.250–0.250) slower" in text
     assert "Use &lt;i&gt;mine: 2.00× as fast as base" in text
     assert "n 2 base not run 3.00 s" in text
-    assert "at empty study, experiment ok wrong it gave NaN" in text
+    assert "(study, experiment) empty ok wrong it gave NaN" in text
     assert "gone has no result for study. The host was lost." in text
 
     before = page.read_text()

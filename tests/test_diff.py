@@ -325,6 +325,12 @@ def test_two_cpus_are_compared_and_neither_is_a_regression(run):
     assert "by the rule" not in page
 
 
+def test_a_failure_that_only_the_later_run_could_meet_did_not_become_wrong(run):
+    before, after = run({"base": 1}), run({"base": 1, "new": "wrong"})
+    view = DiffView(compare(Run("A", before.studies, {}), Run("B", after.studies, {}), 10), None)
+    assert view.summary["Correctness"] == "Nothing became wrong. Wrong, and not in A: new, on 2 inputs."
+
+
 def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     name = "<b>mine</b>"
     run({"base": 1, name: 1}, checks=[edge("base", "ok")]).save("data/results/old")
@@ -332,7 +338,9 @@ def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     arguments = ["diff", "old", str(tmp_path / "elsewhere/old")]
     assert cli.main(arguments) == PASSED
     text = capsys.readouterr().out
-    places = [text.index(part) for part in ("torch: 2.13 → 2.14", "newly failed", "1 slower", "in seconds", "Regr")]
+    places = [
+        text.index(part) for part in ("torch: 2.13 → 2.14", "Newly wrong: base", "1 slower", "in seconds", "Regr")
+    ]
     assert places == sorted(places)
     page = Path(text.splitlines()[-1]).read_text()
     assert "&lt;b&gt;mine" in page

@@ -57,7 +57,7 @@ def across(bare):
 
 
 def test_another_interpreter_is_checked_against_what_the_baseline_gave_in_its_own(across):
-    agree, differ = across.times
+    agree, differ = across.cases
     assert list(across.rows.status[:7]) == ["ok", "wrong", "ok", "ok", "error", "unsupported", "unsupported"]
     assert across.row(agree, "changed").message.startswith("disagrees with here: got 1 at [0], expected 0")
     assert across.row(agree, "same").message == "agrees with the baseline"
@@ -69,7 +69,8 @@ def test_another_interpreter_is_checked_against_what_the_baseline_gave_in_its_ow
 
 
 def test_variants_of_one_interpreter_share_its_workers_and_only_its_libraries(across, bare):
-    (here,), (same,), (twin,) = (across.readings(next(iter(across.times)), name) for name in ("here", "same", "twin"))
+    probed = {each["variant"]: each["values"] for each in across.provenance.readings if each["case"] == across.cases[0]}
+    here, same, twin = probed["here"], probed["same"], probed["twin"]
     assert same == twin == {"prefix": bare.parents[1].name, "pid": same["pid"], "inherited": False, "n": 5}
     assert here["inherited"]
     assert across.process("same")["versions"].keys() == {"python", "numpy", "upgraded"}

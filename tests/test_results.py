@@ -12,7 +12,7 @@ from bs4 import BeautifulSoup
 import opstudy
 from opstudy import Variant, ops
 from opstudy.run import runs
-from opstudy.show import snippets
+from opstudy.show import findings, snippets
 
 SCALE = 3
 
@@ -42,6 +42,19 @@ def test_any_variant_can_be_set_against_any_other(results):
     assert list(rows.over_seconds / rows.seconds) == pytest.approx(list(rows.speedup), nan_ok=True)
     assert list(rows.verdict.dropna()) == ["faster", "faster"]
     assert list(results.against("half", variants=["best"], mean=True).speedup) == pytest.approx([4])
+
+
+def test_each_case_has_the_interval_of_its_own_workers(made_up):
+    times = [0.5, 0.6, 0.4, 0.55, 0.9, 0.8, 0.7, 0.85]
+    tables = made_up({n: {"base": [1.0] * 8, "mine": times} for n in (1, 2)}).tables
+    kept = {name: tables[name].query("""worker < 4 or case != '{"n": 1}'""") for name in ("samples", "outcomes")}
+    results = opstudy.Results(tables | kept)
+    rows = results.select(variants=["mine"])
+    for row, count in zip(rows.itertuples(), [4, 8], strict=True):
+        alone = made_up({1: {"base": [1.0] * count, "mine": times[:count]}}).summary.iloc[1]
+        assert [row.workers, row.speedup, row.speedup_low] == pytest.approx([count, alone.speedup, alone.speedup_low])
+    mean = results.against("base", variants=["mine"], mean=True).iloc[0]
+    assert mean.speedup_low < mean.speedup == pytest.approx(rows.speedup.prod() ** 0.5)
 
 
 def test_readings_have_each_workers_time(made_up):
@@ -101,6 +114,7 @@ def test_a_wrong_or_unchecked_row_keeps_its_time_and_is_never_the_answer(made_up
     assert list(rows.metric_cosine.fillna(0)) == [0, 0.9, 0, 0]
     assert results.answer == "Keep base: no other variant could be checked."
     assert "✗ 10.0×" in repr(results)
+    assert repr(findings.contrast(results.experiments[0], "blind", "base", {})).endswith("were not checked.")
     for assertion in (results.assert_correct, results.assert_not_slower):
         with pytest.raises(opstudy.Inconclusive, match="not checked"):
             assertion("blind")

@@ -274,8 +274,8 @@ def test_workers_record_the_card_and_keep_tf32_from_leaking(monkeypatch, tmp_pat
     assert results.tables["outcomes"].gpu_throttled.all()
     assert results.experiments[0].facts["memory_budget"] == 0.6 * 2**30
     page = results.to_html(tmp_path / "page.html").read_text()
-    assert "STAND-IN (1 GiB, L2 1 MiB, driver 1.2)" in page
-    assert "off for matmul, on for cudnn" in page
+    for condition in ("name: STAND-IN", "1 GiB, L2 1 MiB", "driver: 1.2", "TF32 for matmul: False", "cudnn: True"):
+        assert condition in page
 
 
 @pytest.mark.slow

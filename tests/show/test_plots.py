@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 import opstudy
 from opstudy.errors import UsageError
 from opstudy.results import Results
-from opstudy.show import drawing, figures
+from opstudy.show import drawing, figures, theme
 
 TIMES = pd.DataFrame({"n": [10, 1000], "seconds": [2e-5, 2e-3], "low": [1e-5, 1e-3], "high": [3e-5, 3e-3]})
 
@@ -113,7 +113,8 @@ def test_a_captioned_figure_has_the_house_style_and_a_dark_theme():
 def test_nothing_is_cut_off(made_up, edited, x):
     timings = {n: {"a name too long for one line " * 3: [1.0, 1.1], "mine": [0.5, 0.6]} for n in (2, 3)}
     figure = edited(made_up(timings), mine={"status": "wrong", "max_error": 1, "message": "why " * 40}).plot(x=x)
-    figure.svg()
+    with theme.applied():
+        figure.draw_without_rendering()
     box = figure.get_tightbbox()
     assert box.x0 >= 0 and box.y0 >= 0 and box.x1 <= drawing.WIDTH and box.y1 <= figure.get_figheight()
     assert figure.axes[0].bbox.width / figure.dpi > 1.5

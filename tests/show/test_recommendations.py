@@ -25,7 +25,7 @@ def test_a_failed_edge_case_stops_a_recommendation(made_up):
     checks = [{"variant": "reckless", "edge_case": "NaN", "status": "wrong"}]
     found = answer(made_up({1: {"base": ONE, "right": around(0.5), "reckless": around(0.1)}}, checks=checks))
     assert found.headline == "Use right: 2.00× as fast as base"
-    assert found.limits == ["It is the fastest right answer in the one case."]
+    assert found.warning == "reckless is wrong for “NaN”."
 
 
 def test_a_failure_in_an_experiment_that_only_explains_stops_a_recommendation(made_up):
@@ -63,16 +63,14 @@ def test_a_variant_that_is_wrong_anywhere_is_not_recommended(made_up):
 
 def test_a_case_without_a_rival_is_no_win(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(2)}, 2: {"base": ONE, "mine": "unsupported"}}))
-    assert (
-        " ".join(found.limits)
-        == "It is the fastest right answer in 1 of 2 cases. At n 2, no rival gave a right answer."
-    )
+    assert found.lead == "base is the fastest right answer in 1 of 2 cases."
+    assert [str(row[-1]) for row in found.all_cases.rows] == ["base", "no right rival"]
 
 
 def test_close_rivals_are_named_as_contenders(made_up):
     found = answer(made_up({1: {"base": ONE, "a": around(0.5), "b": around(0.51)}}))
     assert found.headline == "No clear winner, but a is 2.00× and b 1.96× as fast as base"
-    assert found.limits == ["At n 1, a is too close to b to call."]
+    assert found.lead == "At n 1, a is too close to b to call."
 
 
 def test_a_tie_and_a_split_have_no_winner(made_up):
@@ -83,7 +81,7 @@ def test_a_tie_and_a_split_have_no_winner(made_up):
 
 def test_the_headline_gives_the_middle_case_and_not_the_best(made_up):
     found = answer(made_up({n: {"base": ONE, "mine": around(1 / n)} for n in (2, 3, 50, 100)}))
-    assert (found.headline, found.evidence) == ("Use mine: 3.00× as fast as base", "At n 3; 95% interval 2.97–3.03.")
+    assert found.answer == "Use mine: 3.00× as fast as base (at n 3; 95% interval 2.97–3.03)."
 
 
 def test_an_unclear_middle_case_gives_way_to_the_one_below_it(made_up):
@@ -98,15 +96,19 @@ def test_advice_that_depends_on_size_says_where_it_stops_holding(made_up):
     results.tables["outcomes"]["bytes"] = np.repeat(list(times), 2 * len(ONE))
     found = answer(Results(results.tables))
     assert found.headline == "Use mine on large inputs: 10.0× as fast as base"
-    assert found.limits[1:] == ["At n 2 and smaller, base is up to 2.00× as fast."]
+    assert found.limit == "At n 2 and smaller, base is up to 2.00× as fast."
 
 
 def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
     timings = {n: {"base": ONE, "stock": around(0.5), "ours": around(ours)} for n, ours in [(1, 1.0), (2, 0.05)]}
     found = answer(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
     assert (found.decision.choice, found.decision.stock) == ("ours", "stock")
-    assert found.limits[1:] == ["At n 1, stock is 2.00× as fast."]
-    assert [gain.mean.speedup for gain in found.decision.gains] == pytest.approx([5**0.5, 20**0.5], rel=1e-3)
+    assert found.limit == "At n 1, stock is 2.00× as fast."
+    assert found.decision.gain.mean.speedup == pytest.approx(5**0.5, rel=1e-3)
+    assert [[cell.text.split(" (")[0] for cell in row] for row in found.all_cases.rows] == [
+        ["n 1", "0.500×", "stock"],
+        ["n 2", "10.0×", "ours"],
+    ]
     assert found.code("ours").endswith("pip install ./lib/opstudy/kernels\nfrom opstudy.kernels import cummax")
 
 
@@ -127,7 +129,7 @@ def test_advice_is_measured_against_a_variant_that_does_not_follow_it(made_up, e
     timings = {1: {"base": ONE, "a": around(0.25), "b": around(0.255), "ours": around(0.1)}}
     results = made_up(timings, pastes={"ours": "import opstudy.kernels"})
     found = answer(edited(results, **{name: {"advice": "Convert first"} for name in advised}))
-    assert (found.headline, found.limits) == (headline, ["At n 1, ours is 2.50× as fast."])
+    assert (found.headline, found.lead) == (headline, "At n 1, ours is 2.50× as fast.")
     assert "ours" in [bar.name for bar in found.bars]  # the chart has whatever the sentences name
 
 
@@ -145,21 +147,22 @@ def test_a_card_says_when_its_choice_has_a_tolerance(made_up, edited):
     ]
 
 
-def test_a_winning_baseline_is_measured_against_the_runner_up_and_the_slowest(made_up):
-    speeds = answer(made_up({1: {"base": ONE, "far": around(9), "near": around(2), "mid": around(4)}})).speeds
-    assert [(speed.split()[3], speed.split()[-1]) for speed in speeds] == [("2.00×", "near."), ("9.00×", "far.")]
+@pytest.mark.parametrize("paste", ["", "import opstudy.kernels"])
+def test_a_winning_baseline_is_measured_against_the_runner_up(made_up, paste):
+    results = made_up({1: {"base": ONE, "far": around(9), "near": around(2)}}, pastes={"far": paste, "near": paste})
+    assert answer(results).headline == "Keep base: 2.00× as fast as near"
 
 
 def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}, 2: {"base": ONE, "mine": "skipped"}}))
-    assert (found.decision.choice, found.limits[0]) == ("base", "At n 1, mine is 2.00× as fast.")
+    assert (found.decision.choice, found.limit) == ("base", "At n 1, mine is 2.00× as fast.")
 
 
-def test_no_figure_from_a_busy_run_goes_without_a_warning(made_up):
+def test_a_busy_run_gives_no_ratio_and_says_why(made_up):
     found = answer(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5)))
-    assert "Do not rely on this" in found.speeds[0]
+    assert "×" not in found.answer + found.lead + found.caption
     assert found.headline == "No advice on speed: the run was disturbed"
-    assert found.evidence.startswith("Other processes used 1.0 cores")
+    assert found.lead.startswith("Other processes used 1.0 cores")
 
 
 def test_a_smoke_run_gives_no_advice_on_speed(made_up):

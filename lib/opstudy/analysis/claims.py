@@ -1,17 +1,11 @@
 """Whether a measured speed-up bears out a published one."""
 
 import math
-from enum import Enum, auto
+from typing import Literal
 
 from opstudy.analysis.intervals import Estimate
 
-
-class Support(Enum):
-    UNCERTAIN = auto()
-    FALLS_SHORT = auto()
-    SMALLER = auto()  # than published, but at least half the effect
-    INCLUDES = auto()
-    LARGER = auto()
+Support = Literal["uncertain", "falls short", "smaller", "includes", "larger"]
 
 
 def judge(published: float, measured: Estimate, verdict: str) -> tuple[Support, float]:
@@ -27,7 +21,7 @@ def judge(published: float, measured: Estimate, verdict: str) -> tuple[Support, 
     else:
         reaches, falls_short = verdict == "slower" and measured.high <= bar, measured.low > bar
     if not reaches:
-        return Support.FALLS_SHORT if falls_short else Support.UNCERTAIN, bar
+        return "falls short" if falls_short else "uncertain", bar
     if measured.low <= published <= measured.high:
-        return Support.INCLUDES, bar
-    return Support.LARGER if (measured.value > published) == (published > 1) else Support.SMALLER, bar
+        return "includes", bar
+    return "larger" if (measured.value > published) == (published > 1) else "smaller", bar

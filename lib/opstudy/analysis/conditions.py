@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opstudy.analysis.experiment import Experiment, Run, StudyRecord
-from opstudy.system.machine import pool_name
+from opstudy.system.machine import pool_name, replaced_allocator
 
 _KINDS = ["machine", "software", "variable", "parameter", "source"]
 _MACHINE = {"cpu": "CPU", "cpu_flags": "CPU flags", "cpus": "logical cores", "memory_gib": "memory (GiB)"}
@@ -39,7 +39,7 @@ def side_by_side(runs: Sequence[Run]) -> list[Condition]:
     matched = matched or {"": [next(iter(run.studies.values())) for run in runs]}
     found: dict[tuple[str, str, tuple[str | None, ...]], list[str]] = {}
     for study, records in matched.items():
-        described = [_of_study(record, records) for record in records]
+        described = [of_study(record, records) for record in records]
         for key in dict.fromkeys(key for each in described for key in each):
             found.setdefault((*key, tuple(each.get(key) for each in described)), []).append(study)
     conditions = [Condition(*key, [] if where == list(matched) else where) for key, where in found.items()]
@@ -65,7 +65,8 @@ def _as_item(value: Any) -> str:
     return repr(value) if is_ambiguous else as_typed(value)
 
 
-def _of_study(record: StudyRecord, in_each_run: list[StudyRecord]) -> dict[tuple[str, str], str]:
+def of_study(record: StudyRecord, in_each_run: list[StudyRecord]) -> dict[tuple[str, str], str]:
+    """Each condition's setting, by its kind and name."""
     own, by_name = record.provenance, [{each.name: each for each in study.experiments} for study in in_each_run]
     given = {name: value for name, value in own.parameters.items() if value not in (None, "", [])}
     facts = [("parameter", name, as_typed(value)) for name, value in given.items() if name not in _AS_USED]
@@ -102,12 +103,21 @@ def _of_experiment(experiment: Experiment, in_each_run: list[Experiment]) -> Ite
         if "device_name" in known:
             yield "machine", "device’s name", process["device_name"]
         if "tf32" in known:  # only on CUDA
-            yield "software", "driver", process["gpu"].get("driver")
+            gpu = process["gpu"]
+            yield "machine", "device’s memory", f"{gpu['memory_bytes'] / 2**30:.0f} GiB, L2 {gpu['l2_bytes'] >> 20} MiB"
+            yield "software", "driver", gpu.get("driver", "unknown, so clocks and other users were not watched")
             yield from (("variable", f"TF32 for {name}", is_on) for name, is_on in process["tf32"].items())
         if "versions" in known:
             yield from (("software", *each) for each in process["versions"].items())
         if "variables" in known:
+            yield "software", "allocator", _allocator(made.machine["system"], process["variables"])
             yield from (("software", "BLAS and OpenMP", pool_name(pool)) for pool in process["thread_pools"])
             for name, value in process["variables"].items():
                 if not (name.endswith("_NUM_THREADS") and value in map(str, made.thread_counts)):  # `threads` says it
                     yield "variable", name, value
+
+
+def _allocator(system: str, variables: dict[str, str]) -> str:
+    if name := replaced_allocator(variables):
+        return f"{name} was preloaded"
+    return "glibc’s, whose thresholds were pinned" if system.startswith("Linux") else "the system’s"

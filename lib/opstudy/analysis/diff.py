@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,21 +20,24 @@ _PLATFORM = ("machine", "software", "variable")  # the kinds of condition that c
 
 @dataclass(frozen=True)
 class Status:
-    """Of a variant in a case or an edge case. It is empty in a run that lacks the row."""
+    """Of a variant in a case or an edge case, in several runs."""
 
     study: str
     experiment: str
     variant: str
     case: str
     edge_case: str
-    before: str
-    after: str
+    by_run: tuple[str, ...]  # empty in a run that lacks the row
     message: str
-    newly_wrong: bool
+    newly_wrong: bool  # in the last run, against the first
 
     @property
-    def is_fixed(self) -> bool:
-        return self.before in FAULTS and self.after == "ok"
+    def before(self) -> str:
+        return self.by_run[0]
+
+    @property
+    def after(self) -> str:
+        return self.by_run[-1]
 
 
 @dataclass
@@ -47,11 +50,6 @@ class Diff:
     broken: list[str] = field(default_factory=list)
     too_little_evidence: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def main_differences(self) -> list[str]:
-        """The names of those that most often explain a change."""
-        return [each.name for each in self.differences if each.name in (*_HARDWARE, "torch", "python", "preset")]
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class Gate:
 
 def compare(before: Run, after: Run, limit_percent: float) -> Diff:
     differences = [each for each in conditions.side_by_side([before, after]) if each.differs]
-    diff = Diff([before.name, after.name], differences, list(statuses(before, after)))
+    diff = Diff([before.name, after.name], differences, list(statuses([before, after])))
     diff.broken += _broken(before, after, diff.statuses)
     earlier, reused = before.experiments, after.shared_with(before)
     for key, later in after.experiments.items():
@@ -149,25 +147,20 @@ def _compare_times(diff: Diff, before: Experiment, after: Experiment) -> None:
         diff.notes.append(f"{place}: the runs share no working baseline, so “{found[0].baseline}” stands in.")
 
 
-def statuses(before: Run, after: Run) -> Iterator[Status]:
-    earlier, later = before.experiments, after.experiments
-    for key in later | earlier:
-        old, new = rows_by_input(earlier.get(key)), rows_by_input(later.get(key))
-        known_faulty = earlier[key].failed_variants if key in earlier else set()
-        for place in new | old:
-            was, now = (run[place].status if place in run else "" for run in (old, new))
-            row = new.get(place) or old[place]
+def statuses(runs: Sequence[Run]) -> Iterator[Status]:
+    experiments = [run.experiments for run in runs]
+    for key in dict.fromkeys(key for each in experiments[::-1] for key in each):
+        tables = [each[key].statuses.itertuples() if key in each else () for each in experiments]
+        by_input = [{(case_key(row.case), row.edge_case, row.variant): row for row in rows} for rows in tables]
+        known_faulty = experiments[0][key].failed_variants if key in experiments[0] else set()
+        for place in dict.fromkeys(place for rows in by_input[::-1] for place in rows):
+            by_run = tuple(rows[place].status if place in rows else "" for rows in by_input)
+            row = max((rows[place] for rows in by_input[::-1] if place in rows), key=lambda row: row.status != "ok")
+            was, now, message = by_run[0], by_run[-1], row.message * (row.status != "ok")
             # One more input that a faulty variant fails is no news, but a wrong answer in place of an error is.
             is_known = was in FAULTS if was else row.variant in known_faulty
             newly_wrong = now in FAULTS and (not is_known or (now == "wrong" and was not in ("", "wrong")))
-            message = next((run[place].message for run in (new, old) if place in run and run[place].status != "ok"), "")
-            yield Status(*key, row.variant, row.case, row.edge_case, was, now, message, newly_wrong)
-
-
-def rows_by_input(experiment: Experiment | None) -> dict[tuple[str, str, str], Any]:
-    """Its statuses, under keys that are the same in any run."""
-    rows = experiment.statuses.itertuples() if experiment else ()
-    return {(case_key(row.case), row.edge_case, row.variant): row for row in rows}
+            yield Status(*key, row.variant, row.case, row.edge_case, by_run, message, newly_wrong)
 
 
 def _broken(before: Run, after: Run, rows: list[Status]) -> Iterator[str]:

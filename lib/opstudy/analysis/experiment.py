@@ -41,6 +41,10 @@ class Experiment:
     def cases(self) -> list[str]:
         return self.provenance.cases
 
+    @property
+    def case_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for case in self.cases for key in json.loads(case)))
+
     def against(self, over: str) -> pd.DataFrame:
         """The frame's rows for one rival."""
         require_choice("variant", over, self.variants)
@@ -77,9 +81,8 @@ class Experiment:
     def find(self, /, **values: Any) -> list[str]:
         """The cases that have these values. A list stands for any of its items."""
         cases = {name: json.loads(name) for name in self.cases}
-        keys = dict.fromkeys(key for case in cases.values() for key in case)
         for key, wanted in values.items():
-            require_choice("case key", key, keys)
+            require_choice("case key", key, self.case_keys)
             allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
             allowed = [label(as_label(each)) for each in [wanted, *allowed]]  # a tuple may be one value
             cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
@@ -94,13 +97,12 @@ class Experiment:
         groups = self.outcomes.group[self.outcomes.variant == variant]
         return self.provenance.processes.get(str(groups.iloc[0]), {}) if len(groups) else {}
 
-    def readings(self, case: str, variant: str) -> list[dict[str, Any]]:
-        """What a variant's probe returned, in each worker."""
-        return [r["values"] for r in self.provenance.readings if (r["case"], r["variant"]) == (case, variant)]
-
     def note(self, case: str, variant: str) -> str:
-        """What a probe asks to have shown beside the figure."""
-        return " or ".join(dict.fromkeys(str(r["note"]) for r in self.readings(case, variant) if r.get("note")))
+        """What a variant's probe asks to have shown beside the figure."""
+        own = (
+            each["values"] for each in self.provenance.readings if (each["case"], each["variant"]) == (case, variant)
+        )
+        return " or ".join(dict.fromkeys(str(values["note"]) for values in own if values.get("note")))
 
 
 @dataclass(frozen=True, eq=False)

@@ -180,10 +180,12 @@ def mean(rows: pd.DataFrame) -> dict[str, Any]:
     return found | speedup | {"verdict": verdict, "advice": withheld, "is_evidence": not withheld}
 
 
+@allowing_gaps()
 def by_worker(logs: Any) -> np.ndarray:
-    """Each worker's mean over some rows. It is NaN for a worker that lacks one of them."""
+    """Each worker's mean over some rows, or NaN if it lacks one. They are centred on the mean of all that was timed."""
     workers = min(map(len, logs))
-    return np.mean([each[:workers] for each in logs], axis=0)
+    shared = np.mean([each[:workers] for each in logs], axis=0)
+    return shared - np.nanmean(shared) + np.mean([np.nanmean(each) for each in logs])
 
 
 @allowing_gaps()

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -43,22 +43,10 @@ class Gain:
     """One variant's speed-up over another."""
 
     over: str
-    rows: list[Any]  # of the frame, where both were right, from the least speed-up to the greatest
+    rows: dict[Place, Any]  # of the frame, where both were right
     mean: pd.Series
     scope: Scope
     typical: Any  # the middle row of those that `scope` names, or None
-
-
-@dataclass(frozen=True)
-class Loss:
-    """The cases in which a rival clearly beats the choice, and is the fastest."""
-
-    rows: list[Any]  # of the rival over the choice, from the smallest input to the largest
-    scope: Scope
-
-    @property
-    def widest(self) -> Any:
-        return max(self.rows, key=lambda row: row.speedup)
 
 
 class Recommendation:
@@ -69,7 +57,7 @@ class Recommendation:
         self.variants = {name: each for experiment in timed for name, each in experiment.provenance.variants.items()}
         self.cases: dict[Place, list[Any]] = {}  # each one's rows
         for row in (row for experiment in timed for row in experiment.rows.itertuples()):
-            self.cases.setdefault((row.experiment, row.case), []).append(row)
+            self.cases.setdefault(_place(row), []).append(row)
         right = {row.variant for rows in self.cases.values() for row in rows if row.status in frame.JUDGED}
         failures = set().union(*(experiment.failed_variants for experiment in self.experiments))
         doubtful = set().union(*(experiment.unchecked_variants for experiment in timed))
@@ -78,14 +66,13 @@ class Recommendation:
         self.unchecked = [name for name in self.variants if name in (right & doubtful) - failures]
         self.passed = [name for name in self.variants if name in right - doubtful - failures]
         self.is_smoke = any(experiment.provenance.is_smoke for experiment in timed)
-        self.gain = functools.cache(self._gain)
 
         self.choice, self.stock = self._best_of(self.passed), ""  # `stock` is the best way without opstudy's kernel
         stock_ways = [name for name in self.passed if not self.variants[name].needs_opstudy]
         if stock_ways and self.choice not in stock_ways:
             self.stock = self._best_of(stock_ways)
             # A new dependency must earn its place, and advice that the stock way follows too does not need one.
-            earns_its_place = self.is_smoke or self.gain(self.choice, self.stock).mean.verdict == "faster"
+            earns_its_place = self.is_smoke or self._gain_over(self.stock).mean.verdict == "faster"
             if not earns_its_place or self._follows_advice(self.stock):
                 self.choice, self.stock = self.stock, ""
         self.others = [name for name in self.passed if name != self.choice]
@@ -103,35 +90,29 @@ class Recommendation:
             return Outcome.NOTHING_PASSED if self.failed else Outcome.NOTHING_RAN
         if self.is_smoke or not self.others:
             return Outcome.SMOKE if self.is_smoke else Outcome.ONLY_ONE_PASSED
-        gain = self.gains[0]
-        if 2 * len(self.reasons_withheld) > len(self.cases) or any(row.reason_withheld for row in gain.rows):
+        gain = self.gain
+        if 2 * len(self.reasons_withheld) > len(self.cases) or any(row.reason_withheld for row in gain.rows.values()):
             return Outcome.DISTURBED
         if not gain.typical or not gain.typical.verdict == gain.mean.verdict == "faster":
             return Outcome.NO_CLEAR_WINNER
-        wins_somewhere = self.standing["won"] or self._standing(self.contenders)["won"]
-        return Outcome.WINNER if wins_somewhere else Outcome.SHARED_LEAD
+        results = [result for result, _ in self._standing(self.contenders).values()]
+        return Outcome.WINNER if self.where("won") or "won" in results else Outcome.SHARED_LEAD
 
     @property
     def reasons_withheld(self) -> list[str]:
         return [rows[0].reason_withheld for rows in self.cases.values() if rows[0].reason_withheld]
 
     @cached_property
-    def gains(self) -> list[Gain]:
-        """Over what a reader would use without the choice, and then over the baseline, or else the slowest rival."""
-        rivals = [self._usual_way()] if self.others else []
-        if self.passed and self.choice != self.baseline:
-            rivals.append(self.baseline)
-        elif self.others and not self.stock:
-            rivals.append(max(self.alternatives, key=lambda name: self.gain(self.choice, name).mean.speedup))
-        return [self.gain(self.choice, rival) for rival in dict.fromkeys(rivals)]
+    def gain(self) -> Gain:
+        """Over what a reader would use without the choice."""
+        return self._gain_over(self._usual_way() if self.others else "")
 
     @cached_property
     def shown_case(self) -> Place | None:
         """The case of the headline's ratio, or else the first in which the choice, or anything, was timed."""
         timed = [row for rows in self.cases.values() for row in rows if row.seconds > 0]
         own = [row for row in timed if row.variant == self.choice]
-        rows = [row for row in [*(gain.typical for gain in self.gains[:1]), *own, *timed] if row]
-        return (rows[0].experiment, rows[0].case) if rows else None
+        return next((_place(row) for row in [self.gain.typical, *own, *timed] if row), None)
 
     def shown_rows(self, over: str = "") -> dict[str, Any]:
         """Each variant's row in the shown case, over the baseline or another rival."""
@@ -146,21 +127,32 @@ class Recommendation:
         return min(rows, key=lambda row: row.seconds).variant if rows else ""
 
     @cached_property
-    def standing(self) -> dict[str, dict[Place, list[Any]]]:
-        """The cases that the choice `won`, `lost` or `tied`, or had `unopposed` or `undecided`.
+    def standing(self) -> dict[Place, tuple[str, list[Any]]]:
+        """Whether the choice `won`, `lost` or `tied` each case, or had it `unopposed` or `undecided`.
 
-        Each has the rows, over the choice, of the rivals that it did not clearly beat there. The fastest is first.
+        With that go the rows, over the choice, of the rivals that it did not clearly beat. The fastest is first.
         """
         return self._standing(self.others)
 
-    @property
-    def losses(self) -> list[Loss]:
-        """From the widest margin down."""
-        by_rival: dict[str, dict[Place, Any]] = {}
-        for place, rows in sorted(self.standing["lost"].items(), key=lambda each: self._bytes(each[0])):
-            by_rival.setdefault(rows[0].variant, {})[place] = rows[0]
-        losses = [Loss([*rows.values()], self._by_size([*rows], [*self.cases])) for rows in by_rival.values()]
-        return sorted(losses, key=lambda loss: -loss.widest.speedup)
+    def where(self, result: str) -> list[list[Any]]:
+        return [rows for own, rows in self.standing.values() if own == result]
+
+    @cached_property
+    def losses(self) -> list[Any]:
+        """The cases of the rival that beats the choice by the widest margin, from the smallest input to the largest."""
+        rows = sorted((rows[0] for rows in self.where("lost")), key=lambda row: -row.speedup)
+        return sorted((row for row in rows if row.variant == rows[0].variant), key=lambda row: self._bytes(_place(row)))
+
+    def scope(self, some: Iterable[Any], among: Iterable[Place]) -> Scope:
+        """Whether size tells the cases of some rows from the rest."""
+        places = set(map(_place, some))
+        sizes, rest = [*map(self._bytes, places)], [*map(self._bytes, set(among) - places)]
+        if sizes and rest and all(sizes + rest):
+            if min(sizes) > max(rest):
+                return Scope.LARGE_INPUTS
+            if max(sizes) < min(rest):
+                return Scope.SMALL_INPUTS
+        return Scope.SOME_CASES
 
     def _usual_way(self) -> str:
         if self.stock:
@@ -194,50 +186,44 @@ class Recommendation:
         return name != self.baseline, -sum(math.log(row.speedup) for row in rows) / len(rows) if rows else math.inf
 
     def _against(self, over: str) -> pd.DataFrame:
-        rows = pd.concat([each.against(over) for each in self.timed if over in each.variants], ignore_index=True)
+        frames = [each.against(over) for each in self.timed if over in each.variants]
+        rows = pd.concat(frames, ignore_index=True) if frames else self.timed[0].rows[:0]
         return rows[rows.verdict.notna()]
 
-    def _gain(self, name: str, over: str) -> Gain:
+    def _gain_over(self, over: str) -> Gain:
         """A case that has no verdict counts only if there are no others."""
-        shared = self._against(over).query("variant == @name").sort_values("speedup", kind="stable")
+        shared = self._against(over)
+        shared = shared[shared.variant == self.choice].sort_values("speedup", kind="stable")
         shared = shared[shared.is_evidence] if shared.is_evidence.any() else shared
-        rows = list(shared.itertuples())
-        wins = [row for row in rows if row.verdict == "faster"]
-        scope = self._by_size(*([(row.experiment, row.case) for row in each] for each in (wins, rows)))
-        if 2 * len(wins) > len(rows) and not shared.verdict.eq("slower").any():
-            scope = Scope.MOST_CASES
+        rows = {_place(row): row for row in shared.itertuples()}
+        wins = [row for row in rows.values() if row.verdict == "faster"]
+        wins_most = 2 * len(wins) > len(rows) and not shared.verdict.eq("slower").any()
         # The middle case, or the next below it that has a clear verdict. Of two in the middle, the lesser.
-        named = rows if scope is Scope.MOST_CASES or not wins else wins
+        named = list(rows.values()) if wins_most or not wins else wins
         lower_half = named[: (len(named) + 1) // 2]
         typical = next((row for row in reversed(lower_half) if row.verdict == "faster" or not wins), None)
+        scope = Scope.MOST_CASES if wins_most else self.scope(wins, rows)
         return Gain(over, rows, pd.Series(frame.mean(shared)), scope, typical)
-
-    def _by_size(self, some: list[Place], among: list[Place]) -> Scope:
-        sizes, rest = [*map(self._bytes, some)], [self._bytes(place) for place in set(among) - set(some)]
-        if sizes and rest and all(sizes + rest):
-            if min(sizes) > max(rest):
-                return Scope.LARGE_INPUTS
-            if max(sizes) < min(rest):
-                return Scope.SMALL_INPUTS
-        return Scope.SOME_CASES
 
     def _bytes(self, place: Place) -> float:
         return max((row.bytes for row in self.cases[place] if row.bytes > 0), default=0)
 
-    def _standing(self, rivals: list[str]) -> dict[str, dict[Place, list[Any]]]:
+    def _standing(self, rivals: list[str]) -> dict[Place, tuple[str, list[Any]]]:
         """The choice wins a case only if it beats each of the rivals there directly."""
         by_case: dict[Place, list[Any]] = {}
-        for row in self._against(self.choice).query("is_evidence").sort_values("seconds").itertuples():
-            by_case.setdefault((row.experiment, row.case), []).extend([row] if row.variant in rivals else [])
-        found: dict[str, dict] = {result: {} for result in ("won", "lost", "tied", "unopposed", "undecided")}
-        for place in self.cases:
-            faster = [row for row in by_case.get(place, []) if row.verdict == "faster"]
-            close = [row for row in by_case.get(place, []) if row.verdict != "slower"]
-            if not by_case.get(place):
-                found["unopposed" if place in by_case else "undecided"][place] = []
-            else:
-                found["lost" if faster else "tied" if close else "won"][place] = faster or close
+        for row in sorted(self._against(self.choice).itertuples(), key=lambda row: row.seconds):
+            if row.is_evidence:
+                by_case.setdefault(_place(row), []).extend([row] if row.variant in rivals else [])
+        found: dict[Place, tuple[str, list[Any]]] = dict.fromkeys(self.cases, ("undecided", []))
+        for place, rows in by_case.items():
+            faster = [row for row in rows if row.verdict == "faster"]
+            close = [row for row in rows if row.verdict != "slower"]
+            found[place] = "lost" if faster else "tied" if close else "won" if rows else "unopposed", faster or close
         return found
+
+
+def _place(row: Any) -> Place:
+    return row.experiment, row.case
 
 
 def recommendations(study: StudyRecord) -> list[Recommendation]:

@@ -34,8 +34,7 @@ def opening(studies: Sequence[StudyRecord]) -> list[str]:
     lines = answer(studies)
     if len(studies) == 1 and not studies[0].provenance.conclusion and len(own := cards.cards(studies[0])) == 1:
         (card,), choice = own, own[0].decision.choice
-        limits = card.limits if len(card.decision.cases) > 1 else card.limits[bool(card.decision.standing["won"]) :]
-        lines.append(" ".join([*([] if card.has_ratio else [card.evidence]), *limits[:3], *card.conditions]).strip())
+        lines.append(" ".join([card.lead, *card.conditions]).strip())
         if card.is_decided and choice != card.decision.baseline:
             lines += textwrap.indent(card.code(choice), _CODE, lambda _: True).splitlines()
     return list(filter(None, lines))

@@ -1,18 +1,18 @@
 """The card of an operation: what to use, a small chart of one case, and what to beware of."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.analysis.intervals import Estimate
-from opstudy.analysis.recommend import Gain, Loss, Outcome, Place, Recommendation, Scope, recommendations
+from opstudy.analysis.recommend import Outcome, Recommendation, Scope, recommendations
 from opstudy.show import tabulate, wording
 from opstudy.show.faults import faults
+from opstudy.show.markup import Row, Table
 from opstudy.show.wording import quoted
 
-_BARS = 4  # or more, if the card's sentences name more variants
+_BARS = 4
 _INSTALL = "# In opstudy's checkout:\n# pip install ./lib/opstudy/kernels\n"
 _SCOPES = {
     Scope.MOST_CASES: "",
@@ -48,6 +48,7 @@ class Card:
         self.decision, self.study = decision, decision.timed[0].study
         self.has_ratio = decision.outcome in (Outcome.WINNER, Outcome.SHARED_LEAD)
         self.is_decided = self.has_ratio or decision.outcome is Outcome.ONLY_ONE_PASSED
+        self.is_contested = self.has_ratio or decision.outcome is Outcome.NO_CLEAR_WINNER
         self._labels = wording.case_labels(case for _, case in decision.cases)
         self._name = quoted(decision.choice)
 
@@ -71,7 +72,7 @@ class Card:
         decision = self.decision
         advice = decision.advice or f"{'Keep' if decision.choice == decision.baseline else 'Use'} {self._name}"
         if self.has_ratio:
-            gain = decision.gains[0]
+            gain = decision.gain
             ratio, rival, scope = wording.times(gain.typical.speedup), quoted(gain.over), _SCOPES[gain.scope]
             if decision.outcome is Outcome.WINNER:
                 return f"{advice}{scope}: {ratio} as fast as {rival}"
@@ -84,7 +85,7 @@ class Card:
             reason = "could be checked" if decision.unchecked else "passed every check" if decision.failed else "ran"
             return f"{advice}: no other variant {reason}"
         if decision.outcome is Outcome.NO_CLEAR_WINNER:
-            if decision.standing["lost"]:
+            if decision.losses:
                 return "No clear winner: it depends on the case"
             if len(close := self._close_rivals()) == 1:
                 return f"No clear winner between {self._name} and {quoted(close[0])}"
@@ -92,51 +93,69 @@ class Card:
         return _NO_ADVICE[decision.outcome]
 
     @property
-    def evidence(self) -> str:
-        """What the headline rests on."""
+    def answer(self) -> str:
+        """The headline as one sentence, which gives a ratio's case and interval."""
+        if not self.has_ratio:
+            return f"{self.headline}."
+        return f"{self.headline} ({self._at(self.decision.gain.typical.case, 'at {}; ')}{self._interval})."
+
+    @property
+    def reason(self) -> str:
+        """For a headline that gives no ratio."""
         decision = self.decision
-        if self.has_ratio:
-            row = decision.gains[0].typical
-            return f"{self._at(row.case, 'At {}; ')}95% interval {wording.span(Estimate.of(row, 'speedup'))}."
         if decision.outcome is Outcome.NOTHING_CHECKED:
             reasons = [fault.example.message for fault in faults(decision.timed) if fault.status == "not checked"]
             return wording.sentence([*reasons, "give a reference, or a baseline that works in every case"][0])
         if decision.outcome is Outcome.DISTURBED:
             return wording.sentence(decision.reasons_withheld[0])
-        return self._mean(decision.gains[0]) if decision.outcome is Outcome.NO_CLEAR_WINNER else ""
+        return self.mean if decision.outcome is Outcome.NO_CLEAR_WINNER else ""
 
     @property
-    def answer(self) -> str:
-        """The headline as one sentence, which gives a ratio's case and interval."""
-        if not self.has_ratio:
-            return f"{self.headline}."
-        row = self.decision.gains[0].typical
-        interval = wording.span(Estimate.of(row, "speedup"))
-        return f"{self.headline} ({self._at(row.case, 'at {}; ')}95% interval {interval})."
-
-    @cached_property
-    def limits(self) -> list[str]:
-        """Where the advice holds and where it does not, the most important first."""
-        if not self.has_ratio and self.decision.outcome is not Outcome.NO_CLEAR_WINNER:
-            return []
-        standing, total = self.decision.standing, len(self.decision.cases)
-        subject = "it" if self.decision.outcome is Outcome.WINNER and not self.decision.advice else self._name
-        where = f"{len(standing['won'])} of {total} cases" if total > 1 else "the one case"
-        wins = [f"{'It' if subject == 'it' else subject} is the fastest right answer in {where}."] * bool(
-            standing["won"]
-        )
-        draws = {
-            "tied": f"{subject} is too close to {wording.named(self._close_rivals(), 3, 'or')} to call",
-            "unopposed": "no rival gave a right answer",
-            "undecided": "there is no verdict",
-        }
-        others = [f"{self._somewhere(standing[key])} {text}." for key, text in draws.items() if standing[key]]
-        return [*wins, *map(self._loss, self.decision.losses), *others]
+    def wins(self) -> str:
+        count, total = len(self.decision.where("won")), len(self.decision.cases)
+        return f"{self._name} is the fastest right answer in {count} of {total} cases." if count and total > 1 else ""
 
     @property
-    def speeds(self) -> list[str]:
-        """The mean speed-up over each rival, with its range."""
-        return [f"{self._mean(gain)} {self._range(gain)}".strip() for gain in self.decision.gains]
+    def limit(self) -> str:
+        """Where the advice does not hold: its widest loss, or else its ties."""
+        decision, ties = self.decision, self.decision.where("tied")
+        if rows := decision.losses:
+            places = {
+                Scope.SMALL_INPUTS: f"At {self._labels[rows[-1].case]} and smaller,",
+                Scope.LARGE_INPUTS: f"At {self._labels[rows[0].case]} and larger,",
+            }
+            where = places.get(decision.scope(rows, decision.cases)) if rows[1:] else None
+            margin = "up to " * bool(rows[1:]) + wording.times(max(row.speedup for row in rows))
+            return f"{where or self._somewhere(rows)} {quoted(rows[0].variant)} is {margin} as fast."
+        if not ties:
+            return ""
+        close = wording.named(self._close_rivals(), 3, "or")
+        return f"{self._somewhere([rows[0] for rows in ties])} {self._name} is too close to {close} to call."
+
+    @property
+    def lead(self) -> str:
+        """What stands below the headline."""
+        return " ".join(filter(None, [self.reason, *[self.wins, self.limit] * self.is_contested]))
+
+    @property
+    def mean(self) -> str:
+        gain = self.decision.gain
+        if not gain.rows:
+            return f"No speed-up can be given: {quoted(gain.over)} was not right in any case that {self._name} ran."
+        mean = f"As a geometric mean of {len(gain.rows)} cases, " if len(gain.rows) > 1 else ""
+        speedup = wording.ratio(Estimate.of(gain.mean, "speedup"))
+        return f"{mean}{self._name} runs at {speedup} the speed of {quoted(gain.over)}."
+
+    @property
+    def all_cases(self) -> Table:
+        decision, rows = self.decision, list[Row]()
+        for place, (result, rivals) in decision.standing.items():
+            own = decision.gain.rows.get(place)
+            names = [rivals[0].variant] if result == "lost" else [decision.choice, *(row.variant for row in rivals)]
+            fastest = {"undecided": "no verdict", "unopposed": "no right rival"}.get(result, " or ".join(names))
+            speedup = tabulate.speedup(own) if own else ""
+            rows.append({"case": self._labels[place[1]], "speed-up": speedup, "fastest": fastest})
+        return Table(rows)
 
     @property
     def bars(self) -> list[Bar]:
@@ -144,14 +163,9 @@ class Card:
         if not (rows := decision.shown_rows()):
             return []
         by_speed = sorted((name for name in rows if rows[name].seconds > 0), key=lambda name: rows[name].seconds)
-        named = [decision.choice, *(gain.over for gain in decision.gains[:1])]
-        named += [
-            decision.runner_up,
-            *(loss.widest.variant for loss in decision.losses[: 2 - bool(decision.standing["won"])]),
-        ]
-        named = [name for name in dict.fromkeys(named) if name in rows]
+        named = [decision.choice, decision.gain.over, decision.runner_up, *(row.variant for row in decision.losses)]
         wanted = dict.fromkeys([*named, decision.baseline, *decision.failed[:1], *by_speed, *decision.failed])
-        shown = [rows[name] for name in wanted if name in rows][: max(_BARS, len(named))]
+        shown = [rows[name] for name in wanted if name in rows][:_BARS]
         shown.sort(key=lambda row: row.seconds if row.seconds > 0 else math.inf)
         scale = 100 / max(end for row in shown for end in (row.seconds, row.seconds_high) if end > 0)
         kinds = dict.fromkeys(decision.failed, "failed") | dict.fromkeys(decision.unchecked, "unchecked")
@@ -171,11 +185,7 @@ class Card:
     def caption(self) -> str:
         assert self.decision.shown_case
         caption = f"Time for one call{self._at(self.decision.shown_case[1], ' at {}')}."
-        if self.has_ratio:
-            caption += (
-                f" The ratio’s 95% interval is {wording.span(Estimate.of(self.decision.gains[0].typical, 'speedup'))}."
-            )
-        return caption
+        return f"{caption} The ratio has the {self._interval}." if self.has_ratio else caption
 
     def code(self, variant: str) -> str:
         record = self.decision.variants[variant]
@@ -212,45 +222,22 @@ class Card:
             sentences.append(f"{self._name} fell back to the CPU for {row.fallback}.")
         if row.checked_against != "reference":
             sentences.append("Outputs were checked only against the baseline’s.")
-        if self.has_ratio and decision.gains[0].typical.may_move:
+        if self.has_ratio and decision.gain.typical.may_move:
             sentences.append(tabulate.MAY_MOVE)
         return sentences
 
+    @property
+    def _interval(self) -> str:
+        return f"95% interval {wording.span(Estimate.of(self.decision.gain.typical, 'speedup'))}"
+
     def _close_rivals(self) -> list[str]:
-        return list(dict.fromkeys(row.variant for rows in self.decision.standing["tied"].values() for row in rows))
-
-    def _loss(self, loss: Loss) -> str:
-        name, margin = quoted(loss.widest.variant), f"{wording.times(loss.widest.speedup)} as fast"
-        if len(loss.rows) == 1:
-            return f"{self._somewhere([('', loss.widest.case)])} {name} is {margin}."
-        if loss.scope is Scope.SMALL_INPUTS:
-            return f"At {self._labels[loss.rows[-1].case]} and smaller, {name} is up to {margin}."
-        if loss.scope is Scope.LARGE_INPUTS:
-            return f"At {self._labels[loss.rows[0].case]} and larger, {name} is up to {margin}."
-        return f"{name} wins {len(loss.rows)} cases, and is up to {margin} (at {self._labels[loss.widest.case]})."
-
-    def _mean(self, gain: Gain) -> str:
-        if not gain.rows:
-            return f"No speed-up can be given: {quoted(gain.over)} was not right in any case that {self._name} ran."
-        mean = f"As a geometric mean of {len(gain.rows)} cases, " if len(gain.rows) > 1 else ""
-        warning = "" if gain.mean.is_evidence else " Do not rely on this: no case has a verdict."
-        speedup = wording.ratio(Estimate.of(gain.mean, "speedup"))
-        return f"{mean}{self._name} runs at {speedup} the speed of {quoted(gain.over)}.{warning}"
-
-    def _range(self, gain: Gain) -> str:
-        ends = [
-            f"{wording.times(row.speedup)} ({wording.seconds(row.seconds)} against {wording.seconds(row.over_seconds)} "
-            f"at {self._labels[row.case]})"
-            for row in gain.rows[:1] + gain.rows[-1:]
-        ]
-        return f"The cases range from {' to '.join(ends)}." if len(gain.rows) > 1 else ""
+        return list(dict.fromkeys(row.variant for rows in self.decision.where("tied") for row in rows))
 
     def _at(self, case: str, pattern: str) -> str:
         return "" if case == "{}" else pattern.format(self._labels[case])
 
-    def _somewhere(self, places: Collection[Place]) -> str:
-        (_, case), *others = places
-        return f"In {len(places)} cases" if others else self._at(case, "At {},") or "Here"
+    def _somewhere(self, rows: list[Any]) -> str:
+        return f"In {len(rows)} cases" if rows[1:] else self._at(rows[0].case, "At {},") or "Here"
 
 
 def cards(study: StudyRecord) -> list[Card]:

@@ -4,20 +4,21 @@ import json
 import math
 from collections import Counter
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from opstudy.analysis.changes import Change
 from opstudy.analysis.diff import Diff, Gate, Status
+from opstudy.analysis.frame import FAULTS
 from opstudy.analysis.intervals import Estimate
 from opstudy.show import machines, markup, wording
 from opstudy.show.cards import Bar
 from opstudy.show.markup import Cell, Table
 from opstudy.system.privacy import scrub
 
-_MOST_PRINTED = 30  # changes of status; a back end that breaks can have thousands
+_MOST_PRINTED = 30  # rows of a table; a back end that breaks can have thousands
 _MOST_BARS = 14
+_MAIN_CONDITIONS = ("CPU", "device", "device’s name", "threads", "torch", "python", "preset")
 _CAVEATS = {
     "may have lost": " Noise, drift or a faster rival could explain that.",
     "seconds beyond drift": " No steady rival tells slower code from a slower machine. Repeat both runs.",
@@ -31,10 +32,16 @@ class DiffView:
 
     def __init__(self, diff: Diff, gate: Gate | None) -> None:
         self.diff, self.is_gated, self.gate = diff, bool(gate), gate or Gate()
-        self.outcome, self._reasons = self.gate.apply(diff)
+        self.outcome, findings = self.gate.apply(diff)
+        self.reasons = _sentences(findings)
         self.means = [each for each in diff.times if not each.case]
         self.changed = [row for row in diff.statuses if row.before != row.after]
+        worst_first = sorted(self.changed, key=lambda row: (not row.newly_wrong, not all(row.by_run)))
+        self.statuses = machines.status_table(worst_first, diff.names)
         self.conditions = machines.conditions_table(diff.differences, diff.names)
+        self.experiments: dict[str, list[Change]] = {}
+        for each in diff.times:
+            self.experiments.setdefault(f"{each.study}, {each.experiment}", []).append(each)
 
     @property
     def headline(self) -> str:
@@ -44,28 +51,29 @@ class DiffView:
         return sentence
 
     @property
-    def reasons(self) -> list[str]:
-        return self._sentences(self._reasons)
-
-    @property
     def notes(self) -> list[str]:
         drifted = [each for each in self.means if each.verdict == "drift"]
         names = wording.named(each.variant for each in drifted)
         note = f"{names} slowed by more than the limit.{_CAVEATS['ratios within drift']}"
-        return self._sentences(self.diff.notes) + [note] * bool(drifted)
+        return _sentences(self.diff.notes) + [note] * bool(drifted)
 
     @property
     def summary(self) -> dict[str, str]:
         """The answers to a reader's three questions."""
         diff, (first, second) = self.diff, self.diff.names
-        main = [each for each in diff.differences if each.name in diff.main_differences]
+        main = [each for each in diff.differences if each.name in _MAIN_CONDITIONS]
         differs = [f"{each.name}: {' → '.join(value or 'none' for value in each.settings)}" for each in main]
         others = list(dict.fromkeys(each.name for each in diff.differences if each not in main))
         differs += [f"{'also ' * bool(main)}{wording.listed(others, 6)}"] * bool(others)
-        wrong, fixed = (
-            [row.variant for row in self.changed if getattr(row, key)] for key in ("newly_wrong", "is_fixed")
-        )
-        statuses = f"{wording.named(wrong)} newly failed on {wording.counted(len(wrong), 'input')}."
+        news = {
+            "Newly wrong": [row for row in self.changed if row.newly_wrong and row.before],
+            f"Wrong, and not in {first}": [row for row in self.changed if row.newly_wrong and not row.before],
+            "Now right": [row for row in self.changed if row.before in FAULTS and row.after == "ok"],
+        }
+        statuses = [] if news["Newly wrong"] else ["Nothing became wrong."]
+        for heading, rows in news.items():
+            names, count = wording.named(row.variant for row in rows), wording.counted(len(rows), "input")
+            statuses += [f"{heading}: {names}, on {count}."] * bool(rows)
         counts = Counter(each.direction for each in self.means)
         speed = (
             f"Of {wording.counted(len(self.means), 'variant')}, {counts['faster']} ran faster in {second} than in "
@@ -73,8 +81,7 @@ class DiffView:
         )
         return {
             "What differs": f"{'; '.join(dict.fromkeys(differs))}." if differs else "Nothing that the runs record.",
-            "Right or wrong": (statuses if wrong else "Nothing became wrong.")
-            + f" {wording.named(fixed)} stopped failing on {wording.counted(len(fixed), 'input')}." * bool(fixed),
+            "Correctness": " ".join(statuses),
             "Speed": speed if self.means else "No time can be compared.",
         }
 
@@ -98,33 +105,12 @@ class DiffView:
             bars.append(Bar(name, each.direction, text, Estimate(*places), f"{wording.span(change)} as long", 50))
         return bars
 
-    @cached_property
-    def experiments(self) -> dict[str, list[Change]]:
-        groups: dict[str, list[Change]] = {}
-        for each in self.diff.times:
-            groups.setdefault(f"{each.study}, {each.experiment}", []).append(each)
-        return groups
-
-    def statuses(self, most: int | None = None) -> Table:
-        """A row for each kind of change, the worst first. Variants that changed in the same way share one."""
-        changed = sorted(self.changed, key=lambda row: (not row.newly_wrong, not (row.before and row.after)))
-        variants: dict[tuple, list[str]] = {}
-        for row, inputs in self._by_variant(changed):
-            key = f"{row.study}, {row.experiment}", row.before or "absent", row.after or "absent", inputs, row.message
-            variants.setdefault(key, []).append(row.variant)
-        rows = [
-            {"variant": Cell(wording.named(names, len(names)), "strong", f"({place})")}
-            | {"before": Cell(before, "status"), "after": Cell(after, "status"), "where": Cell(inputs, detail=message)}
-            for (place, before, after, inputs, message), names in variants.items()
-        ]
-        return Table(rows[:most], f"The page has {len(rows) - most} more." if most and len(rows) > most else "")
-
     def times(self, changes: list[Change]) -> Table:
         return Table(
             [
                 {
                     "variant": each.variant,
-                    "case": self._label(each) if each.case else f"mean of {each.case_count}",
+                    "case": wording.case_label(each.case) if each.case else f"mean of {each.case_count}",
                     "before": wording.seconds(each.before),
                     "after": wording.seconds(each.after),
                     "in seconds": wording.ratio(each.seconds.estimate),
@@ -142,7 +128,7 @@ class DiffView:
     def as_text(self) -> str:
         outcome = "\n  ".join([self.headline, *self.reasons, *(f"Note: {note}" for note in self.notes)])
         parts = ["\n".join(f"{question}: {answer}" for question, answer in self.summary.items())]
-        parts += [table.text() for table in (self.conditions, self.statuses(_MOST_PRINTED)) if table.rows]
+        parts += [table.text(most=_MOST_PRINTED) for table in (self.conditions, self.statuses) if table.rows]
         for title, changes in self.experiments.items():  # the page has every case
             parts.append(f"{title}\n{self.times([each for each in changes if each.is_news]).text(120)}")
         return scrub("\n\n".join([*parts, outcome]))
@@ -167,32 +153,15 @@ class DiffView:
         document = dict(runs=self.diff.names, outcome=self.outcome, reasons=self.reasons, notes=self.notes, **found)
         return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1)  # NaN as null
 
-    def _sentences(self, findings: list[Any]) -> list[str]:
-        sentences = [each for each in findings if isinstance(each, str)]
-        for row, inputs in self._by_variant([each for each in findings if isinstance(each, Status)]):
-            sentences.append(f"{_subject(row)} now has the status {row.after}, at {inputs}.")
-        for change in (each for each in findings if isinstance(each, Change)):
-            sentences.append(
-                f"{_subject(change)}{f' at {self._label(change)}' if change.case else ''} {_explanation(change)}"
-            )
-        return [scrub(sentence) for sentence in sentences]  # one may name a damaged file
 
-    def _by_variant(self, rows: list[Status]) -> list[tuple[Status, str]]:
-        """The first row of each variant's kind of change, with all the inputs that it happened on."""
-        groups: dict[tuple, list[Status]] = {}
-        for row in rows:
-            groups.setdefault((row.study, row.experiment, row.variant, row.before, row.after), []).append(row)
-        return [(own[0], wording.listed([row.edge_case or self._label(row) for row in own])) for own in groups.values()]
-
-    @cached_property
-    def _case_labels(self) -> dict[tuple[str, str], dict[str, str]]:
-        cases: dict[tuple[str, str], list[str]] = {}
-        for row in filter(lambda row: row.case, self.diff.statuses):
-            cases.setdefault((row.study, row.experiment), []).append(row.case)
-        return {key: wording.case_labels(names, brief=False) for key, names in cases.items()}
-
-    def _label(self, row: Change | Status) -> str:
-        return self._case_labels[row.study, row.experiment][row.case]
+def _sentences(findings: list[Any]) -> list[str]:
+    sentences = [each for each in findings if isinstance(each, str)]
+    for row, inputs in machines.by_variant(each for each in findings if isinstance(each, Status)):
+        sentences.append(f"{_subject(row)} now has the status {row.after}, at {inputs}.")
+    for change in (each for each in findings if isinstance(each, Change)):
+        where = change.case and f" at {wording.case_label(change.case)}"
+        sentences.append(f"{_subject(change)}{where} {_explanation(change)}")
+    return [scrub(sentence) for sentence in sentences]  # one may name a damaged file
 
 
 def _subject(row: Change | Status) -> str:
@@ -203,9 +172,8 @@ def _explanation(change: Change) -> str:
     """The figures behind a verdict, to follow the variant's name."""
     figures = f"takes {wording.ratio(change.seconds.estimate)} as long in seconds"
     if change.rival:
-        figures += (
-            f", and {wording.ratio(change.rivals[change.rival][0].estimate)} relative to {wording.quoted(change.rival)}"
-        )
+        ratio, _ = change.rivals[change.rival]
+        figures += f", and {wording.ratio(ratio.estimate)} relative to {wording.quoted(change.rival)}"
     return f"{figures}.{_CAVEATS.get(change.step, '')}"
 
 

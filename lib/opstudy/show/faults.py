@@ -79,18 +79,16 @@ def of_a_test(claim: str, judgements: list[guard.Judgement]) -> str:
         headline = f"Expected that {claim}, but {len(failed)} of {wording.counted(len(judgements), 'check')} failed."
     else:
         headline = f"Cannot tell whether {claim} ({undecided[0].reason})."
-    labels = wording.case_labels({each.row.case for each in judgements} - {""}, brief=False)
-    shown, has_several = failed + undecided, len({each.experiment for each in judgements}) > 1
+    has_several = len({each.experiment for each in judgements}) > 1
     rows = [
         {
             "experiment": each.experiment if has_several else "",
-            "case": f"edge case: {each.row.edge_case}" if each.row.edge_case else labels[each.row.case],
+            "case": wording.case_label(each.row.case) if each.row.case else f"edge case: {each.row.edge_case}",
             "variant": each.row.variant,
             "time (95% interval)": f"{wording.ratio(each.ratio)} {each.over}’s" if each.ratio.value > 0 else "",
             "outcome": each.outcome,
             "why": each.reason,
         }
-        for each in shown[:_MOST_JUDGEMENTS]
+        for each in failed + undecided
     ]
-    more = [f"There are {len(shown) - len(rows)} more."] if len(shown) > len(rows) else []
-    return "\n".join([headline, Table(rows).text(width=1000), *more])  # pytest does not wrap a message either
+    return f"{headline}\n{Table(rows).text(1000, _MOST_JUDGEMENTS)}"  # pytest does not wrap a message either

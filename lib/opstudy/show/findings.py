@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opstudy.analysis.claims import Support, judge
+from opstudy.analysis.claims import judge
 from opstudy.analysis.experiment import Experiment
+from opstudy.analysis.frame import JUDGED
 from opstudy.analysis.intervals import Estimate
 from opstudy.analysis.provenance import Claim
 from opstudy.errors import UsageError
@@ -15,11 +16,11 @@ from opstudy.show.markup import Cell, Table
 
 _BAR = "{bar}, which is half the published effect on a log scale"
 _SUPPORT = {
-    Support.UNCERTAIN: ("too uncertain", f"The interval does not clearly reach, or miss, {_BAR}."),
-    Support.FALLS_SHORT: ("not reproduced", f"The whole interval falls short of {_BAR}."),
-    Support.SMALLER: ("reproduced", f"The effect is smaller here than published, but beyond {_BAR}."),
-    Support.INCLUDES: ("reproduced", "The interval includes the published figure."),
-    Support.LARGER: ("reproduced", "The effect is larger here than published."),
+    "uncertain": ("too uncertain", f"The interval does not clearly reach, or miss, {_BAR}."),
+    "falls short": ("not reproduced", f"The whole interval falls short of {_BAR}."),
+    "smaller": ("reproduced", f"The effect is smaller here than published, but beyond {_BAR}."),
+    "includes": ("reproduced", "The interval includes the published figure."),
+    "larger": ("reproduced", "The effect is larger here than published."),
 }
 _NOT_COMPARABLE = "analogue only"  # as it is stored
 _MEANINGS = {  # for a row that has no note of its own
@@ -57,9 +58,9 @@ def contrast(experiment: Experiment, variant: str, over: str, where: Mapping[str
     row = experiment.row(cases[0], variant, over)
     place = f"At {wording.case_labels(experiment.cases)[cases[0]]}," if cases[0] != "{}" else "Here"
     name, other = wording.quoted(variant), wording.quoted(over)
-    if row.status != "ok" or row.over_status != "ok":
+    if row.status not in JUDGED or row.over_status not in JUDGED:
         culprit, status, message = (name, row.status, row.message)
-        if status == "ok":
+        if status in JUDGED:
             culprit, status, message = other, row.over_status, row.over_message
         reason = f" ({message})" if status == "unsupported" else ""
         sentence = f"{place} {name} cannot be compared with {other}: the status of {culprit} is {status}{reason}."
@@ -75,6 +76,7 @@ def contrast(experiment: Experiment, variant: str, over: str, where: Mapping[str
     if row.reason_withheld:
         ending["unclear"] = f" A {'smoke' if experiment.provenance.is_smoke else 'disturbed'} run gives no verdict."
     sentence = f"{place} {name} {relation} {other}: {times}.{ending.get(row.verdict, '')}"
+    sentence += "" if row.status == row.over_status == "ok" else " The outputs were not checked."
     return Contrast(speedup, row.verdict, row.seconds, row.over_seconds, sentence, row.reason_withheld)
 
 

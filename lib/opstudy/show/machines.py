@@ -1,20 +1,20 @@
 """One page of several machines' runs, side by side. Each figure comes from one run: nothing is pooled."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from opstudy.analysis import conditions
-from opstudy.analysis.diff import rows_by_input
+from opstudy.analysis.diff import Status, statuses
 from opstudy.analysis.experiment import Experiment, Run, case_key
 from opstudy.show import cards, markup, tabulate, wording
-from opstudy.show.markup import Cell, Row, Table
+from opstudy.show.markup import Cell, Table
 
 _ALWAYS_SHOWN = ("CPU", "logical cores", "device", "threads", "torch", "preset")
 
 
 def page(runs: Sequence[Run]) -> str:
     measured = [run for run in runs if run.studies]
-    keys = dict.fromkeys(key for run in measured for key in run.experiments)
+    names, keys = [run.name for run in measured], dict.fromkeys(key for run in measured for key in run.experiments)
     experiments = {", ".join(key): {f"on {run.name}": run.experiments.get(key) for run in measured} for key in keys}
     failures: dict[tuple[str, str], list[str]] = {}
     for run in runs:
@@ -27,9 +27,9 @@ def page(runs: Sequence[Run]) -> str:
         count=len(measured),
         failures=failures,
         cautions=_cautions(measured),
-        conditions=conditions_table(described, [run.name for run in measured]),
+        conditions=conditions_table(described, names),
         answers=_answers(measured),
-        disagreements=Table([row for title, each in experiments.items() for row in _disagreements(title, each)]),
+        disagreements=status_table((row for row in statuses(measured) if len({*row.by_run} - {""}) > 1), names),
         tables={title: table for title, each in experiments.items() if (table := _figures(each)).rows},
     )
 
@@ -42,6 +42,30 @@ def conditions_table(described: list[conditions.Condition], names: list[str]) ->
             for each in described
         ]
     )
+
+
+def status_table(changed: Iterable[Status], names: list[str]) -> Table:
+    """Variants whose statuses differ in the same way share a row."""
+    variants: dict[tuple, list[str]] = {}
+    for row, inputs in by_variant(changed):
+        variants.setdefault((row.study, row.experiment, row.by_run, inputs, row.message), []).append(row.variant)
+    return Table(
+        [
+            {"variant": Cell(wording.named(own, len(own)), "strong", f"({study}, {experiment})"), "at": inputs}
+            | {f"in {name}": Cell(status or "absent", "status") for name, status in zip(names, by_run, strict=True)}
+            | {"why": message}
+            for (study, experiment, by_run, inputs, message), own in variants.items()
+        ]
+    )
+
+
+def by_variant(rows: Iterable[Status]) -> list[tuple[Status, str]]:
+    """The first row of each variant's pattern of statuses, with all the inputs that have that pattern."""
+    groups: dict[tuple, list[Status]] = {}
+    for row in rows:
+        groups.setdefault((row.study, row.experiment, row.variant, row.by_run), []).append(row)
+    inputs = ([row.edge_case or wording.case_label(row.case) for row in own] for own in groups.values())
+    return [(own[0], wording.listed(labels)) for own, labels in zip(groups.values(), inputs, strict=True)]
 
 
 def _cautions(runs: list[Run]) -> dict[str, list[str]]:
@@ -61,43 +85,21 @@ def _answers(runs: list[Run]) -> Table:
     for run in runs:
         for card in (card for study in run.studies.values() for card in cards.cards(study)):
             blank = {"Operation": card.operation} | {f"on {each.name}": "not run" for each in runs}
-            detail = " ".join([card.evidence, *card.limits[:2], *card.speeds[: card.has_ratio]])
             key = f"{card.operation} against {card.decision.baseline}"
-            rows.setdefault(key, {**blank})[f"on {run.name}"] = Cell(card.headline, "strong", detail)
+            rows.setdefault(key, {**blank})[f"on {run.name}"] = Cell(card.answer, "strong", card.lead)
     return Table(list(rows.values()))
 
 
 def _figures(experiments: dict[str, Experiment | None]) -> Table:
-    cases = {case_key(case): case for each in experiments.values() if each for case in each.cases}
-    labels = wording.case_labels(cases.values(), brief=False)
-    rows: dict[str, dict[str, dict[str, Cell | str]]] = {case: {} for case in cases}
+    by_case: dict[str, dict[str, dict[str, Cell | str]]] = {}
     for heading, experiment in experiments.items():
         for row in experiment.rows.itertuples() if experiment else ():
-            blank = {"case": labels[cases[case_key(row.case)]], "variant": row.variant} | dict.fromkeys(
+            blank = {"case": wording.case_label(row.case), "variant": row.variant} | dict.fromkeys(
                 experiments, "not run"
             )
             figures = Cell(wording.seconds(row.seconds), "strong", f"{tabulate.speedup(row)} {tabulate.verdict(row)}")
-            cell = figures if row.status == "ok" else Cell(row.status, "status")
-            rows[case_key(row.case)].setdefault(row.variant, {**blank})[heading] = cell
-    return Table([row for own in rows.values() for row in own.values()])
-
-
-def _disagreements(title: str, experiments: dict[str, Experiment | None]) -> list[Row]:
-    """The inputs on which a variant's status depends on the machine, gathered by variant and pattern."""
-    runs = {heading: rows_by_input(experiment) for heading, experiment in experiments.items()}
-    places = dict.fromkeys(place for rows in runs.values() for place in rows)
-    labels = wording.case_labels({case for case, _, _ in places if case}, brief=False)
-    patterns: dict[tuple, list[tuple[str, str, str]]] = {}
-    for place in places:
-        statuses = [rows[place].status if place in rows else None for rows in runs.values()]
-        if len(set(statuses) - {None}) > 1:
-            patterns.setdefault((place[2], *statuses), []).append(place)
-    found: list[Row] = []
-    for (variant, *_), group in patterns.items():
-        inputs = wording.listed([edge_case or labels[case] for case, edge_case, _ in group])
-        cells: dict[str, Cell | str] = {"Variant": Cell(variant, "strong", f"at {inputs} ({title})")}
-        for heading, rows in runs.items():
-            row = rows.get(group[0])
-            cells[heading] = Cell(row.status, "status", row.message * (row.status != "ok")) if row else "not run"
-        found.append(cells)
-    return found
+            cells = by_case.setdefault(case_key(row.case), {}).setdefault(row.variant, {**blank})
+            cells[heading] = (
+                figures if row.status == "ok" else Cell(row.status, "status", figures.text * (row.seconds > 0))
+            )
+    return Table([row for own in by_case.values() for row in own.values()])

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import jinja2
@@ -51,16 +52,16 @@ class Table:
         cells = ((row[heading] for heading in self.headings) for row in rows)
         self.rows = [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in cells]
 
-    def text(self, width: int = LINE_WIDTH) -> str:
+    def text(self, width: int = LINE_WIDTH, most: int | None = None) -> str:
         """The widest columns wrap until the table fits."""
         widths, lines = [min(each, width) for each in self._widths()], []
         while sum(widths) + 2 * (len(widths) - 1) > width and max(widths) > _NARROWEST_COLUMN:
             widths[widths.index(max(widths))] -= 1
-        for row in [[*map(Cell, self.headings)], *self.rows] if self.rows else []:
-            parts = [textwrap.wrap(str(cell), most) for cell, most in zip(row, widths, strict=True)]
-            for line in range(max(map(len, parts), default=0)):
-                texts = ("".join(part[line : line + 1]) for part in parts)
-                lines.append("  ".join(map(str.ljust, texts, widths)).rstrip())
+        for row in [[*map(Cell, self.headings)], *self.rows[:most]] if self.rows else []:
+            parts = [textwrap.wrap(str(cell), room) for cell, room in zip(row, widths, strict=True)]
+            lines += ["  ".join(map(str.ljust, texts, widths)).rstrip() for texts in zip_longest(*parts, fillvalue="")]
+        if most and self.rows[most:]:
+            lines.append(f"There are {len(self.rows) - most} more.")
         return "\n".join([*textwrap.wrap(self.caption, width), *(lines or ["There are no rows."])])
 
     def markdown(self) -> str:
@@ -98,7 +99,7 @@ def _as_markdown(cell: Cell) -> str:
 
 def literal(text: str) -> str:
     """Markdown that shows the text as it is. On GitHub, the empty comment stops a mention, a link or an emoji."""
-    escaped = re.sub(r"[\\`*_\[\]<>|~&$]|^[#+-]|(?<=^\d)[.)]", r"\\\g<0>", " ".join(text.split()))
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$]|^[#+-]|(?<=^\d)[.)](?!\d)", r"\\\g<0>", " ".join(text.split()))
     return re.sub(r"[@#:](?=[\w/])", r"\g<0><!-- -->", escaped)
 
 

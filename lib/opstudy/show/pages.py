@@ -11,11 +11,10 @@ from typing import Any
 
 from markupsafe import Markup
 
+from opstudy.analysis import conditions
 from opstudy.analysis.experiment import Experiment, StudyRecord
 from opstudy.analysis.provenance import Claim
-from opstudy.measure.supervisor import PINNED_ALLOCATOR
-from opstudy.show import answers, cards, cells, faults, figures, findings, markup, tabulate, wording
-from opstudy.system.machine import pool_name, replaced_allocator
+from opstudy.show import answers, cards, cells, faults, figures, findings, markup, tabulate
 
 _CARDS_IN_A_ROW = 3
 
@@ -53,30 +52,14 @@ class StudyView:
 
     @property
     def machine(self) -> dict[str, str]:
-        if not self.record.experiments:
-            return {}
-        made = [each.provenance for each in self.record.experiments]
-        first, machine, processes = made[0], made[0].machine, [p for each in made for p in each.processes.values()]
-        pools = [pool for process in processes for pool in process["thread_pools"]]
-        variables = processes[0]["variables"] if processes else {}
-        lines = {
-            "CPU": [machine["cpu"], wording.counted(machine["cpus"], "logical core")],
-            "CPU flags": [" ".join(machine["cpu_flags"])],
-            "Device": [_device(process) for process in processes if "device_name" in process],
-            "TF32": [_tf32(process["tf32"]) for process in processes if "tf32" in process],
-            "System": [machine["system"], f"{machine['memory_gib']} GiB", f"huge pages: {machine['huge_pages']}"],
-            "Software": [f"{name} {version}" for name, version in machine["versions"].items()],
-            "BLAS and threads": [pool_name(pool) + " (in torch)" * (pool["file"] == "torch") for pool in pools],
-            "Variables": [f"{name}={value}" for name, value in variables.items() if name not in PINNED_ALLOCATOR],
-            "Allocator": [_allocator(machine["system"], variables)],
-            "Run": [
-                f"{first.started}, preset {first.preset}, seed {first.seed}",
-                f"{sum(each.elapsed_seconds for each in made):.0f} s of measuring",
-            ],
-            "Commit": [first.git_commit],
-            "Repeat it": [shlex.join(self.record.provenance.command)],
-        }
-        return {name: ", ".join(dict.fromkeys(parts)) for name, parts in lines.items() if any(parts)}
+        lines: dict[str, list[str]] = {}
+        for (kind, name), setting in conditions.of_study(self.record, [self.record]).items():
+            if kind != "source" or name == "commit":  # a digest means something only beside another
+                lines.setdefault(kind.capitalize(), []).append(f"{name}: {setting}")
+        if made := [each.provenance for each in self.record.experiments]:
+            lines["Run"] = [made[0].started, f"{sum(each.elapsed_seconds for each in made):.0f} s of measuring"]
+        lines["Repeat it"] = [shlex.join(self.record.provenance.command)]
+        return {heading: " · ".join(parts) for heading, parts in lines.items() if any(parts)}
 
 
 def study_view(record: StudyRecord, notebook: Mapping[str, Any] | None = None) -> StudyView:
@@ -115,9 +98,7 @@ def page(
         claims += [] if study in tested else [Claim(claim, figure, note=note)]
     # Each study's first card comes first. The rest are folded down to their headlines, so that all fit on one screen.
     every = [card for study in studies for card in study.cards]
-    leading = [study.cards[0] for study in studies if study.cards] + [
-        card for each in studies for card in each.cards[1:]
-    ]
+    leading = sorted(every, key=lambda card: not any(card in study.cards[:1] for study in studies))
     whole = [card for card in every if card in leading[:_CARDS_IN_A_ROW] or len(studies) == 1]
     script = (resources.files("opstudy.show") / "templates" / "page.js").read_text("utf-8")
     return markup.render(
@@ -173,25 +154,3 @@ def _plots(experiment: Experiment, among: list[Experiment], *, with_rows: bool) 
         plots.plot(experiment, plots.styles(among), experiment.cases, experiment.variants, **each) for each in kinds
     )
     return [cells.figure(*figures.bundle(figure)) for figure in drawn]
-
-
-def _device(process: Mapping[str, Any]) -> str:
-    if not (gpu := process.get("gpu")):
-        return process["device_name"]
-    driver = f"driver {gpu['driver']}" if "driver" in gpu else "clocks and other users not watched"
-    return f"{process['device_name']} ({gpu['memory_bytes'] / 2**30:.0f} GiB, L2 {gpu['l2_bytes'] >> 20} MiB, {driver})"
-
-
-def _tf32(settings: Mapping[str, bool]) -> str:
-    return ", ".join(f"{'on' if is_on else 'off'} for {library}" for library, is_on in settings.items())
-
-
-def _allocator(system: str, variables: Mapping[str, str]) -> str:
-    if name := replaced_allocator(variables):
-        return f"{name} was preloaded in place of glibc’s, and left with its own settings."
-    if not system.startswith("Linux"):
-        return "The system’s, with its own settings."
-    return (
-        "glibc’s mmap and trim thresholds were pinned in the workers, which steadies timings; a program "
-        "that leaves them free can differ. " + " ".join(f"{k}={variables.get(k, 'unset')}" for k in PINNED_ALLOCATOR)
-    )

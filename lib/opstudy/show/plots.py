@@ -85,6 +85,8 @@ def plot(
     """See `Results.plot`."""
     if col and ax:
         raise UsageError("col= needs a figure of its own, so it cannot be used with ax=")
+    if col:
+        require_choice("case key", col, experiment.case_keys)
     require_choice("y", y, _QUANTITIES)
     variants, baseline, notes = list(dict.fromkeys(variants)), experiment.variants[0], []
     if y == "speedup" and cases and experiment.rows.verdict[experiment.rows["case"].isin(cases)].isna().all():
@@ -102,10 +104,12 @@ def plot(
     has_own_limits = bool(over_threads or accuracy) and y not in _RATIOS  # or inputs of many sizes flatten every line
     title = title or f"{experiment.name}: {label}{', by number of threads' * (has_own_limits and over_threads)}"
 
-    if accuracy or (over_threads and not col and not ax):
-        panels = _by_input(cases, without="threads" if over_threads else "", most=1 if ax else _MOST_PANELS)
+    if accuracy or (over_threads and not col and not ax):  # a panel for each input
+        parted_by = [key for key in experiment.case_keys if key != x]
     else:
-        panels = _panels(experiment, cases, col, None if x else len(variants) + (y == "bytes_per_second"))
+        parted_by = [col] if col else []
+    drawn = cases if x else _thinned(cases, len(variants) + (y == "bytes_per_second"))
+    panels = _panels(drawn, parted_by, most=1 if ax else _MOST_PANELS)
     shown = [case for own in panels.values() for case in own]
     rows = _rows(experiment, shown, variants, y)
     notes += plot_text.notes(experiment, rows, y, x)
@@ -153,27 +157,17 @@ def plot(
     return figure
 
 
-def _panels(
-    experiment: Experiment, cases: Sequence[str], col: str | None, rows_per_case: int | None
-) -> dict[str, list[str]]:
-    """The cases of each panel, by its title, and no more of them than a reader can take in."""
-    if rows_per_case:
-        count = min(len(cases), max(1, int(_MOST_ROWS / (rows_per_case + 1.5))))
-        cases = [cases[round(position)] for position in np.linspace(0, len(cases) - 1, count)]
-    if not col or not cases:
-        return {"": list(cases)}
-    require_choice("case key", col, dict.fromkeys(key for case in experiment.cases for key in json.loads(case)))
-    panels: dict[str, list[str]] = {}
-    for case in cases:
-        panels.setdefault(wording.setting(col, json.loads(case).get(col)), []).append(case)
-    return dict(list(panels.items())[:_MOST_PANELS])
+def _thinned(cases: Sequence[str], rows_per_case: int) -> list[str]:
+    """No more of them than a reader can take in, evenly spread."""
+    count = min(len(cases), max(1, int(_MOST_ROWS / (rows_per_case + 1.5))))
+    return [cases[round(position)] for position in np.linspace(0, len(cases) - 1, count)]
 
 
-def _by_input(cases: Sequence[str], without: str, most: int) -> dict[str, list[str]]:
-    """A panel for the cases that differ in nothing but this key."""
+def _panels(cases: Sequence[str], keys: list[str], most: int) -> dict[str, list[str]]:
+    """The cases of each panel, by its title. They agree on these keys."""
     groups: dict[str, list[str]] = {}
     for case in cases:
-        groups.setdefault(json.dumps({k: v for k, v in json.loads(case).items() if k != without}), []).append(case)
+        groups.setdefault(json.dumps({k: v for k, v in json.loads(case).items() if k in keys}), []).append(case)
     labels = wording.case_labels(groups, brief=False) | {"{}": ""}
     return {labels[name]: groups[name] for name in list(groups)[:most]} or {"": []}
 

@@ -15,6 +15,7 @@ MAY_MOVE = (
     f"On a virtual machine’s threads, a verdict within {CLOSE_CALL}× can change between runs. "
     "Repeat those later, or use threads=1."
 )
+_SAID_ELSEWHERE = ("matches the reference", "agrees with the baseline", "not checked: there is no reference")
 _MOST_ROWS = 2000
 _MOST_BRIEF_ROWS = 120
 
@@ -40,9 +41,7 @@ def _cells(experiment: Experiment, case_count: int, *, brief: bool) -> list[Row]
         case = "" if experiment.cases == ["{}"] else re.sub(r"(?<=\d)×(?=\d)", "x", labels[row.case])
         figures = {
             "time": wording.seconds(row.seconds),
-            "speed-up (95% interval)" if has_verdicts else "speed-up": speedup(row)
-            if len(experiment.variants) > 1
-            else "",
+            "speed-up" + " (95% interval)" * has_verdicts: speedup(row) if experiment.variants[1:] else "",
             "verdict": verdict(row) if has_verdicts else "",
             "max error": wording.error(row.max_error) if has_errors else "",
             **{f"{name} ": wording.metric(values[place]) for name, values in metrics.items()},
@@ -96,7 +95,7 @@ def notes(experiment: Experiment, row: Any) -> list[str]:
         "ran eagerly, not compiled" if row.ran_eagerly else "",
         wording.counted(int(row.graph_breaks), "graph break") if row.graph_breaks > 0 else "",
         f"may be off by {100 * tolerance:g}%" if tolerance else "",
-        "" if row.message in ("matches the reference", "agrees with the baseline") else row.message,
+        "; ".join(part for part in row.message.split("; ") if part not in _SAID_ELSEWHERE),
         "" if experiment.provenance.is_smoke else row.advice,  # a smoke run says so once, above the table
         "another process disturbed a worker" if row.busy and not row.advice else "",
     ]

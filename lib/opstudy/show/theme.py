@@ -5,7 +5,7 @@ import contextlib
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -102,21 +102,13 @@ class LogTicks(LogLocator):
 
 def label_log_axis(axis: Axis, column: str) -> None:
     """Plain tick labels, in the unit that the end of the column's name gives, as in `Study.table`."""
-    unit = next((unit for unit in _UNITS if re.search(f"(^|_){unit}$", column)), "")
-    show = _UNITS.get(unit, _plain)
+    unit = wording.unit(column)
+    show = _plain if unit is wording.number else wording.size if unit is wording.peak else unit
     if isinstance(axis.get_major_locator(), LogLocator):
-        axis.set_major_locator(LogTicks(2 if unit == "bytes" else 10))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"(\.\d*[1-9])0+ |\.0+ ", r"\1 ", show(value))))
+        axis.set_major_locator(LogTicks(2 if show is wording.size else 10))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"(\.\d*[1-9])0+\b|\.0+\b", r"\1", show(value))))
     axis.set_minor_locator(NullLocator())
 
 
 def _plain(value: float) -> str:
     return f"{value:,.8f}".rstrip("0").rstrip(".") if 1e-5 <= value < 1e10 else f"{value:g}"
-
-
-_UNITS: dict[str, Callable[[float], str]] = {
-    "seconds": wording.seconds,
-    "bytes": wording.size,
-    "bytes_per_second": wording.rate,
-    "speedup": lambda value: f"{_plain(value)}×",
-}

@@ -124,6 +124,11 @@ def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
     }
 
 
+def case_label(name: str) -> str:
+    """With all its keys."""
+    return ", ".join(setting(*pair) for pair in json.loads(name).items()) or "one case"
+
+
 def setting(key: str, value: object) -> str:
     if isinstance(value, str):
         return value.replace("x", "×") if SHAPE.fullmatch(value) else value
