@@ -1,11 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import opstudy
+from opstudy import comparison, magic  # noqa: F401 - the magic reads the real signature of compare
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,11 +28,17 @@ def test_links_lead_to_a_file_and_a_heading(page):
 @pytest.mark.slow
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    compare = opstudy.compare
-    monkeypatch.setattr(opstudy, "compare", lambda *given, **options: compare(*given, **options, preset="smoke"))
-    names = {"__name__": "__main__"}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
-        exec(code, names)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell replaces it
+    compare = comparison.compare
+    for owner in (opstudy, comparison):
+        monkeypatch.setattr(
+            owner, "compare", lambda *given, **options: compare(*given, **options, preset="smoke"), False
+        )
+    shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}), user_ns=(names := {}))
+    cells = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    ran = [shell.run_cell(code) for code in cells]
+    assert all(each.success for each in ran)
+    assert list(ran[1].result.summary.status) == ["ok", "ok"]
     assert set(names["results"].summary.status) == {"ok"}
     assert list(names["results"].checks.status) == ["ok", "ok", "wrong"]
     assert "no epsilon" in Path("rms_norm.html").read_text()

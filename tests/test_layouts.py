@@ -60,7 +60,7 @@ def test_each_other_order_is_tried_once_and_keeps_the_values(make, array, orders
 def test_a_nested_array_is_converted_in_a_copy(holder, place):
     (conversion,) = layouts.conversions({"x": holder})
     converted, other = prepared(conversion, x=holder, other=TABLE)
-    assert conversion.place == place and type(converted) is type(holder) and other is TABLE
+    assert conversion.place == place and type(converted) is type(holder) and np.shares_memory(other, TABLE)
     assert eval(place, {"x": converted}).flags.f_contiguous and eval(place, {"x": holder}) is TABLE
 
 
@@ -84,8 +84,10 @@ def searched(made_up):
             runs.append(variants)
             times = {name: seconds.get(name, 1) for name in variants}
             times = {name: each if isinstance(each, str) else [each] * 4 for name, each in times.items()}
-            tables = made_up({1: times}, **options).tables
-            return opstudy.Results(tables | {"outcomes": tables["outcomes"].assign(prepare_seconds=2.0)})
+            reading = {"case": '{"n": 1}', "worker": 0, "values": {"converting_seconds": 2.0}}
+            return made_up(
+                {1: times}, readings=[reading | {"variant": name} for name in variants], threads=1, **options
+            )
 
         runs = []
         return layouts.search(compare, lambda a, b: a @ b, (TABLE, TABLE.T), {}), runs
@@ -138,6 +140,8 @@ def test_what_cannot_be_searched_is_refused(function, argument, options, cause):
 @pytest.mark.slow
 def test_a_network_is_checked_in_each_order():
     model, images = nn.Conv2d(8, 16, 3), torch.randn(2, 8, 8, 8)
-    rows = opstudy.compare_layouts(model, images, preset="smoke", threads=1, backward=True).summary
+    results = opstudy.compare_layouts(model, images, preset="smoke", threads=1, backward=True)
+    rows, converted = results.summary, results.readings[1:]
+    assert converted.probe_converting_seconds.between(0, converted.prepare_seconds, inclusive="neither").all()
     assert set(rows.status) == {"ok"}
     assert {"as given", "model, channels_last", "input, channels_last"} < set(rows.variant)

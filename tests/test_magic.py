@@ -1,5 +1,7 @@
 """`%%compare` in an IPython shell."""
 
+import sys
+
 import numpy as np
 import pytest
 from IPython.core.error import UsageError
@@ -11,10 +13,12 @@ from opstudy import comparison
 
 @pytest.fixture(scope="module")
 def shell():
+    main = sys.modules["__main__"]  # a shell replaces it
     shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}), user_ns={})
     shell.user_ns |= {"np": np, "x": np.arange(4.0), "w": np.ones(4), "count": 2, "exact": np.array_equal}
     shell.run_line_magic("load_ext", "opstudy")
-    return shell
+    yield shell
+    sys.modules["__main__"] = main
 
 
 @pytest.fixture
@@ -24,14 +28,21 @@ def planned(shell, monkeypatch):
     return lambda cell, options="": shell.run_cell_magic("compare", options, cell)
 
 
-def test_each_line_is_a_function_of_the_arrays_that_all_lines_use(planned, shell):
+def test_each_line_is_a_function_of_the_arrays_that_the_lines_use(planned, shell):
     lines = ["x * count", "(e := x + 0) + e", "y = x * w; y + y", "sum([x for _ in range(count)])", "count *= x"]
     variants, arguments, _ = planned("\n".join([*lines, "", "# a remark", "(x +\n x)  # two lines", "x * count"]))
     assert list(variants) == [*lines, "(x + x)", "x * count (line 11)"]
-    assert len(arguments) == 1 and arguments[0] is shell.user_ns["x"]
+    assert [*map(id, arguments)] == [id(shell.user_ns[name]) for name in "xw"]
     for variant in variants.values():
-        assert variant.function(np.full(4, 3.0)).tolist() == [6] * 4
-    assert shell.user_ns["count"] == 2 and not {"e", "y", "line"} & set(shell.user_ns)
+        assert variant.function(np.full(4, 3.0), np.ones(4)).tolist() == [6] * 4
+    assert shell.user_ns["count"] == 2 and not {"e", "y", "variant"} & set(shell.user_ns)
+
+
+def test_an_array_stays_as_it_is_if_a_function_holds_it_or_only_one_line_has_its_gradient(planned, shell):
+    shell.run_cell("def scaled(x):\n    return x * w")
+    for cell, options in [("x * w\nscaled(x)", ""), ("x * w\nx", "--backward")]:
+        (argument,) = planned(cell, options)[1]
+        assert argument is shell.user_ns["x"]
 
 
 def test_options_are_those_of_compare(planned):

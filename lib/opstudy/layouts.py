@@ -4,12 +4,12 @@ A conversion is a line of Python. The worker runs that very line, so what the an
 was measured.
 """
 
-import copy
 import dataclasses
 import functools
 import inspect
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,13 +18,17 @@ import numpy as np
 import pandas as pd
 
 from opstudy import comparison, store
+from opstudy.analysis.intervals import BAND, Estimate
 from opstudy.errors import UsageError
+from opstudy.measure import arrays, calls, trees
+from opstudy.measure.arrays import is_module
 from opstudy.results import Results
 from opstudy.show import wording
 from opstudy.spec import Function, Pool, Variant
 
 AS_GIVEN, TOGETHER = "as given", "together"
 _LEAST_VALUES = 1024  # fewer lie in the first cache, whatever their order
+_seconds: dict[str, float] = {}  # in a worker, what each conversion's code took
 
 Assignment = Callable[[str], str]  # an expression -> the line that stores it in one place
 
@@ -36,7 +40,12 @@ class Conversion:
     order: str
     line: str
 
+    @property
+    def name(self) -> str:
+        return f"{self.place}, {self.order}"
 
+
+@comparison.interruptible
 def compare_layouts(function: Function | Variant, *arguments: Any, **options: Any) -> Results:
     """Time a function on its arguments as given, and with each large array in its other orders.
 
@@ -54,12 +63,12 @@ def search(compare: Callable[..., Results], function: Any, arguments: tuple, opt
     given = function if isinstance(function, Variant) else Variant(function)
     if given.function is None or given.prepare:
         raise UsageError("compare_layouts takes a function, a module, or a Variant that has no prepare step")
-    names = _names(given.function, len(arguments))
-    if _is_module(given.function):
+    names = [calls.argument_name(given.function, place).replace(" ", "_") for place in range(len(arguments))]
+    if is_module(given.function):
         names, arguments = ["model", *names], (given.function, *arguments)
         given = replace(given, function=_call)
     named = dict(zip(names, arguments, strict=True))
-    singles = {f"{each.place}, {each.order}": each for each in conversions(named)}
+    singles = {each.name: each for each in conversions(named)}
     if not singles:
         raise UsageError(f"no argument holds an array or tensor of {_LEAST_VALUES:,} values in two dims or more")
     plans = {name: [each] for name, each in singles.items()}
@@ -83,35 +92,37 @@ def conversions(arguments: Mapping[str, Any]) -> list[Conversion]:
         Conversion(name, place, order, line)
         for name, argument in arguments.items()
         for place, value, assign in _places(name, argument, f"{name} = {{}}".format, set())
-        for order, line in (_module_lines(place, value) if _is_module(value) else _array_lines(place, value, assign))
+        for order, line in (_module_lines(place, value) if is_module(value) else _array_lines(place, value, assign))
     ]
 
 
 def converted(given: Variant, names: Sequence[str], plan: Sequence[Conversion]) -> Variant:
     """The variant, with these conversions as its untimed first step."""
-    advice = "Store " + wording.listed([_described(each) for each in plan], len(plan))
-    paste = "\n".join(each.line for each in plan)
-    return replace(given, prepare=functools.partial(_convert, names, plan), paste=paste, advice=advice)
+    code = "\n".join(each.line for each in plan)
+    prepare = functools.partial(_convert, names, [each.argument for each in plan], code)
+    probe = functools.partial(_reading, code, given.probe)
+    return replace(given, prepare=prepare, probe=probe, paste=code, advice=_advice(plan))
 
 
-def _convert(names: Sequence[str], plan: Sequence[Conversion], *arguments: Any) -> tuple:
+def _convert(names: Sequence[str], changed: Sequence[str], code: str, *arguments: Any) -> tuple:
     """The other variants keep their arguments, so a line that reaches inside one runs on a copy."""
     named = dict(zip(names, arguments, strict=True))
-    if not all(_is_array(named[each.argument]) for each in plan):
-        held = [value for _, value, _ in _places("", arguments, str, set())]
-        shared = {id(value): value for value in held if _is_array(value)}
-        for weight in (weight for module in filter(_is_module, held) for weight in module.parameters()):
-            shared[id(weight)] = twin = copy.copy(weight)  # a new tensor on the same memory
-            twin.grad = weight.grad
-        named = copy.deepcopy(named, shared)
+    if not all(_is_array(named[name]) for name in changed):
+        named = trees.rebuilt(named, lambda leaf: leaf[...] if _is_array(leaf) else leaf)  # on the same memory
     scope = {"np": np, "torch": sys.modules.get("torch"), "dataclasses": dataclasses} | named
-    exec("\n".join(each.line for each in plan), scope)
+    start = time.perf_counter()
+    exec(code, scope)
+    _seconds[code] = time.perf_counter() - start
     return tuple(scope[name] for name in names)
+
+
+def _reading(code: str, probe: Function | None, *arguments: Any) -> dict[str, Any]:
+    return (probe(*arguments) if probe else {}) | {"converting_seconds": _seconds[code]}
 
 
 def _places(place: str, value: Any, assign: Assignment, seen: set[int]) -> Iterator[tuple[str, Any, Assignment]]:
     """Each array and module inside a value. Unlike the walk that checks, it must know how to write to each place."""
-    if _is_array(value) or _is_module(value):
+    if _is_array(value) or is_module(value):
         yield place, value, assign
         return
     if id(value) in seen or callable(value) or inspect.ismodule(value) or isinstance(value, Pool):
@@ -192,50 +203,42 @@ def _is_stored_as(array: Any, dims: list[int]) -> bool:
 
 
 def _faster(results: Results) -> pd.DataFrame:
-    """The rows of the conversions that clearly gain and failed nowhere. The fastest is the last."""
-    outcomes = pd.concat([results.summary, results.checks])
-    failed = outcomes.variant[outcomes.status != "ok"]
-    rows = results.against(AS_GIVEN)
-    return rows[(rows.verdict == "faster") & ~rows.variant.isin(failed)].sort_values("speedup")
+    """The rows of the conversions that clearly gain and passed every check. The fastest is the last."""
+    (experiment,) = results.experiments
+    rows, excluded = experiment.rows, experiment.failed_variants | experiment.unchecked_variants
+    return rows[(rows.verdict == "faster") & ~rows.variant.isin(excluded)].sort_values("speedup")
 
 
 def _answer(results: Results, plans: Mapping[str, Sequence[Conversion]]) -> str:
-    rows, faster = results.against(AS_GIVEN), _faster(results)
-    baseline, others = rows.iloc[0], rows[rows.variant != AS_GIVEN]
+    (experiment,), faster = results.experiments, _faster(results)
+    rows, baseline = experiment.rows, experiment.rows.iloc[0]
     if baseline.status != "ok":
         return f"No order can be advised: as given, the status is {baseline.status} ({baseline.message})."
+    if faster.empty and (withheld := rows.reason_withheld.max()):
+        return f"This run cannot tell whether another order is faster ({withheld})."
     if faster.empty:
-        if len(withheld := others.advice[others.verdict.notna() & ~others.is_evidence]):
-            return f"This run cannot tell whether another order is faster ({withheld.iloc[0]})."
-        still_open = others.variant[(others.verdict == "unclear") & (others.speedup > 1.05)].unique()
-        doubt = f" It is still open for {wording.listed([*map(wording.quoted, still_open)])}." * bool(len(still_open))
+        still_open = wording.named(rows.variant[(rows.verdict == "unclear") & (rows.speedup > BAND)])
+        doubt = f" It is still open for {still_open}." if still_open else ""
         return f"Keep the arguments as they are: no other order is clearly faster.{doubt}"
     best = faster.iloc[-1]
     plan = plans[best.variant]
-    own = results.select().set_index(["case", "variant"]).loc[best["case"], best.variant]
-    calls = wording.counted(math.ceil(own.prepare_seconds / (best.over_seconds - best.seconds)), "call")
-    ratio = f"{wording.number(best.speedup)}× ({wording.number(best.speedup_low)}–{wording.number(best.speedup_high)})"
-    place = "" if best["case"] == "{}" else f" at {best.label}"
+    # The whole prepare step has our copy in it too, but only its time waits for an accelerator.
+    own = results.readings.query("variant == @best.variant and case == @best.case")
+    converting = (
+        own.probe_converting_seconds.median() if experiment.provenance.device == "cpu" else best.prepare_seconds
+    )
+    count = wording.counted(math.ceil(converting / (best.over_seconds - best.seconds)), "call")
+    place = "" if best["case"] == "{}" else f" on {wording.threads([int(best.threads)])}"
     return (
-        f"Store {wording.listed([_described(each) for each in plan], len(plan))}: the call is {ratio} as fast{place}. "
-        f"Converting takes {wording.seconds(own.prepare_seconds)}, which pays for itself after {calls}."
+        f"{_advice(plan)}: the call is {wording.ratio(Estimate.of(best, 'speedup'))} as fast{place}. "
+        f"Converting takes {wording.seconds(converting)}, which pays for itself after {count}."
         + "".join(f"\n    {line}" for each in plan for line in each.line.splitlines())
     )
 
 
-def _described(conversion: Conversion) -> str:
-    joint = "with its" if conversion.order.endswith("swapped") else "in"
-    return f"{conversion.place} {joint} {conversion.order}"
-
-
-def _names(function: Function, count: int) -> list[str]:
-    """What the function calls its arguments."""
-    try:
-        parameters = [*inspect.signature(getattr(function, "forward", function)).parameters.values()]
-    except ValueError:  # a built-in without a signature
-        parameters = []
-    names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
-    return names[:count] + [f"argument_{position + 1}" for position in range(len(names), count)]
+def _advice(plan: Sequence[Conversion]) -> str:
+    parts = [f"{each.place} {'with its' if 'swapped' in each.order else 'in'} {each.order}" for each in plan]
+    return f"Store {wording.listed(parts, len(parts))}"
 
 
 def _call(model: Function, *arguments: Any) -> Any:
@@ -243,10 +246,5 @@ def _call(model: Function, *arguments: Any) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    is_dense_tensor = torch and torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested
-    return bool(is_dense_tensor) or type(value) in (np.ndarray, np.memmap)
-
-
-def _is_module(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    is_dense_tensor = arrays.is_tensor(value) and not (arrays.is_sparse(value) or value.is_nested)
+    return is_dense_tensor or type(value) in (np.ndarray, np.memmap)

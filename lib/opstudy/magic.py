@@ -14,6 +14,7 @@ from IPython.core.error import UsageError as MagicError
 
 from opstudy import comparison
 from opstudy.errors import UsageError, require_choice
+from opstudy.measure import arrays, trees
 from opstudy.measure.checks import RULES
 from opstudy.results import Results
 from opstudy.spec import Variant
@@ -37,6 +38,7 @@ class _Line:
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext opstudy` calls."""
 
+    @comparison.interruptible
     def compare(line: str, cell: str) -> Results:
         """Check and time each line of the cell against the first. Options are those of `opstudy.compare`.
 
@@ -57,16 +59,14 @@ def _compare(source: str, file: str, options: dict[str, Any], notebook: dict[str
     lines = list(_lines(source, notebook))
     if not lines:
         raise UsageError("%%compare needs a line for each variant, below its own")
-    # Arguments get other values in the second check. A name that only some lines use may hold something derived from
-    # another, such as a transposed copy, so it keeps its value.
-    shared = [name for name in lines[0].names if all(name in line.names for line in lines) and _is_data(notebook[name])]
-    arguments = tuple(notebook[name] for name in shared)
+    names = _argument_names(lines, notebook, options.get("backward", False))
+    arguments = tuple(notebook[name] for name in names)
     own = {name: options.pop(name) for name in _OF_VARIANTS if name in options}
     variants: dict[str, Variant] = {}
     for line in lines:
         name = " ".join(line.text.split())
         name += f" (line {line.statements[0].lineno})" * (name in variants)
-        variants[name] = Variant(_function(line, shared, file, notebook), paste=line.text, **own)
+        variants[name] = Variant(_function(line, names, file, notebook), paste=line.text, **own)
     return comparison.compare(variants, setup=lambda: arguments, **options)
 
 
@@ -126,9 +126,15 @@ def _names_read(code: CodeType, written: set[str]) -> Iterator[str]:
             yield instruction.argval
 
 
-def _is_data(value: Any) -> bool:
-    """Arrays, and whatever may hold some. A number stays as it is written, like one in the line itself."""
-    return not (callable(value) or inspect.ismodule(value) or isinstance(value, int | float | str | None))
+def _argument_names(lines: list[_Line], notebook: dict[str, Any], backward: bool) -> list[str]:
+    """The names that hold arrays. They are given other values in the second check."""
+    used = {name: notebook[name] for line in lines for name in line.names if not inspect.ismodule(notebook[name])}
+    # A function that a line calls would go on seeing the old values of an array that it holds.
+    held = {id(leaf) for value in used.values() if callable(value) for leaf in trees.held_by(value).values()}
+    found = {name: set(map(id, filter(arrays.is_array, trees.leaves(value, callable)))) for name, value in used.items()}
+    names = [name for name, own in found.items() if own and not own & held]
+    # Gradients can be compared only for the arrays that every line uses.
+    return [name for name in names if not backward or all(name in line.names for line in lines)]
 
 
 def _function(line: _Line, arguments: list[str], file: str, notebook: dict[str, Any]) -> Any:
@@ -142,8 +148,8 @@ def _function(line: _Line, arguments: list[str], file: str, notebook: dict[str, 
     else:
         body.append(last)
     rebound = [f"{name}={name}" for name in line.names if name in line.written and name not in arguments]
-    module = ast.parse(f"def line({', '.join(arguments + rebound)}): pass")
+    module = ast.parse(f"def variant({', '.join(arguments + rebound)}): pass")
     module.body[0].body = body  # type: ignore[attr-defined]
     defined: dict[str, Any] = {}
     exec(compile(ast.fix_missing_locations(module), file, "exec"), notebook, defined)
-    return defined["line"]
+    return defined["variant"]
