@@ -11,6 +11,7 @@ from torch.autograd import DeviceType
 
 import opstudy
 from model_support.swapping import Call, Function, rerouted
+from opstudy import layouts
 
 FUSED = "fused attention"
 OUT_OF_REACH = "out of reach"
@@ -23,11 +24,8 @@ _SOFTMAX_OR_CUMMAX = re.compile(r"aten::_?(safe_|masked_)?(softmax|cummax)")
 _BACKWARD = "autograd::engine::evaluate_function"
 
 
-def profile(step: Function, *arguments: Any) -> dict[str, Any]:
-    """A probe. It gives the time that each operator took itself, by its input shapes and by the part that it is in.
-
-    >>> Variant(forward, probe=profile)
-    """
+def profile(step: Function, model: torch.nn.Module, inputs: Any) -> dict[str, Any]:
+    """A probe: each operator's own time, by its input shapes and its part, and the step's other layouts."""
     calls: list[Call] = []
 
     def labelled(call: Call, stock: Function) -> Function:
@@ -39,10 +37,11 @@ def profile(step: Function, *arguments: Any) -> dict[str, Any]:
         return run
 
     with rerouted(labelled):
-        on_host = all(output.is_cpu for output in step(*arguments))
+        step(model, inputs)
         with torch.profiler.profile(record_shapes=True) as profiler:
             for _ in range(_STEPS):
-                step(*arguments)
+                step(model, inputs)
+    on_host = all(weight.is_cpu for weight in model.parameters())
     events = [event for event in profiler.events() if event.device_type == DeviceType.CPU]
 
     totals: dict[tuple[str, str, str, Call | None], list[float]] = {}
@@ -56,16 +55,13 @@ def profile(step: Function, *arguments: Any) -> dict[str, Any]:
         | {"call": json.dumps(call) if call else ""}
         for (operator, inputs, part, call), times in totals.items()
     ]
-    return {"operators": rows}
+    return {"operators": rows, "layouts": [*map(vars, layouts.conversions({"model": model, "inputs": inputs}))]}
 
 
 def operators_of(results: opstudy.Results) -> pd.DataFrame:
-    """A row for each worker, operator and shape, with its `share` of the time that all the operators took there.
-
-    >>> operators_of(study.compare("profile", {"as written": Variant(forward, probe=profile)}, setup=setup))
-    """
+    """A row for each worker, operator and shape, with its `share` of the time that all the operators took there."""
     (step,) = results.summary.itertuples()
-    if step.status != "ok":
+    if step.status not in ("ok", "not checked"):
         raise RuntimeError(f"the model's step could not be profiled ({step.status}): {step.message}")
     rows = pd.DataFrame(
         [row | {"worker": each.worker} for each in results.readings.itertuples() for row in each.probe_operators]
@@ -75,11 +71,14 @@ def operators_of(results: opstudy.Results) -> pd.DataFrame:
     return rows.assign(share=rows.seconds / rows.groupby("worker").seconds.transform("sum"))
 
 
-def shares(operators: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """Each group's `share`, largest first, with its 95% interval across the workers.
+def in_other_layouts(results: opstudy.Results, step: Function) -> dict[str, opstudy.Variant]:
+    """The step with each conversion that the profile's worker found, since the notebook never builds the model."""
+    found = [layouts.Conversion(**each) for each in results.readings.probe_layouts.iloc[0]]
+    return {each.name: layouts.converted(opstudy.Variant(step), ["model", "inputs"], [each]) for each in found}
 
-    >>> shares(operators, ["operator", "inputs"]).head(10)
-    """
+
+def shares(operators: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """Each group's `share`, largest first, with its 95% interval across the workers."""
     by_worker = operators.groupby([*by, "worker"]).share.sum().unstack("worker")
     intervals = [opstudy.interval(values).clip(upper=1).tolist() for values in by_worker.to_numpy()]
     found = pd.DataFrame(intervals, by_worker.index, ["share", "share_low", "share_high"], dtype=float)
@@ -87,10 +86,7 @@ def shares(operators: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 
 
 def calls_in(operators: pd.DataFrame) -> pd.DataFrame:
-    """A row for each kind of call that can be swapped, with the fields of its `Call` and its share, largest first.
-
-    >>> calls_in(operators).query("operation == 'softmax'")
-    """
+    """A row for each kind of call that can be swapped, with the fields of its `Call` and its share, largest first."""
     found = shares(operators[operators.call != ""], ["call"])
     calls = pd.DataFrame(map(json.loads, found.pop("call")), columns=list(Call._fields))
     return calls.join(found)

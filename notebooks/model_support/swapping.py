@@ -17,10 +17,7 @@ Function = Callable[..., Any]
 
 
 class Call(NamedTuple):
-    """What sets one kind of call apart from the others in a step.
-
-    >>> Call("softmax", "4x256", "float32", -1, backward=False)
-    """
+    """What sets one kind of call apart from the others in a step."""
 
     operation: str
     shape: str
@@ -64,10 +61,7 @@ def rerouted(choose: Callable[[Call, Function], Function]) -> Iterator[None]:
 
 
 def swapped(step: Function, swaps: Mapping[Call, Function]) -> Function:
-    """The step, with these calls given to these functions. Every other call is left to torch.
-
-    >>> swapped(forward, {Call("softmax", "4x256", "float32", -1, False): opstudy.kernels.safe_softmax})
-    """
+    """The step, with these calls given to these functions. Every other call is left to torch."""
 
     def swapped_step(*arguments: Any) -> Any:
         with rerouted(swaps.get):

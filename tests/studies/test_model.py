@@ -1,6 +1,6 @@
 """The model study: finding a model's calls, swapping them, and what it concludes."""
 
-import dataclasses
+import collections
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,8 +28,8 @@ class Applies(nn.Module):
         return self.function(x * self.scale)
 
 
-def profiled(function, step=steps.forward):
-    rows = profiling.profile(step, Applies(function), (X,), {})["operators"]
+def profiled(function, step=steps.without_gradients):
+    rows = profiling.profile(step, Applies(function), [X])["operators"]
     readings = pd.DataFrame({"worker": [0, 1], "probe_operators": [rows, rows]})
     return profiling.operators_of(SimpleNamespace(summary=pd.DataFrame({"status": ["ok"]}), readings=readings))
 
@@ -69,7 +69,10 @@ def test_torch_is_restored_after_an_error():
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_profile_finds_each_call_and_its_own_operators(backward):
-    step = steps.forward_and_backward if backward else steps.forward
+    def with_backward(*arguments):
+        return steps.forward(*arguments).sum().backward()
+
+    step = with_backward if backward else steps.without_gradients
     operators = profiled(lambda x: (x.long().cummax(0).values * x).softmax(1).log_softmax(1), step)
     calls = {Call(*row) for row in profiling.calls_in(operators)[list(Call._fields)].itertuples(index=False)}
     assert calls == {ROWS._replace(backward=backward), Call("cummax", "2x3", "int64", -2, False)}
@@ -80,19 +83,18 @@ def test_the_profile_finds_each_call_and_its_own_operators(backward):
 
 
 @pytest.mark.parametrize(
-    ("function", "remark"),
+    ("function", "part"),
     [
-        (torch.relu, ""),
-        (lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3), "PyTorch's own attention"),
-        (lambda x: functional.scaled_dot_product_attention(x, x, x), "PyTorch's own attention"),
-        (lambda x: torch.special.softmax(x, -1), "Calls of softmax or cummax that cannot be rerouted"),
+        (torch.relu, profiling.OTHER),
+        (lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3), profiling.FUSED),
+        (lambda x: functional.scaled_dot_product_attention(x, x, x), profiling.FUSED),
+        (lambda x: torch.special.softmax(x, -1), profiling.OUT_OF_REACH),
     ],
 )
-def test_a_model_with_nothing_to_swap_is_told_why(function, remark):
+def test_a_model_with_nothing_to_swap_is_shown_why(function, part):
     operators = profiled(function)
     assert profiling.calls_in(operators).empty
-    remarks = answers.beyond_reach(profiling.shares(operators, ["part"]))
-    assert [each[: len(remark)] for each in remarks] == ([remark] if remark else [])
+    assert set(operators.part) == {profiling.OTHER, part}
 
 
 def test_shares_have_the_librarys_interval():
@@ -119,22 +121,17 @@ def test_shares_have_the_librarys_interval():
 def test_the_answer_claims_no_more_than_was_measured(most, step, rivals, is_evidence, start):
     ratio = dict.fromkeys(["speedup", "speedup_low", "speedup_high"], most)
     ceiling = pd.DataFrame([ratio | {"share": 0.1}] if most else [])
-    gain = step and pd.DataFrame([ratio | {"status": "ok", "over_status": "ok", "message": "", "advice": ""} | step])
-    races = pd.DataFrame({"verdict": rivals, "is_evidence": is_evidence})
+    gain = step and pd.DataFrame([ratio | {"status": "ok", "over_status": "ok"} | step])
+    races = pd.DataFrame({"verdict": rivals})
     assert answers.answer(ceiling, gain, races, is_evidence).startswith(start)
 
 
-def test_a_builder_gives_its_inputs_in_any_form_and_every_output_is_checked():
-    output = dataclasses.make_dataclass("Output", ["logits", "more"])
-    module = Applies(lambda x: output(x, {"pair": (x + 1, None)}))
-    for inputs in (X, (X,), {"x": X}):
-        torch.testing.assert_close(
-            steps.forward(*steps.arguments_from(lambda given=inputs: (module, given))), [X, X + 1]
-        )
+def test_a_builder_gives_its_inputs_in_any_form():
+    module = Applies(torch.neg)
+    for inputs in (X, (X,), {"x": X}, collections.UserDict(x=X)):
+        assert steps.without_gradients(*steps.arguments_from(lambda given=inputs: (module, given))).equal(-X)
     with pytest.raises(opstudy.UsageError, match="must return two things"):
         steps.arguments_from(lambda: module)
-    with pytest.raises(opstudy.UsageError, match="no tensor in it"):
-        steps.forward(Applies(str), (X,), {})
 
 
 @pytest.mark.parametrize("name", ["build", "models.py:build", "a/b:build", "no_such_module:build"])
@@ -153,16 +150,26 @@ def test_the_study_races_the_default_model_at_its_shapes(backward, tmp_path, mon
     shapes = rows.dropna(subset="case_shape").groupby("experiment").case_shape.agg(set).to_dict()
     assert shapes == {"softmax with backward" if backward else "softmax": {"1x4x256x256"}, "cummax": {"1x256"}}
     assert set(rows[rows.variant.isin(["as written", "swapped", "opstudy"])].status) == {"ok"}
+    ways = rows.query("experiment == 'one step'").set_index("variant")
+    assert set(ways.index) >= {"bfloat16 autocast", "model, Fortran order"}
+    assert ("inference mode" in ways.index) != backward
+    assert ways.seconds.notna().all() and ways.max_error["bfloat16 autocast"] > ways.max_error["model, Fortran order"]
     assert "This run cannot tell" in Path("reports/r/index.html").read_text()
 
 
 @pytest.mark.extras
 @pytest.mark.slow
-def test_the_study_takes_a_builder_by_name_and_finds_fused_attention(tmp_path, monkeypatch):
+def test_the_study_takes_a_hugging_face_model_and_goes_on_when_there_is_nothing_to_swap(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    built = "torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), torch.randn(2, 16, 32)"
-    Path("my_models.py").write_text(f"import torch\ndef build():\n    return {built}\n")
+    Path("my_models.py").write_text(
+        "import torch, transformers\n"
+        "def build():\n"
+        "    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=64)\n"
+        "    return transformers.GPT2LMHeadModel(config), {'input_ids': torch.randint(64, (2, 16))}\n"
+    )
     assert cli.main(["report", "model", "--preset", "smoke", "--run", "r", "-p", "builder=my_models:build"]) == 0
     page = Path("reports/r/index.html").read_text()
     assert "There is nothing to swap" in page
-    assert "own attention operators take" in page
+    assert ">fused attention<" in Path("reports/r/model.html").read_text()
+    statuses = opstudy.load("r").select("one step").set_index("variant").status
+    assert set(statuses[["as written", "inference mode", "model, Fortran order"]]) == {"ok"}
