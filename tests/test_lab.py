@@ -1,4 +1,4 @@
-"""A notebook in a live kernel, as in JupyterLab: Run All, edit a function, and run the cell below."""
+"""A notebook in a live kernel, as in JupyterLab: Run All, edit the question's cell, and run on from there."""
 
 import nbformat
 import pytest
@@ -7,21 +7,27 @@ from nbclient import NotebookClient
 from opstudy.run import notebooks
 from opstudy.run.execute import ThisInterpreter
 
-EDIT = "def by_sigmoid(x):\n    return torch.nn.functional.gelu(x)"
-STATUSES = "print(*study.results.select(where={'n': 10}).status)"
+ANOTHER_QUESTION = """import numpy as np
+results = study.compare("sorting", {"sort": np.sort, "reversed": np.flip}, setup=lambda: (np.random.rand(9),))"""
+STATUSES = "print(*study.results.summary.status)"
 
 
 @pytest.mark.slow
-def test_run_all_stores_nothing_and_an_edited_variant_is_what_gets_measured(tmp_path, monkeypatch):
+def test_run_all_stores_nothing_and_a_new_question_takes_one_cell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     notebook = notebooks.read(notebooks.built_in()["template"])
     (parameters,) = (cell for cell in notebook.cells if notebooks.tagged(cell, "parameters"))
     parameters.source += "\npreset, sizes = 'smoke', [10]"
-    (comparing,) = (cell.source for cell in notebook.cells if "study.compare(" in cell.source)
-    notebook.cells += map(nbformat.v4.new_code_cell, [STATUSES, EDIT, comparing, STATUSES])
+    first = next(place for place, cell in enumerate(notebook.cells) if "study.compare(" in cell.source)
+    rest = [cell.source for cell in notebook.cells[first + 1 :] if cell.cell_type == "code"]
+    notebook.cells += map(
+        nbformat.v4.new_code_cell, [STATUSES, ANOTHER_QUESTION, *rest, "print(*results.summary.status)"]
+    )
     NotebookClient(notebook, kernel_manager_class=ThisInterpreter).execute()
 
-    assert [notebook.cells[position].outputs[0].text for position in (-4, -1)] == ["ok ok wrong\n", "ok ok ok\n"]
+    statuses = [notebook.cells[position].outputs[0].text for position in (-3 - len(rest), -1)]
+    assert statuses == ["ok ok wrong\n", "ok wrong\n"]
+    assert "sort" in notebook.cells[-3].outputs[0].data["text/plain"]  # the answer
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [output for output in outputs if output.get("name") == "stderr"]
     assert not list(tmp_path.iterdir())

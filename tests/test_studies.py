@@ -43,7 +43,9 @@ def test_the_index_holds_the_findings(smoke):
     for finding in [
         "Smoke run: not evidence",
         "[1000.0, 1001.0]",
-        "wrong on 10 of 14 edge cases",
+        "fails 12 of 14 edge cases: it is wrong on 10, and raises an error on 2",
+        "These fail a check: mask as posted.",
+        "These fail an edge case: max subtracted, naive exp/sum, nan_to_num, torch.softmax.",
         "zero is above every negative number",
         "-56.77538775%, from 2007-10-09 to 2009-03-09, which is the known answer",
         "pd.read_csv(...).to_numpy()",
@@ -77,4 +79,5 @@ def test_the_example_loads_whole_and_renders(tmp_path, monkeypatch):
 def test_notebooks_are_committed_without_outputs(path):
     cells = nbformat.read(path, as_version=4).cells
     assert re.match(r"# .*\?", cells[0].source)
+    assert any("study.conclude(" in cell.source for cell in cells)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)

@@ -1,1 +1,1 @@
-"""The code of the advi study that is too long for a cell. `steps` runs where PyMC is installed."""
+"""The code of the advi study that is too long for a cell. Most of it runs where PyMC is installed."""

@@ -1,40 +1,29 @@
 """Whether every order of the table gives the same posterior."""
 
-import json
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle
 import numpy as np
-import pandas as pd
 
-from advi_support.steps import Function
-from opstudy.environments import Environment
+from advi_support.steps import Function, compile_options
 
-_FIT = "import sys; from advi_support import steps; steps.print_posteriors(sys.argv[1])"
 _SAME = 1e-3  # of a posterior's standard deviation
 
 
-def compare(
-    environment: Environment,
-    model: Function,
-    conversions: Iterable[Function],
-    back_ends: Mapping[str, str],
-    setup: Function,
-    true_weights: np.ndarray,
-) -> pd.DataFrame:
-    """A row for each back end, from a whole fit in each order. `setup` returns the arguments of a timed call."""
-
-    def row(back_end: str) -> dict[str, Any]:
-        if environment.missing:
-            return {"back end": back_end, "posteriors": f"not measured: {environment.missing}"}
-        packed = cloudpickle.dumps((model, list(conversions), back_ends[back_end], setup))
-        fits = json.loads(environment.run(_FIT, packed.hex()).splitlines()[-1])
-        return {"back end": back_end, **agreement(fits, true_weights)}
-
-    with ThreadPoolExecutor() as pool:  # nothing is timed here
-        return pd.DataFrame(pool.map(row, back_ends))
+def fit(model: Function, conversions: Iterable[Function], mode: str, setup: Function) -> list:
+    """Where PyMC is installed: the weights' means and deviations after a whole fit in each order."""
+    table, labels, iterations, seed = setup()
+    try:
+        options = compile_options(mode)
+    except NotImplementedError:
+        return []
+    fits = []
+    for convert in conversions:
+        advi, optimiser = model(convert(table), labels, seed)
+        fitted = advi.fit(iterations, obj_optimizer=optimiser, compile_kwargs=options, progressbar=False)
+        weights, (mean, rho) = fitted.groups[0].ordering["weights"][1], fitted.params
+        fits.append([mean.get_value()[weights].tolist(), np.logaddexp(0, rho.get_value())[weights].tolist()])
+    return fits
 
 
 def agreement(fits: list, true_weights: np.ndarray) -> dict[str, Any]:

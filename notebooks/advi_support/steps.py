@@ -1,9 +1,6 @@
-"""Run the notebook's model where PyMC is installed: step by step to time it, or as a whole fit."""
+"""Run the notebook's model where PyMC is installed, step by step, to time it."""
 
-import contextlib
 import copy
-import json
-import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,21 +13,18 @@ _PROFILED_SECONDS = 0.3
 
 
 class Steps:
-    """The compiled function that `pm.fit` calls in its loop. Each call starts afresh, so that it can be checked.
-
-    >>> Variant(prepare=partial(Steps, regression, c_order, "CVM"), probe=Steps.profile)
-    """
+    """The compiled function that `pm.fit` calls in its loop. Each call starts afresh, so that it can be checked."""
 
     def __init__(
         self, model: Function, convert: Function, mode: str, table: np.ndarray, labels: np.ndarray, _: int, seed: int
     ) -> None:
         start = time.perf_counter()
-        table = convert(table)
+        self._table = table = convert(table)  # the model is built on it, so a check with another table does not apply
         self._converting = time.perf_counter() - start
         advi, optimiser = model(table, labels, seed)
         self._mode, self._parameters = mode, advi.approx.params
         self._step = advi.objective.step_function(
-            score=True, obj_optimizer=optimiser, compile_kwargs=_compile_options(mode)
+            score=True, obj_optimizer=optimiser, compile_kwargs=compile_options(mode)
         )
         self._start = {shared: copy.deepcopy(shared.get_value()) for shared in self._step.get_shared()}
         self._step()  # Numba compiles on the first call
@@ -63,22 +57,7 @@ class Steps:
         return reading | {"indexing_share": indexing / sum(seconds.values())}
 
 
-def print_posteriors(packed: str) -> None:
-    """Fit once in each order, through PyMC's own `fit`, and print the weights' means and deviations as JSON."""
-    model, conversions, mode, setup = pickle.loads(bytes.fromhex(packed))
-    table, labels, iterations, seed = setup()
-    fits = []
-    with contextlib.suppress(NotImplementedError):
-        options = _compile_options(mode)
-        for convert in conversions:
-            advi, optimiser = model(convert(table), labels, seed)
-            fitted = advi.fit(iterations, obj_optimizer=optimiser, compile_kwargs=options, progressbar=False)
-            weights, (mean, rho) = fitted.groups[0].ordering["weights"][1], fitted.params
-            fits.append([mean.get_value()[weights].tolist(), np.logaddexp(0, rho.get_value())[weights].tolist()])
-    print(json.dumps(fits))
-
-
-def _compile_options(mode: str) -> dict[str, str]:
+def compile_options(mode: str) -> dict[str, str]:
     import pytensor
 
     if mode == "CVM" and not pytensor.config.cxx:  # it would run Python in silence

@@ -106,19 +106,13 @@ def width_gains(results: Results, experiments: dict[str, str]) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def withheld(pairs: pd.DataFrame) -> str:
-    """For a caption: why some of these comparisons cannot be trusted. It is empty if all can."""
-    timed = pairs[pairs.speedup.notna()]
-    reasons = timed.advice[~timed.is_evidence]
+def withheld(rows: pd.DataFrame) -> str:
+    """For a caption: why some of these figures cannot be trusted. It is empty if all can."""
+    timed = rows[rows.status == "ok"]
+    reasons = timed.reason_withheld[timed.reason_withheld != ""]
     if reasons.empty:
         return ""
     return f"Do not rely on {'these' if len(reasons) == len(timed) else 'all of these'} figures ({reasons.iloc[0]})."
-
-
-def against_themselves(results: Results, experiment: str) -> pd.DataFrame:
-    """Rows for `withheld` that cover every variant that ran, whether or not the baseline did."""
-    names = results.select(experiment).variant.unique()
-    return pd.concat(results.against(name, experiment, variants=[name]) for name in names)
 
 
 def cautions(results: Results, experiment: str) -> str:
@@ -126,4 +120,4 @@ def cautions(results: Results, experiment: str) -> str:
     rows = results.select(experiment)
     untimed = rows.query("status != 'ok'").groupby("status").variant.unique()
     missing = [f"Not drawn, with the status {status}: {'; '.join(names)}." for status, names in untimed.items()]
-    return " ".join([withheld(against_themselves(results, experiment)), *missing]).strip()
+    return " ".join([withheld(rows), *missing]).strip()

@@ -1,9 +1,7 @@
 """Run a function in one library, on a given number of threads or held to one vector width."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from blas_support import kernels
 from blas_support.kernels import AVX2, AVX512, NO_AVX
 from opstudy import Variant, environments
+from opstudy.system import machine
 
 ALL_THREADS, ONE_THREAD = "all threads", "1 thread"
 THREADS = (ALL_THREADS, ONE_THREAD)
@@ -35,10 +34,7 @@ _NEEDED_FLAGS = {NO_AVX: {"sse4_2"}, AVX2: {"avx2", "fma"}, AVX512: {"avx512f", 
 
 @dataclass(frozen=True)
 class Library:
-    """A library, and how to ask it which kernel it runs.
-
-    >>> Library("torch", kernels.torch_blas, takes_tensors=True).variant(torch.matmul, "1 thread")
-    """
+    """A library, and how to ask it which kernel it runs."""
 
     name: str
     probe: Callable[..., dict[str, Any]]  # one of kernels.py
@@ -97,10 +93,8 @@ def across(libraries: Iterable[Library], function: Callable, settings: tuple[str
 
 
 def cpu_flags() -> set[str]:
-    """Those of an x86 CPU under Linux. Elsewhere there are none, so no width is forced."""
-    cpuinfo = Path("/proc/cpuinfo")
-    flags = re.search(r"^flags\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
-    return set(flags[1].split()) if flags else set()
+    """Outside Linux there are none, so no width is forced."""
+    return set(machine.identity()["cpu_flags"])
 
 
 def _wider_numpy_features(width: str) -> str:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opstudy import Op, UsageError
+from opstudy import Op
+from opstudy.errors import require_choice, require_whole_number
 
 # Those of opstudy's `scaled` rule, which a check of one's own does not get.
 TOLERANCES = {"float32": 2.0**-15, "float64": 2.0**-40}
@@ -75,18 +76,14 @@ def _square_matrix(output: Any, expected: np.ndarray) -> np.ndarray:
 
 
 def _require_close(actual: np.ndarray, expected: np.ndarray) -> None:
-    allowed = TOLERANCES[expected.dtype.name] * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
-    wrong = ~(np.abs(actual - expected) <= allowed)
-    if wrong.any():
-        first = f"got {actual[wrong][0]:.9g}, expected {expected[wrong][0]:.9g}"
-        raise AssertionError(f"applied to random signs, {first} ({wrong.sum():,} of {wrong.size:,} values differ)")
+    tolerance = TOLERANCES[expected.dtype.name]
+    floor = tolerance * np.sqrt(np.mean(expected**2))
+    np.testing.assert_allclose(actual, expected, tolerance, floor, err_msg="applied to random signs")
 
 
 def _footprint(n: int, dtype: str) -> float:
-    if not isinstance(n, int) or n < 8:
-        raise UsageError(f"a matrix's side must be a whole number of at least 8, not {n!r}")
-    if dtype not in TOLERANCES:
-        raise UsageError(f"unknown dtype {dtype!r}; choose from: {', '.join(TOLERANCES)}")
+    require_whole_number("a matrix's side", n, least=8)
+    require_choice("dtype", dtype, TOLERANCES)
     return 64 * n**2
 
 

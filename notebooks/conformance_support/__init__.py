@@ -4,8 +4,8 @@ Only `page` needs Jupyter, so it is not imported here.
 """
 
 from conformance_support import repro
-from conformance_support.calls import CALLS
+from conformance_support.calls import CALLS, call_named
 from conformance_support.cases import Case, as_options, select
 from conformance_support.outcomes import classify, conclusion
 
-__all__ = ["CALLS", "Case", "as_options", "classify", "conclusion", "repro", "select"]
+__all__ = ["CALLS", "Case", "as_options", "call_named", "classify", "conclusion", "repro", "select"]

@@ -1,5 +1,6 @@
 """The calls under test, each with its reference and its check. A case's first argument names its call."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -125,5 +126,10 @@ CALLS = {
 OPERATIONS = list(dict.fromkeys(call.operation for call in CALLS.values()))
 
 
+@functools.cache  # opstudy's checks then stop here, and do not look through every call for each case
+def call_named(name: str) -> Call:
+    return CALLS[name]
+
+
 def reference(name: str, *arguments: Any) -> Any:
-    return CALLS[name].reference(*arguments)
+    return call_named(name).reference(*arguments)

@@ -10,6 +10,7 @@ import pandas as pd
 from conformance_support.cases import Case
 from conformance_support.standalone import refuses_index
 from opstudy import Results
+from opstudy.show import wording
 
 STATUSES = ("wrong", "crashed", "unsupported", "fell back", "right")  # the worst first
 # Many back ends say so with a RuntimeError or a TypeError.
@@ -41,7 +42,7 @@ def conclusion(outcomes: pd.DataFrame) -> str:
         if len(rows):
             verb = "" if status in ("crashed", "fell back") else "is " if len(rows) == 1 else "are "
             parts.append(f"{len(rows):,} {verb}{status}" + ("" if status == "right" else f" ({_where(rows)})"))
-    return f"Of {total:,} check{'s' * (total > 1)} on {device}, {_listed(parts)}."
+    return f"Of {wording.counted(total, 'check')} on {device}, {wording.listed(parts, len(parts))}."
 
 
 def _status(case: Case, check: Any) -> tuple[str, str]:
@@ -66,13 +67,9 @@ def _upstream_report(case: Case, device: str, status: str, message: str) -> str:
 
 
 def _where(rows: pd.DataFrame) -> str:
-    names = list((rows.operation + (rows.variant == "compiled").map({True: " when compiled", False: ""})).unique())
-    where = _listed(names if len(names) <= 4 else [*names[:3], f"{len(names) - 3} more operations"])
+    names = rows.operation + (rows.variant == "compiled").map({True: " when compiled", False: ""})
+    where = wording.listed(list(names.unique()))
     known = (rows.known != "").sum()
     if not known:
         return where
     return f"{where}; known upstream" if known == len(rows) else f"{where}; {known:,} known upstream"
-
-
-def _listed(items: list[str]) -> str:
-    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]

@@ -1,7 +1,6 @@
 """Pretrained models through transformers: their inputs, their float64 answers, and how a worker prepares them."""
 
-import importlib
-import json
+import importlib.util
 import math
 import re
 from collections import Counter
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from opstudy import Op, UsageError
+from opstudy.errors import require_choice, require_whole_number
 from zendnn_support import proof, ways
 from zendnn_support.ways import Function, Way
 
@@ -46,7 +46,7 @@ _attention_calls: Counter[str] = Counter()
 
 @dataclass(frozen=True)
 class Sample:
-    """A case's stored inputs and answer. It is the first argument of every call."""
+    """A case's stored inputs. It is the first argument of every call."""
 
     model: str
     batch: int
@@ -99,19 +99,16 @@ class _Network(torch.nn.Module):
         return self.model(input_ids=inputs[0], attention_mask=inputs[1], use_cache=False)[0]
 
 
-def fetch(cases: str) -> None:
-    """Download the models, store each case's inputs and answer, and print why any model failed."""
-    torch.set_grad_enabled(False)
-    samples, failures = [Sample(**case) for case in json.loads(cases)], {}
-    for name in dict.fromkeys(sample.model for sample in samples):
+def fetch(cases: list[Case]) -> dict[str, str]:
+    """Download the models, and store each case's inputs. Returns the reason for each model that failed."""
+    failures = {}
+    for sample in (Sample(**case) for case in cases):
         try:
-            network = _Network(name, torch.float64, "sdpa", download=True)
-            for sample in (sample for sample in samples if sample.model == name):
-                inputs = _photographs(sample) if MODELS[name].sees_images else _prose(sample)
-                torch.save({"inputs": inputs, "answer": network(*inputs).float()}, sample.file)
+            _Network(sample.model, torch.float32, "sdpa", download=True)
+            torch.save(_photographs(sample) if MODELS[sample.model].sees_images else _prose(sample), sample.file)
         except Exception as error:
-            failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
-    print(json.dumps(failures))
+            failures[sample.model] = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    return failures
 
 
 def _prose(sample: Sample) -> tuple[Tensor, ...]:
@@ -141,11 +138,13 @@ def setup(model: str, batch: int, tokens: int) -> tuple:
     """A model that could not be loaded has no inputs. Its variants decline, and give the reason."""
     ways.start_case()
     sample = Sample(model, batch, tokens)
-    return (sample, *torch.load(sample.file, mmap=True)["inputs"]) if sample.file.exists() else (sample,)
+    return (sample, *torch.load(sample.file)) if sample.file.exists() else (sample,)
 
 
-def reference(sample: Sample, *_: Tensor) -> Tensor:
-    return torch.load(sample.file, mmap=True)["answer"] if sample.file.exists() else torch.empty(0)
+def reference(sample: Sample, *inputs: Tensor) -> Tensor:
+    """The model in float64. Where it cannot be loaded, every variant declines."""
+    can_load = inputs and importlib.util.find_spec("transformers")
+    return _Network(sample.model, torch.float64, "sdpa")(*inputs).float() if can_load else torch.empty(0)
 
 
 def prepare(way: Way, limits: Limits, sample: Sample, *inputs: Tensor) -> Function:
@@ -193,6 +192,10 @@ def relative_error(output: Tensor, answer: Tensor) -> float:
     return float(torch.maximum(error.norm() / answer.norm(), _centred(error).norm() / _centred(answer).norm()))
 
 
+def same_predictions(output: Tensor, answer: Tensor) -> float:
+    return float((output.argmax(-1) == answer.argmax(-1)).double().mean())
+
+
 def _centred(values: Tensor) -> Tensor:
     return values - values.mean(-1, keepdim=True)
 
@@ -207,26 +210,19 @@ def check(output: Tensor, answer: Tensor) -> None:
 
 def probe(way: Way, function: Function, sample: Sample, *inputs: Tensor) -> dict[str, Any]:
     _attention_calls.clear()
-    output, seen = proof.profiled(function, sample, *inputs)
+    seen = proof.profiled(function, sample, *inputs)
     if way.mode == "export":
         seen["zentorch_ops"] |= proof.ops_in_package(ways.package(way, sample.name))
-    answer = reference(sample)
-    seen |= {"error": relative_error(output, answer), "attention_calls": _attention_calls[way.name]}
-    if MODELS[sample.model].gives_logits:
-        same = output.argmax(-1) == answer.argmax(-1)
-        seen |= {"same_predictions": int(same.sum()), "predictions": same.numel()}
-    return seen
+    return seen | {"attention_calls": _attention_calls[way.name]}
 
 
 def cases(names: list[str], batch: int, tokens: int, side: int = TRAINED_SIDE) -> list[Case]:
-    if unknown := [name for name in names if name not in MODELS]:
-        raise UsageError(f"unknown model {unknown[0]!r}; choose from: {', '.join(MODELS)}")
+    for name in names:
+        require_choice("model", name, MODELS)
     if not names:
         raise UsageError(f"models is empty; choose from: {', '.join(MODELS)}")
-    if not isinstance(batch, int) or batch < 1:
-        raise UsageError(f"batch must be a whole number of at least 1, not {batch!r}")
-    if not isinstance(tokens, int) or not 4 <= tokens <= _MOST_TOKENS:
-        raise UsageError(f"tokens must be a whole number of at least 4 and at most {_MOST_TOKENS}, not {tokens!r}")
+    require_whole_number("batch", batch)
+    require_whole_number("tokens", tokens, least=4, most=_MOST_TOKENS)
     patches = (side // _PATCH) ** 2 + 1  # and the class token
     return [
         {"model": name, "batch": batch, "tokens": patches if MODELS[name].sees_images else tokens} for name in names
@@ -249,4 +245,5 @@ def _footprint(model: str, batch: int, tokens: int) -> float:
     return batch * tokens * (24 * width + 144 * tokens)
 
 
+METRICS = {"error": relative_error, "same_predictions": same_predictions}
 OP = Op("whole models", reference=reference, check=check, setup=setup, footprint=_footprint)

@@ -43,7 +43,7 @@ def prepare(way: Way, op: str, *tensors: Tensor) -> Function:
 
 
 def probe(function: Function, *arguments: Any) -> dict[str, Any]:
-    return {"zentorch_ops": proof.profiled(function, *arguments)[1]["zentorch_ops"]}
+    return {"zentorch_ops": proof.profiled(function, *arguments)["zentorch_ops"]}
 
 
 def setup(op: str, shape: str, layout: str, dtype: str) -> tuple:

@@ -24,6 +24,10 @@ def cpu_support() -> dict[str, bool]:
     return {"AVX-512": bool(checks.is_avx512_supported()), "bfloat16": bool(checks.is_bf16_supported())}
 
 
+def version_and_support() -> tuple[str, dict[str, bool]]:
+    return str(importlib.import_module("zentorch").__version__), cpu_support()
+
+
 def require_cpu(dtype: torch.dtype, without_avx512: str = "") -> None:
     """`without_avx512` is what this part of zentorch does on other CPUs. It is empty if the part still runs there."""
     supported = cpu_support()
@@ -45,16 +49,16 @@ def ops_in_package(package: Path) -> dict[str, int]:
     return dict(Counter(re.findall(r"aoti_torch_cpu_(zentorch_\w+)\(", code)))
 
 
-def profiled(function: Function, *arguments: Any) -> tuple[Any, dict[str, Any]]:
-    """The output of one call, and what the profiler saw of it."""
+def profiled(function: Function, *arguments: Any) -> dict[str, Any]:
+    """What the profiler saw of one call."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler, record_function(_WHOLE_CALL):
-        output = function(*arguments)
+        function(*arguments)
     calls: Counter[str] = Counter()
     times: Counter[str] = Counter()
     for event in profiler.events():
         calls[event.name] += 1
         times[event.name] += event.cpu_time_total
-    return output, {
+    return {
         "zentorch_ops": {name.rpartition(":")[2]: n for name, n in calls.items() if name.startswith("zentorch::")},
         "softmax_share": times["aten::_softmax"] / times[_WHOLE_CALL],
     }

@@ -1,37 +1,21 @@
 """In the notebook: install the libraries, fetch the models, and put each variant in the right kind of worker."""
 
 import contextlib
-import json
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
-import pandas as pd
 import torch
 
 import opstudy
 from opstudy import Variant, environments
-from zendnn_support import models, operations, pastes, ways
+from zendnn_support import models, operations, pastes, proof, ways
 from zendnn_support.ways import Function, Way
 
 _TRANSFORMERS = "transformers>=5,<6"
-_ASK_ZENTORCH = """import json, zentorch
-from zendnn_support import proof
-print(json.dumps([zentorch.__version__, proof.cpu_support()]))"""
-_FETCH = "import sys; from zendnn_support import models; models.fetch(sys.argv[1])"
-_TRY_OUT = """import json, pickle, sys, zentorch
-from zendnn_support import proof
-rows = []
-for code, name, arguments in pickle.loads(bytes.fromhex(sys.argv[1])):
-    exec(code, namespace := {})
-    output, seen = proof.profiled(namespace[name], *arguments)
-    rows.append([name, str(output.double().round(decimals=2).tolist()), ", ".join(seen["zentorch_ops"]) or "none"])
-print(json.dumps(rows))"""
 
 
 def emulates_bfloat16() -> bool:
@@ -39,10 +23,7 @@ def emulates_bfloat16() -> bool:
 
 
 class Setting:
-    """What this machine has. Making one installs the libraries and downloads the models, the first time.
-
-    >>> here = Setting(models.cases(["MiniLM"], batch=1, tokens=8))
-    """
+    """What this machine has. Making one installs the libraries and downloads the models, the first time."""
 
     def __init__(self, model_cases: list[models.Case]) -> None:
         cleanup = contextlib.ExitStack()
@@ -55,11 +36,12 @@ class Setting:
             self._environment = environments.with_packages("transformers", [_TRANSFORMERS])
         self.model_cases = models.with_short_cases(model_cases) if emulates_bfloat16() else model_cases
         self.zentorch_missing, self.zentorch_version, self.cpu_support = "", "", {}
-        with ThreadPoolExecutor() as pool:
-            asked = pool.submit(_printed, with_zentorch, _ASK_ZENTORCH)
-            self.models_missing = self._fetch()
         try:
-            self.zentorch_version, self.cpu_support = asked.result()
+            self.models_missing = self._environment.call(models.fetch, self.model_cases)
+        except RuntimeError as error:
+            self.models_missing = {case["model"]: _one_line(error) for case in self.model_cases}
+        try:
+            self.zentorch_version, self.cpu_support = with_zentorch.call(proof.version_and_support)
         except RuntimeError as error:
             self.zentorch_missing = _one_line(error)
 
@@ -67,15 +49,6 @@ class Setting:
     def runs_bfloat16(self) -> bool:
         """Whether ZenDNN's bfloat16 code, its attention and its compile back end can run here."""
         return bool(self.cpu_support) and all(self.cpu_support.values())
-
-    def try_out(self, calls: Mapping[Function, tuple]) -> pd.DataFrame:
-        """Call each function on its tiny arguments where zentorch is installed, and see which of its ops ran."""
-        packed = cloudpickle.dumps([(opstudy.snippet(each), each.__name__, calls[each]) for each in calls])
-        try:
-            rows = [] if self.zentorch_missing else _printed(self._environment, _TRY_OUT, packed.hex())
-        except RuntimeError as error:  # the comparison will say which function failed, and go on with the others
-            return pd.DataFrame({"error": [_one_line(error)]})
-        return pd.DataFrame(rows, columns=["function", "output", "zentorch ops that ran"])
 
     def operation_variants(self, named: Mapping[str, Way]) -> dict[str, Variant]:
         """Variants of bmm and attention. One whose name starts with "zentorch" is timed only with proof."""
@@ -111,28 +84,17 @@ class Setting:
         }
         needs = ["transformers"] * bool(way.dtype) + ["zentorch"] * way.is_zentorch
         options: dict[str, Any] = {"prepare": prepare, "probe": probe, "env": variables, "needs": needs}
-        options["paste"] = pastes.paste(way)
+        # With advice, a card holds zentorch against its stock twin, and so credits it with no gain of bfloat16's.
+        options |= {"paste": pastes.paste(way), "advice": "Use zentorch" * way.is_zentorch}
         if self._environment.missing and not needs:  # stock bmm and attention can do without it
             return Variant(**options)
         return self._environment.variant(**options)
-
-    def _fetch(self) -> dict[str, str]:
-        """Download the models. Returns the reason for each one that could not be loaded."""
-        try:
-            return _printed(self._environment, _FETCH, json.dumps(self.model_cases))
-        except RuntimeError as error:
-            return {case["model"]: _one_line(error) for case in self.model_cases}
 
 
 def _forget_packages() -> None:
     """An exported program may come from a function that has been edited since."""
     for package in ways.folder().glob("*.pt2"):
         package.unlink()
-
-
-def _printed(environment: environments.Environment, code: str, *arguments: str) -> Any:
-    """The JSON on the last line that the code prints. Libraries may print before it."""
-    return json.loads(environment.run(code, *arguments).splitlines()[-1])
 
 
 def _one_line(error: Exception) -> str:

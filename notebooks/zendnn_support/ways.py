@@ -21,10 +21,7 @@ CACHE_VARIABLE = "OPSTUDY_INDUCTOR_CACHE"
 
 @dataclass(frozen=True, kw_only=True)
 class Way:
-    """The notebook's functions that make up one variant.
-
-    >>> Way(bmm=stock_bmm, attention=stock_attention, compile=stock_compile)
-    """
+    """The notebook's functions that make up one variant."""
 
     bmm: Function | None = None
     attention: Function | str = "sdpa"  # for a model, this may name one of transformers' own

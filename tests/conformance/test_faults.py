@@ -34,7 +34,7 @@ def eager():
     """The notebook's own variant."""
     cells = json.loads((Path(__file__).parents[2] / "notebooks/conformance.ipynb").read_text())["cells"]
     (source,) = (text for cell in cells if (text := "".join(cell["source"])).startswith("def eager("))
-    namespace = {"__name__": "__main__", "CALLS": conformance.CALLS, "Any": object}
+    namespace = {"__name__": "__main__", "call_named": conformance.call_named, "Any": object}
     exec(source, namespace)
     return namespace["eager"]
 

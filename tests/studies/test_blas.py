@@ -190,6 +190,7 @@ opstudy.comparison.compare = lambda variants, experiment, **_: opstudy.Results(
     tenfold, avx512 = facts["claims"]
     assert (tenfold["outcome"], tenfold["measured"][:18]) == ("not reproduced", "1.15× (0.784–1.68)")
     assert (avx512["outcome"], avx512["measured"]) == ("not measured", "not measured: this CPU has no AVX-512")
+    assert facts["conclusion"].startswith("Yes. ")
     assert "“torch, all threads” is 58.4× (35.2–96.7) as fast as “BLIS, all threads”" in facts["conclusion"]
     assert facts["rates"][0] == pytest.approx(10.9, abs=0.05)
 

@@ -11,15 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import nbformat
+import pandas as pd
 import pytest
 import torch
 
 import opstudy
 from opstudy import Study, UsageError, environments, store
-from opstudy.measure.checks import Expected
+from opstudy.measure.effects import Result
+from opstudy.measure.expect import Answer
 from opstudy.measure.pickling import pack
 from opstudy.results import Results
-from zendnn_support import findings, models, operations, pastes, setting, ways
+from zendnn_support import findings, models, operations, pastes, proof, setting, ways
 from zendnn_support.ways import Way
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks/zendnn.ipynb"
@@ -61,9 +63,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def installed(monkeypatch):
     """An environment in which zentorch passes its checks, and every model loads."""
-    answers = ["{}", '["1", {"AVX-512": true, "bfloat16": true}]']
+    answers = {models.fetch: {}, proof.version_and_support: ("1", {"AVX-512": True, "bfloat16": True})}
     monkeypatch.setattr(environments, "with_packages", lambda *_: environments.Environment(sys.executable))
-    monkeypatch.setattr(environments.Environment, "run", lambda _, code, *rest: answers["cpu_support" in code])
+    monkeypatch.setattr(environments.Environment, "call", lambda _, function, *rest: answers[function])
 
 
 def way_of(cells, name):
@@ -115,7 +117,8 @@ def test_each_op_matches_the_reference_and_only_zentorchs_shows_its_op(cpu, cell
     assert all(tensor.is_contiguous() == (case["layout"] == "contiguous") for tensor in tensors)
     function = operations.prepare(way_of(cells, library), op, *tensors)
     answer = operations.reference(op, *(tensor.double() for tensor in tensors))
-    assert Expected(answer, "scaled", [case["dtype"]]).mismatch(function(op, *tensors)) == ""
+    expected = Answer(Result(answer), "scaled", {id(answer): case["dtype"]})
+    assert expected.findings(Result(function(op, *tensors))).problem == ""
     seen = {"zentorch_bmm" if op == "bmm" else "zentorch_sdpa": 1} if library == "zentorch" else {}
     assert operations.probe(function, op, *tensors) == {"zentorch_ops": seen}
 
@@ -237,11 +240,10 @@ def test_without_any_install_stock_ops_remain_and_the_rest_says_why(cells, monke
         here.model_variants({"stock": Way()}, "float32")["stock, float32"].prepare()
 
 
-def test_a_models_probe_reads_its_error_and_predictions_against_the_stored_answer(cpu):
+def test_a_models_metrics_are_its_error_and_its_share_of_the_same_predictions():
     answer = torch.tensor([[3.0, -3.0], [-4.0, 4.0]])
-    torch.save({"inputs": (answer,), "answer": answer}, models.Sample("ViT", 2, 197).file)
-    reading = models.probe(Way(), lambda _, x: x * torch.tensor([[1], [-1]]), *models.setup("ViT", 2, 197))
-    assert (reading["error"], reading["same_predictions"], reading["predictions"]) == (pytest.approx(1.6), 1, 2)
+    figures = [metric(answer * torch.tensor([[1], [-1]]), answer) for metric in models.METRICS.values()]
+    assert figures == pytest.approx([1.6, 0.5])
 
 
 def test_a_model_that_could_not_be_loaded_declines_with_the_reason(cpu):
@@ -304,17 +306,18 @@ def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1), control=1.0):
             status, message = seconds if isinstance(seconds, tuple) else ("ok", "")
             for worker, factor in enumerate(noise):
                 place = {"case": json.dumps(case), "variant": variant, "worker": worker, "group": 0}
-                outcomes.append(place | {"status": status, "message": message, "busy": busy, "other_cpu": 1.0})
+                outcome = {"status": status, "message": message, "busy": busy, "other_cpu": 1.0}
+                outcome["checked_against"] = "reference"
+                outcomes.append(place | outcome | {"metrics": json.dumps({"error": 0.02 * ("bfloat16" in variant)})})
                 if status == "ok":
                     scaled = seconds if variant.startswith("stock") else seconds * factor
                     samples.append(place | {"round": 0, "calls": 1, "seconds": scaled})
                     if variant == next(iter(variants)):
                         samples.append(samples[-1] | {"variant": "(control)", "seconds": seconds * control**worker})
-                    values = {"error": 0.02 if "bfloat16" in variant else 1e-7, "softmax_share": 0.04}
-                    values |= {"attention_calls": 6, "zentorch_ops": {"zentorch_sdpa": 6} if "zen" in variant else {}}
+                    values = {"zentorch_ops": {"zentorch_sdpa": 6} if "zen" in variant else {}}
                     readings.append(place | {"values": values})
     facts = {
-        "variants": [{"name": name, "paste": ""} for name in timings[0][1]],
+        "variants": [{"name": name, "paste": "", "advice": "Use zentorch" * ("zen" in name)} for name in timings[0][1]],
         "cases": [json.dumps(case) for case, _ in timings],
         "readings": readings,
         "processes": {},
@@ -322,18 +325,22 @@ def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1), control=1.0):
     return Results(store.build_tables("zendnn", "e", {"samples": samples, "outcomes": outcomes}, facts))
 
 
-def model_results(zentorch_seconds, unfused=4.4, **options):
-    stock = {"stock, float32": 4.0, "unfused, float32": unfused, "opstudy, float32": 4.0, "stock, bfloat16": 2.0}
-    stock["stock compile, bfloat16"] = 1.0
+def model_results(zentorch_seconds, **options):
+    stock = {"stock, float32": 4.0, "stock, bfloat16": 2.0, "stock compile, bfloat16": 1.0}
     cases = models.cases(list(models.MODELS), 1, 128)
     pairs = zip(cases, zentorch_seconds, strict=True)
     return results_of([(case, stock | {"zentorch compile, bfloat16": seconds}) for case, seconds in pairs], **options)
 
 
-def concluded(whole):
-    """What the notebook's cell of claims makes of these results."""
+def concluded(whole, bmm=1.0, attention=1.0):
+    """What the notebook's claims and conclusion make of these results, and of zentorch's seconds for the two ops."""
+    cases = operations.cases(["2x2x2x2"], ["2x2x2x2"], varied=False)
+    eager = results_of(
+        [(case, {"stock": 1.0, "zentorch": bmm if case["op"] == "bmm" else attention}) for case in cases]
+    )
     study = Study("zendnn")
-    exec(tagged("claims"), {"findings": findings, "study": study, "whole": whole})
+    names = {"findings": findings, "study": study, "whole": whole, "eager": eager, "pd": pd, "display": repr}
+    exec(f"{tagged('claims')}\n{tagged('conclusion')}", names)
     facts = study.results.studies["zendnn"].facts
     return *facts["claims"], facts["conclusion"]
 
@@ -342,12 +349,23 @@ def test_models_are_held_against_stock_in_the_same_mode_and_every_regression_is_
     whole = model_results([0.25, 1.25, 1.6])
     speed, regressions, headline = concluded(whole)
     assert speed["outcome"] == regressions["outcome"] == "analogue only"
-    assert "1.26× (1.26 to 1.26) in compile mode, over 3 of 3 cases" in speed["measured"]
-    assert "The best is 4.00× (3.99 to 4.01) at MiniLM" in speed["measured"]
-    assert "Slower: 0.80× (0.80 to 0.80) at distilgpt2 1×128 in compile mode; 0.6" in regressions["measured"]
+    assert speed["measured"] == "In compile mode, 1.26× (1.26 to 1.26) as a geometric mean of 3 cases."
+    assert regressions["measured"] == "Slower: distilgpt2 1×128, bfloat16, compile; ViT 1×197, bfloat16, compile."
     assert "1.26×" in headline
     row = findings.model_table(whole).query("variant == 'zentorch compile, bfloat16'").iloc[0]
-    assert (row.seconds, row.error, row["zentorch ops"]) == (pytest.approx(0.25), 0.02, "6")
+    assert (row.seconds, row.error) == (pytest.approx(0.25, rel=0.01), 0.02)
+    assert findings.ops_seen(whole).values.tolist() == [["zentorch compile, bfloat16", "zentorch_sdpa"]]
+
+
+@pytest.mark.parametrize(("bmm", "attention", "verdict"), [(0.5, 0.5, "Yes."), (2, 0.5, "In part."), (1, 1, "No.")])
+def test_the_conclusion_answers_the_title_and_keeps_bfloat16s_own_gain_apart(bmm, attention, verdict):
+    conclusion = concluded(model_results([0.8] * 3), bmm, attention)[-1]
+    assert conclusion.startswith(verdict)
+    assert "mode, 1.25×" in conclusion and "Without ZenDNN, bfloat16 runs at 2.00×" in conclusion
+
+
+def test_the_card_holds_zentorch_against_its_stock_twin():
+    assert "1.25×" in (answer := model_results([0.8] * 3).answer) and "stock compile, bfloat16" in answer
 
 
 def test_ops_are_averaged_by_kind_and_dtype():
@@ -368,11 +386,11 @@ def test_ops_are_averaged_by_kind_and_dtype():
 @pytest.mark.parametrize(
     ("seconds", "options", "said"),
     [
-        ([0.9, 1.0, 0.8], {}, "No model is more than 5% slower"),
-        ([0.9, 1.0, 0.8], {"noise": (1, 1.1, 0.9, 1)}, "not ruled out: 1.00× (0.88 to 1.14) at distilgpt2"),
-        ([0.5, 1.0, 0.5], {"control": 1.06}, "not ruled out: 1.00× (1.00 to 1.00) at distilgpt2"),
-        ([0.9, ("wrong", "off"), 0.8], {}, "Failed: wrong at distilgpt2"),
-        ([0.9, ("unsupported", "no op"), 0.8], {}, "Of those measured, no model is more than 5% slower. Not measured"),
+        ([0.9, 1.0, 0.8], {}, "No model that was measured is more than 5% slower"),
+        ([0.9, 1.0, 0.8], {"noise": (1, 1.1, 0.9, 1)}, "Perhaps slower: distilgpt2"),
+        ([0.5, 1.0, 0.5], {"control": 1.06}, "Perhaps slower: distilgpt2"),
+        ([0.9, ("wrong", "off"), 0.8], {}, "Failed: distilgpt2"),
+        ([0.9, ("unsupported", "no op"), 0.8], {}, "No model that was measured is more than 5% slower. Not measured"),
     ],
 )
 def test_no_regression_is_said_only_when_it_is_known(seconds, options, said):
@@ -385,7 +403,7 @@ def test_no_regression_is_said_only_when_it_is_known(seconds, options, said):
     ("whole", "why"),
     [
         (lambda: model_results([("unsupported", "not measured: no AVX-512")] * 3), "no AVX-512"),
-        (lambda: model_results([("wrong", "off")] * 3), "is wrong"),
+        (lambda: model_results([("wrong", "it is off")] * 3), "it is off"),
         (lambda: model_results([0.5] * 3, busy=True), "other processes"),
         (lambda: model_results([0.5] * 3, noise=[1]), "not evidence"),
     ],
@@ -394,20 +412,6 @@ def test_without_evidence_the_claims_are_not_measured_and_say_why(whole, why):
     *claims, headline = concluded(whole())
     assert [claim["outcome"] for claim in claims] == ["not measured"] * 2
     assert all(why in text for text in (headline, *(claim["measured"] for claim in claims)))
-
-
-@pytest.mark.parametrize(
-    ("unfused", "said"),
-    [
-        (4.4, "1.00× (1.00 to 1.00) the speed of stock's best attention, the fused one. That is within 5% of it."),
-        (3.0, "0.75× (0.75 to 0.75) the speed of stock's best attention, the unfused one. That is slower than it."),
-    ],
-)
-def test_our_kernel_is_held_against_stocks_best_attention(unfused, said):
-    whole = model_results([1.0] * 3, unfused)
-    assert said in findings.softmax_sentence(whole)
-    rows = findings.softmax_table(whole)
-    assert list(rows.softmax_share) == pytest.approx([0.04] * 6) and set(rows.kernel_calls) == {6}
 
 
 @pytest.mark.slow
@@ -434,7 +438,7 @@ def test_smoke_run_with_the_real_libraries(tmp_path):
         assert shows_ops == row.variant.startswith("zentorch")
         assert (row.probe_attention_calls > 0) == row.variant.startswith(("opstudy,", "zentorch,"))
     page = (tmp_path / "reports/r/zendnn.html").read_text()
-    assert "1.08× on Hugging Face models" in page and "With our softmax kernel the models run at" in page
+    assert "1.08× on Hugging Face models" in page and "share of a profiled call with unfused attention" in page
 
 
 REWRITE_A_MODEL = """
@@ -446,13 +450,15 @@ from zendnn_support.ways import Way
 
 zentorch._C.is_avx512_supported = lambda: True
 (case,) = models.cases(["MiniLM"], 2, 16)
-models.fetch(json.dumps([case]))
+models.fetch([case])
 arguments = models.setup(**case)
 readings = []
 for field, (paste, function) in json.loads(sys.argv[1]).items():
     exec(paste, pasted := {})
     way = Way(name="zentorch", dtype="float32", **{field: pasted[function]})
-    readings.append(models.probe(way, models.prepare(way, models.Limits(), *arguments), *arguments))
+    function = models.prepare(way, models.Limits(), *arguments)
+    error = models.relative_error(function(*arguments), models.reference(*arguments))
+    readings.append(models.probe(way, function, *arguments) | {"error": error})
     assert pasted["load"](models.MODELS["MiniLM"].hub_name)(arguments[1])[0].isfinite().all()
 print(json.dumps(readings))
 """
