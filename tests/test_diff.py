@@ -185,6 +185,12 @@ def test_drifting_repeats_pass_and_a_planted_slowdown_is_named(run):
     assert [slower(judged(before, planted)) for before in repeats] == [{"b"}] * 4
 
 
+@pytest.mark.parametrize(("drift", "outcome"), [(1, "regression"), (1.2, "too noisy")])
+def test_one_case_is_blamed_only_beyond_what_its_rivals_moved(run, drift, outcome):
+    after = run(FOUR | {"a": [1.22, 1, 1, 1]}, cases=4, drift=drift, noise=0.001)
+    assert judged(run(FOUR, cases=4, noise=0.001), after)["outcome"] == outcome
+
+
 def test_more_comparisons_need_more_evidence(made_up):
     flat = [1.0] * 4
     runs = [made_up({1: {"base": flat, "a": times}}) for times in (flat, [1.1, 1.15, 1.2, 1.25])]
@@ -323,6 +329,7 @@ def test_two_cpus_are_compared_and_neither_is_a_regression(run):
     page = view.as_page()
     assert page.index("→ Another") < page.index("Nothing became wrong") < page.index('class="chart')
     assert "by the rule" not in page
+    assert "n 0" not in view.as_text()  # a case that adds nothing to its mean
 
 
 def test_a_failure_that_only_the_later_run_could_meet_did_not_become_wrong(run):

@@ -46,13 +46,14 @@ def test_any_variant_can_be_set_against_any_other(results):
 
 def test_each_case_has_the_interval_of_its_own_workers(made_up):
     times = [0.5, 0.6, 0.4, 0.55, 0.9, 0.8, 0.7, 0.85]
-    tables = made_up({n: {"base": [1.0] * 8, "mine": times} for n in (1, 2)}).tables
+    tables = made_up({n: {"base": [1.0] * 8, "mine": times} for n in (1, 2)}, workers=4).tables
     kept = {name: tables[name].query("""worker < 4 or case != '{"n": 1}'""") for name in ("samples", "outcomes")}
     results = opstudy.Results(tables | kept)
     rows = results.select(variants=["mine"])
     for row, count in zip(rows.itertuples(), [4, 8], strict=True):
         alone = made_up({1: {"base": [1.0] * count, "mine": times[:count]}}).summary.iloc[1]
         assert [row.workers, row.speedup, row.speedup_low] == pytest.approx([count, alone.speedup, alone.speedup_low])
+    assert "in 4 workers, and 8 for the 1 case that those left open" in repr(results)
     mean = results.against("base", variants=["mine"], mean=True).iloc[0]
     assert mean.speedup_low < mean.speedup == pytest.approx(rows.speedup.prod() ** 0.5)
 
@@ -134,6 +135,14 @@ def test_printed_results_start_with_the_answer_and_fit_a_terminal(made_up, edite
     assert max(map(len, text.splitlines())) <= 100
     assert "no_grad" in text
     assert not [heading for heading in ("status", "max error", "note") if heading in text]
+
+
+def test_printed_results_say_once_that_there_was_no_reference(made_up, edited):
+    results = made_up({1: {"base": [1.0] * 3, "mine": [0.5] * 3}}, has_reference=False)
+    base = {"checked_against": "", "message": "not checked: there is no reference"}
+    text = repr(edited(results, base=base, mine={"checked_against": "base", "message": "agrees with the baseline"}))
+    assert text.startswith("Use mine")
+    assert text.count("checked") == 1
 
 
 def test_markdown_keeps_names_as_text_and_gives_the_machine(made_up):

@@ -19,6 +19,7 @@ import torch
 
 import opstudy
 from opstudy import Variant, compare, grid, spec
+from opstudy.analysis.frame import with_scaling
 from opstudy.errors import UsageError
 from opstudy.measure import bulk, pickling, schedule
 from opstudy.measure.record import Record
@@ -302,8 +303,8 @@ def test_a_sweep_has_a_row_for_each_thread_count():
     ]
     readings = results.readings
     assert list(readings.probe_torch) == list(readings.probe_blas) == list(readings.case_threads)
-    experiment, seconds = results.experiments[0], results.summary.seconds
-    assert experiment.scaling(results.summary["case"][3], "it").value == pytest.approx(seconds[2] / seconds[3])
+    rows = with_scaling(results.experiments[0].rows)
+    assert rows.scaling[3] == pytest.approx(rows.seconds[2] / rows.seconds[3])
 
 
 @slow

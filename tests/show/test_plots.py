@@ -63,9 +63,9 @@ def test_a_variant_that_was_not_timed_stays_with_its_reason(made_up, x):
     reasons = {"mine": "got 3, expected 4", "big": "needs 9 GiB", "native": "SIGSEGV"}
     tables["outcomes"]["message"] = tables["outcomes"].variant.map(reasons).fillna("")
     shown = words(Results(tables).plot(x=x).svg())
-    assert "✗ mine: is wrong at n 2. Got 3, expected 4." in shown
-    assert "† big: is skipped at n 2. Needs 9 GiB." in shown
-    assert "✗ native: crashes at n 2. SIGSEGV." in shown
+    assert "✗ mine is wrong at n 2. Got 3, expected 4." in shown
+    assert "† big is skipped at n 2. Needs 9 GiB." in shown
+    assert "✗ native crashes at n 2. SIGSEGV." in shown
     assert "mine ✗" in shown
 
 

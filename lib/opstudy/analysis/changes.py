@@ -156,10 +156,12 @@ def _steps(change: Change, limit: float, error_rate: float, same_platform: bool)
     own = [name for name in surely if rivals[name][1] > -rivals[name][0].log / 2]
     within_drift = [name for name in surely if rivals[name][1] > -_DRIFT]
     lost_to_all = same_platform and len(within_drift) == len(rivals) > 1
+    # Nothing averages drift out of one case. In repeats, such a ratio moved by about as much as the rival's seconds.
+    firmly = [name for name, (ratio, moved) in rivals.items() if not change.case or rise(ratio) > limit + abs(moved)]
     may_have_risen, has_risen = seconds.estimate.high > math.exp(limit), seconds.estimate.low > math.exp(limit)
     beyond_drift = bool(min(rise(seconds), seconds.least()) > (max(_DRIFT, limit) if same_platform else limit))
     return [
-        surely if lost_to_all else if_most(own),
+        if_most([name for name in (surely if lost_to_all else own) if name in firmly]),
         if_most(lost) * may_have_risen or own * has_risen,
         [""] * beyond_drift,
         [] if change.case else if_most([name for name, (ratio, _) in rivals.items() if ratio.log > limit]),

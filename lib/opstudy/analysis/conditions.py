@@ -9,7 +9,7 @@ from typing import Any
 from opstudy.analysis.experiment import Experiment, Run, StudyRecord
 from opstudy.system.machine import pool_name, replaced_allocator
 
-_KINDS = ["machine", "software", "variable", "parameter", "source"]
+KINDS = ["machine", "software", "variable", "parameter", "source"]
 _MACHINE = {"cpu": "CPU", "cpu_flags": "CPU flags", "cpus": "logical cores", "memory_gib": "memory (GiB)"}
 _MACHINE |= {"system": "system", "huge_pages": "huge pages"}
 _AS_USED = ("preset", "device", "threads", "seed", "cache")  # parameters that are read from the experiments
@@ -43,7 +43,7 @@ def side_by_side(runs: Sequence[Run]) -> list[Condition]:
         for key in dict.fromkeys(key for each in described for key in each):
             found.setdefault((*key, tuple(each.get(key) for each in described)), []).append(study)
     conditions = [Condition(*key, [] if where == list(matched) else where) for key, where in found.items()]
-    return sorted(conditions, key=lambda condition: _KINDS.index(condition.kind))
+    return sorted(conditions, key=lambda condition: KINDS.index(condition.kind))
 
 
 def as_typed(value: Any) -> str:

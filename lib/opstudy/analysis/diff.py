@@ -104,7 +104,9 @@ def compare(before: Run, after: Run, limit_percent: float) -> Diff:
     limit = math.log1p(limit_percent / 100)
     hardware = {study: [each.name for each in changed(study) if each.name in _HARDWARE] for study in after.studies}
     same_platform = {study: not any(each.kind in _PLATFORM for each in changed(study)) for study in after.studies}
-    changes.judge([each for each in diff.times if not hardware[each.study]], limit, same_platform)
+    for each in diff.times:
+        each.is_judged &= not hardware[each.study]
+    changes.judge(diff.times, limit, same_platform)
     if names := dict.fromkeys(name for each in diff.times for name in hardware[each.study]):
         diff.too_little_evidence.append(
             f"The runs differ in their {' and '.join(names)}. So the times are a comparison, and none is a regression."
@@ -121,7 +123,7 @@ def compare(before: Run, after: Run, limit_percent: float) -> Diff:
             diff.too_little_evidence += [] if diff.times else ["Every experiment that could be compared was reused."]
         elif not times:
             diff.too_little_evidence.append(f"The {study} study has no case that both runs timed alike.")
-        margins = [each.margin for each in times if not each.case]
+        margins = [each.margin for each in times if each.is_judged and not each.case]
         if margins and (margin := statistics.median(margins)) > _WIDE_MARGIN * limit:
             diff.too_little_evidence.append(
                 f"{study}: the median variant’s change is known only to within {math.expm1(margin):.0%}, which is too "

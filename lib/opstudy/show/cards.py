@@ -153,7 +153,7 @@ class Card:
             own = decision.gain.rows.get(place)
             names = [rivals[0].variant] if result == "lost" else [decision.choice, *(row.variant for row in rivals)]
             fastest = {"undecided": "no verdict", "unopposed": "no right rival"}.get(result, " or ".join(names))
-            speedup = tabulate.speedup(own) if own else ""
+            speedup = tabulate.speedup(own) if own else wording.MISSING
             rows.append({"case": self._labels[place[1]], "speed-up": speedup, "fastest": fastest})
         return Table(rows)
 
@@ -220,11 +220,17 @@ class Card:
             )
         if row.fallback:
             sentences.append(f"{self._name} fell back to the CPU for {row.fallback}.")
-        if row.checked_against != "reference":
-            sentences.append("Outputs were checked only against the baseline’s.")
-        if self.has_ratio and decision.gain.typical.may_move:
-            sentences.append(tabulate.MAY_MOVE)
         return sentences
+
+    @property
+    def doubts(self) -> list[str]:
+        """For a card alone, since an experiment's table has them beside it."""
+        row = self.decision.shown_rows().get(self.decision.choice)
+        sentences = {
+            "Outputs were checked only against the baseline’s.": row and row.checked_against != "reference",
+            tabulate.MAY_MOVE: self.has_ratio and self.decision.gain.typical.may_move,
+        }
+        return [sentence for sentence, applies in sentences.items() if applies]
 
     @property
     def _interval(self) -> str:

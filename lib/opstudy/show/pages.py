@@ -52,14 +52,14 @@ class StudyView:
 
     @property
     def machine(self) -> dict[str, str]:
-        lines: dict[str, list[str]] = {}
+        lines: dict[str, list[str]] = {kind: [] for kind in conditions.KINDS}
         for (kind, name), setting in conditions.of_study(self.record, [self.record]).items():
             if kind != "source" or name == "commit":  # a digest means something only beside another
-                lines.setdefault(kind.capitalize(), []).append(f"{name}: {setting}")
+                lines[kind].append(f"{name}: {setting}")
         if made := [each.provenance for each in self.record.experiments]:
             lines["Run"] = [made[0].started, f"{sum(each.elapsed_seconds for each in made):.0f} s of measuring"]
         lines["Repeat it"] = [shlex.join(self.record.provenance.command)]
-        return {heading: " · ".join(parts) for heading, parts in lines.items() if any(parts)}
+        return {heading.capitalize(): " · ".join(parts) for heading, parts in lines.items() if any(parts)}
 
 
 def study_view(record: StudyRecord, notebook: Mapping[str, Any] | None = None) -> StudyView:

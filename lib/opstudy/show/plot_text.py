@@ -42,7 +42,7 @@ def failure_notes(experiment: Experiment, cases: Sequence[str], variants: Sequen
             reason = "" if fault.example.edge_case else short(fault.example.message, 80)
             subject = wording.listed([short(name, 40) for name in names], 8)
             notes.append(
-                f"{marked_status(fault.status)[0]} {subject}: {short(fault.clause, 100)}. {wording.sentence(reason)}"
+                f"{marked_status(fault.status)[0]} {subject} {short(fault.clause, 100)}. {wording.sentence(reason)}"
             )
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES - 1 :] = [f"The table of results has {len(notes) - _MOST_NOTES + 1} more reasons."]

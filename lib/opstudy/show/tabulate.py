@@ -84,7 +84,6 @@ def speedup(row: Any, column: str = "speedup") -> str:
 def notes(experiment: Experiment, row: Any) -> list[str]:
     if row.status != "ok":
         return [row.message] if row.message else []
-    tolerance = experiment.provenance.variants[row.variant].tolerance
     found = [
         "✗ fails on another input" if row.variant in experiment.failed_variants else "",
         experiment.note(row.case, row.variant),
@@ -94,7 +93,6 @@ def notes(experiment: Experiment, row: Any) -> list[str]:
         "compiled again while it was measured" if row.recompiles > 0 else "",
         "ran eagerly, not compiled" if row.ran_eagerly else "",
         wording.counted(int(row.graph_breaks), "graph break") if row.graph_breaks > 0 else "",
-        f"may be off by {100 * tolerance:g}%" if tolerance else "",
         "; ".join(part for part in row.message.split("; ") if part not in _SAID_ELSEWHERE),
         "" if experiment.provenance.is_smoke else row.advice,  # a smoke run says so once, above the table
         "another process disturbed a worker" if row.busy and not row.advice else "",
@@ -132,10 +130,14 @@ def basis(experiment: Experiment) -> str:
         threads = wording.threads(made.threads)
     else:  # a variant may set its own
         threads = wording.threads([*map(int, experiment.outcomes.threads.dropna())] or [made.threads], "or")
+    counts = experiment.rows.groupby("case").workers.max()
+    workers = wording.counted(made.workers, "worker")
+    if extended := counts.gt(made.workers).sum():
+        workers += f", and {counts.max()} for the {wording.counted(extended, 'case')} that those left open"
     standard = "against a reference" if made.has_reference else "only for agreement with the baseline"
     clocks = "Verdicts use the time that a caller waits. Device time leaves out the launch and the wait."
     sentences = [
-        f"On {made.device} with {threads}, in {wording.counted(made.workers, 'worker')}.",
+        f"On {made.device} with {threads}, in {workers}.",
         "Outputs were not checked." if made.check == "none" else f"Outputs were checked {standard}.",
         "Calls ran in inference mode." if made.inference else "",
         f"As in the caller, calls ran with {modes(experiment)}." if made.modes else "",

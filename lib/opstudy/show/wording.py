@@ -97,7 +97,7 @@ def sentence(text: str) -> str:
     """A message as a sentence. Its first word is left alone if it may be a name, such as torch.cummax."""
     if re.match(r"[a-z]+ ", text):
         text = text[0].upper() + text[1:]
-    return text if not text or text.endswith((".", "?", "!")) else f"{text}."
+    return text if not text or text.endswith((".", "?", "!", "…")) else f"{text}."
 
 
 def quoted(name: str) -> str:
