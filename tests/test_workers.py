@@ -26,7 +26,7 @@ from opstudy.measure.record import Record
 
 slow = pytest.mark.slow
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
-BRIEF = spec.Preset(2, 2, 2, 0.0005, 0, 1, passes=4, forks=2, allowance=10)
+BRIEF = spec.Preset(2, 2, 2, 0.0005, 0, 1, passes=4, allowance=10)
 
 
 def by_variant(results):

@@ -18,11 +18,13 @@ from typing import IO, TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 import numpy as np
 
 from opstudy import reuse, store
+from opstudy.analysis.frame import HOST_IS_THE_LIMIT
 from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
 from opstudy.measure import bulk, digest, process, state, supervisor
 from opstudy.measure.checks import RULES
 from opstudy.measure.job import Job, Task
 from opstudy.measure.pickling import pack, pack_variant
+from opstudy.measure.record import Record
 from opstudy.results import Results
 from opstudy.show import snippets
 from opstudy.spec import (
@@ -39,7 +41,7 @@ from opstudy.spec import (
     require_within_limit,
 )
 from opstudy.system import devices, files, machine, observe, privacy
-from opstudy.system.progress import progress, say_privately
+from opstudy.system.progress import progress, say, say_privately
 
 if TYPE_CHECKING:
     import torch
@@ -82,6 +84,7 @@ def compare(
     device: "str | torch.device" = "cpu",
     hpu_mode: str = "eager",
     threads: int | Sequence[int] | None = None,
+    budget: float | None = None,
     seed: int = 0,
     timeout: float = 60,
     memory_gib: float | None = None,
@@ -108,8 +111,11 @@ def compare(
         require_flag(name, flag)
     if backward and inference:
         raise UsageError("inference=True records no graph, so it cannot go with backward=True")
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    for name, seconds in {"timeout": timeout, "budget": 1 if budget is None else budget}.items():
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+            raise UsageError(f"{name} must be a positive number of seconds, not {seconds!r}")
+    if budget and not PRESETS[preset].more_workers:
+        raise UsageError(f"budget= buys more workers, which the {preset} preset does not take: use quick or full")
     if op is not None and not isinstance(op, Op):
         raise UsageError(f"op must be one of opstudy.ops, such as opstudy.ops.safe_softmax, not {op!r}")
     named = _named_variants(variants, op)
@@ -138,9 +144,9 @@ def compare(
     if is_sweep and (fixed := [name for name, variant in named.items() if "OMP_NUM_THREADS" in variant.env]):
         raise UsageError(f"variant {fixed[0]!r} sets OMP_NUM_THREADS, so its thread count cannot be swept")
     device_memory = devices.require(device, hpu_mode)
-    budget = machine.memory_budget(preset, memory_gib, device_memory)
+    memory_budget = machine.memory_budget(preset, memory_gib, device_memory)
     if op and setup is op.setup:
-        require_fit(op, [task.case for task in tasks if task.case is not None], budget)
+        require_fit(op, [task.case for task in tasks if task.case is not None], memory_budget)
 
     experiment = privacy.label(str(experiment or (op.name if op else "comparison")))
     private = bool(private or privacy.private_values())  # any data may follow from a private parameter
@@ -163,7 +169,8 @@ def compare(
             environment=devices.environment(device, hpu_mode),
             seed=seed,
             timeout=timeout,
-            memory_budget=budget,
+            memory_budget=memory_budget,
+            budget=budget,
             cache=cache,
             inference=bool(inference),
             profile=bool(profile),
@@ -184,6 +191,7 @@ def compare(
                 "paste": privacy.scrub_code(variant.paste or snippets.paste(variant)),
                 "advice": variant.advice,
                 "tolerance": variant.tolerance,
+                "revision": job.variants[name].revision,
             }
             for name, variant in named.items()
         ],
@@ -226,18 +234,16 @@ def _measure(job: Job, data: IO[bytes], experiment: str, parts: reuse.Parts) -> 
     """The rows of each table, and the provenance."""
     started, clock = datetime.now(timezone.utc), time.monotonic()
     with progress(experiment, supervisor.least_seconds(job)) as show_progress:
-        record, job, crowded = supervisor.run(job, data, show_progress)
-    facts = {
-        "cases": [task.name for task in job.tasks if not task.edge_case],
+        record, job, crowded = supervisor.run(job, data, show_progress, _still_open)
+    facts = _design(job) | {
         "has_reference": job.reference is not None,
         "backward": job.backward,
         "inference": job.inference,
         "modes": job.modes,
-        "workers": job.preset.workers,
-        "device": job.device,
         "cache": job.cache,
         "seed": privacy.label(job.seed),
         "timeout": job.timeout,
+        "budget": job.budget,
         "memory_budget": job.memory_budget,
         "isolated_for_thread_pools": crowded,
         "isolated_for_state": {name: variant.changes for name, variant in job.variants.items() if variant.changes},
@@ -245,12 +251,34 @@ def _measure(job: Job, data: IO[bytes], experiment: str, parts: reuse.Parts) -> 
         "elapsed_seconds": round(time.monotonic() - clock, 1),
         "git_commit": machine.git_commit(),
         "machine": machine.identity(),
-        "virtual_machine": machine.is_virtual(),
         "processes": record.processes,
         "readings": record.readings,
         **reuse.describe(parts, record.usage, job),
     }
     return {table: getattr(record, table) for table in ("samples", "outcomes", "checks", "profile")}, facts
+
+
+def _design(job: Job) -> reuse.Facts:
+    """The provenance that intervals depend on."""
+    return {
+        "cases": [task.name for task in job.tasks if not task.edge_case],
+        "workers": job.preset.workers,
+        "more_workers": job.preset.more_workers,
+        "device": job.device,
+        "virtual_machine": machine.is_virtual(),
+    }
+
+
+def _still_open(record: Record, job: Job) -> set[str]:
+    """After the first stage. With a budget, every interval that more workers can narrow counts."""
+    facts = _design(job) | {"variants": [{"name": name} for name in job.variants]}
+    tables = store.build_tables("first", "stage", {"samples": record.samples, "outcomes": record.outcomes}, facts)
+    (experiment,) = Results(tables).experiments
+    cases = experiment.open_cases("can_narrow" if job.budget else "is_open")
+    if job.budget and not cases and experiment.rows.speedup_low.lt(experiment.rows.speedup_high).any():
+        reason = experiment.rows.reason_withheld.max() or f"{HOST_IS_THE_LIMIT}: use threads=1, or pinned cores"
+        say(f"The budget was not spent: {reason}.")
+    return cases
 
 
 def _withheld(rows: reuse.Rows) -> reuse.Rows:

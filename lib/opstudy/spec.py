@@ -146,7 +146,8 @@ class Preset:
     retries: int  # of a case that another process disturbed
     memory_gib: float  # for one worker's data
     passes: int = 1  # over all the cases, in each worker
-    forks: int = 1  # that share a worker's passes
+    more_workers: int = 0  # in a second stage, for the cases that are still open
+    more_passes: int = 1  # in each of those
     allowance: float = 0  # seconds that a variant may cost for each case, in all of a worker's later passes
     slow_seconds: float = 0.015  # that calls which outlast a block get in each pass
 
@@ -162,31 +163,36 @@ class Preset:
         least_rounds = 1 if number else self.least_rounds
         return replace(self, rounds=rounds, least_rounds=least_rounds, slow_seconds=max(self.slow_seconds, seconds))
 
+    def second_stage(self) -> "Preset":
+        return replace(self, passes=self.more_passes, allowance=self.allowance * self.more_passes / self.passes)
+
     def in_one_pass(self) -> "Preset":
         """All of a worker's rounds at once, in longer blocks, for where a process cannot be forked."""
         if self.passes == 1:
             return self
-        return replace(self, passes=1, forks=1, rounds=self.rounds * self.passes, block_seconds=4 * self.block_seconds)
+        return replace(self, passes=1, rounds=self.rounds * self.passes, block_seconds=4 * self.block_seconds)
 
 
 PRESETS = {
     "smoke": Preset(workers=1, rounds=3, least_rounds=1, block_seconds=0.004, retries=0, memory_gib=2.5),
     "quick": Preset(
         workers=4,
-        forks=2,
-        passes=8,
+        passes=3,
+        more_workers=4,
+        more_passes=8,
         rounds=3,
-        least_rounds=3,
+        least_rounds=2,
         block_seconds=0.001,
-        allowance=0.05,
+        allowance=0.015,
         slow_seconds=0.004,
         retries=2,
         memory_gib=2.5,
     ),
     "full": Preset(
         workers=10,
-        forks=4,
         passes=12,
+        more_workers=10,
+        more_passes=12,
         rounds=3,
         least_rounds=3,
         block_seconds=0.002,

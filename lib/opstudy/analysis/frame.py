@@ -16,6 +16,9 @@ from opstudy.spec import CONTROL, NOT_CHECKED
 FAULTS = ("wrong", "error", "crashed", "timeout", "flagged")
 JUDGED = ("ok", NOT_CHECKED)  # the statuses that get a verdict
 CLOSE_CALL = 1.2  # about the most that placement moved a ratio in calibration
+HOST_IS_THE_LIMIT = "more samples cannot help, since the machine’s own speed moves this ratio"
+_WIDE = 1.3  # an interval that reaches further above its speed-up is worth more workers
+_SAMPLING_SHARE = 0.5  # of an interval, below which even endless samples would narrow it by under 14%
 _LAUNCH_BOUND_SHARE = 0.5  # of a caller's wait, below which the device is mostly idle
 _SPEEDUP = ["speedup", "speedup_low", "speedup_high"]
 _MEDIANS = ["threads", "prepare_seconds", "first_call_seconds", "peak_bytes", "bytes", "copy_seconds", "other_cpu"]
@@ -39,8 +42,10 @@ class Comparisons:
         # A variant that is merely wrong keeps its time. The samples of one that failed in another way mean nothing.
         is_timed = np.isin(own["status"], [*JUDGED, "wrong"]) | (own["variant"] == CONTROL)
         timed = samples[is_timed[samples.row]]
-        self._clock = Timings(timed, len(places))
-        self._device = Timings(timed, len(places), "device_seconds") if samples.device_seconds.notna().any() else None
+        own["first_stage"] = provenance.workers if provenance.more_workers else 0
+        timings = functools.partial(Timings, timed, len(places), own["first_stage"])
+        self._clock = timings()
+        self._device = timings("device_seconds") if samples.device_seconds.notna().any() else None
         # A host can keep virtual cores near each other, or far apart, for a whole run. No sample then shows it.
         is_threaded = (own["threads"] > 1).reshape(-1, len(self._names)).any(1).repeat(len(self._names))
         own["on_virtual_cores"] = is_threaded & (provenance.virtual_machine and provenance.device == "cpu")
@@ -97,23 +102,26 @@ class Comparisons:
         has_verdict = is_judged & is_judged[rivals] & np.isfinite(speedup)
         verdict = np.where((withheld != "") | bias_could_explain, "unclear", verdicts(low, high))
         verdict = np.where(has_verdict, np.where(is_rival, "baseline", verdict), np.array(None))
-        is_clear_in_run = verdicts(found["in_run_low"], found["in_run_high"]) != "unclear"
+        # The rest of an interval is what will differ in the next run, which more workers do not average away.
+        can_narrow = np.log(found["in_run_high"] / speedup) > _SAMPLING_SHARE * np.log(high / speedup)
+        is_near_band = high / low < BAND
+        setting = np.where(self._own["threads"] > 1, "threads=1, or pinned cores", "pinned cores, or a quieter machine")
         remedies: list[tuple[Any, Any]] = [
             (~has_verdict, ""),
             ((withheld != "") | (verdict != "unclear"), withheld),
             (bias_could_explain, warning),
-            (high / low < BAND, "the difference is close to 5%, so either will do"),
-            (
-                is_clear_in_run,
-                "the machine’s speed varied during the run, and this ratio with it: use a quieter machine",
-            ),
+            (is_near_band, "the difference is close to 5%, so either will do"),
+            (~can_narrow, np.char.add(HOST_IS_THE_LIMIT + ": use ", setting)),
         ]
-        too_wide = "the interval is too wide to tell: use the full preset, or a quieter machine"
+        too_wide = "the interval is too wide to tell: give budget= some seconds, or use the full preset"
+        can_narrow &= has_verdict & (withheld == "") & ~is_rival
         return found | {
             "verdict": verdict,
             "advice": np.select([applies for applies, _ in remedies], [text for _, text in remedies], too_wide),
             "is_evidence": has_verdict & (withheld == ""),
             "reason_withheld": withheld,
+            "can_narrow": can_narrow,
+            "is_open": can_narrow & ((verdict == "unclear") & ~is_near_band | (high / speedup > _WIDE)),
             "control": control,
             "bias": bias,
         }
@@ -172,7 +180,8 @@ def mean(rows: pd.DataFrame) -> dict[str, Any]:
         row = rows.iloc[0] if len(rows) else {"verdict": None, "advice": "", "is_evidence": False}
         return found | {name: row.get(name, np.nan) for name in [*_SPEEDUP, "verdict", "advice", "is_evidence"]}
     # The machine's pace is common to the cases, so their drifts add up, or cancel, as the ratios do.
-    half_width = margin(by_worker(rows.worker_speedups), drift=rows.drift.mean(), placement=rows.placement.mean())
+    allowances = rows.drift.mean(), rows.placement.mean()
+    half_width = margin(by_worker(rows.worker_speedups), None, *allowances, rows.first_stage.max())
     speedup = columns("speedup", np.log(rows.speedup).mean(), half_width)
     withheld = rows.reason_withheld.max()
     verdict = "unclear" if withheld else verdicts(speedup["speedup_low"], speedup["speedup_high"]).item()

@@ -13,6 +13,8 @@ from scipy.special import stdtrit
 
 BAND = 1.05  # a smaller ratio is not called a difference
 
+# A run of two stages looks at its results twice, so the two looks share the 5% that an interval may miss.
+_MISSES = {"one look": 0.05, "first look": 0.035, "second look": 0.015}
 _LEAST_PASSES_FOR_DRIFT = 6
 # Of the variance of the machine's speed within a run, the share that its mean has between runs. Set by calibration.
 _DRIFT_BETWEEN_RUNS = 0.5
@@ -46,12 +48,15 @@ def columns(name: str, log: Any, half_width: Any) -> dict[str, Any]:
 
 
 @allowing_gaps()
-def margin(workers: np.ndarray, stretches: np.ndarray | None = None, drift: Any = 0, placement: Any = 0) -> Any:
+def margin(
+    workers: np.ndarray, stretches: np.ndarray | None = None, drift: Any = 0, placement: Any = 0, first_stage: int = 0
+) -> Any:
     """Half the width of the 95% interval for the mean of the logs `workers[..., worker]`.
 
     `stretches[..., worker, stretch]` shows the spread within workers, which is known far better than what lies between
     them. The variance is the sum of the two, with Satterthwaite's degrees of freedom. Without them it is Student's t.
     `drift` and `placement` widen it for what will differ in the next run, which more passes do not average away.
+    `first_stage` is the number of workers after which the run chose whether to go on, if it did.
     """
     stretches = workers[..., None] if stretches is None else stretches
     count, sizes = np.isfinite(workers).sum(-1), np.isfinite(stretches).sum(-1)
@@ -60,7 +65,8 @@ def margin(workers: np.ndarray, stretches: np.ndarray | None = None, drift: Any 
     within = np.nan_to_num(pooled * np.nanmean(np.where(sizes > 0, 1 / sizes, np.nan), -1) / count)
     beyond = np.maximum(0, np.nanvar(workers, -1, ddof=1) / count - within)
     freedom = (within + beyond) ** 2 / (within**2 / within_freedom + beyond**2 / (count - 1))
-    in_this_run = stdtrit(np.where(within > 0, freedom, count - 1), 0.975) * np.sqrt(within + beyond)
+    misses = np.select([not first_stage, count <= first_stage, True], list(_MISSES.values()))
+    in_this_run = stdtrit(np.where(within > 0, freedom, count - 1), 1 - misses / 2) * np.sqrt(within + beyond)
     between_runs = np.hypot(drift * math.sqrt(_DRIFT_BETWEEN_RUNS), placement * _PLACEMENT_BETWEEN_RUNS)
     return np.hypot(in_this_run, 2 * between_runs)
 

@@ -58,7 +58,8 @@ class Provenance:
     has_reference: bool = False
     backward: bool = False
     preset: str = ""
-    workers: int = 0
+    workers: int = 0  # of the first stage
+    more_workers: int = 0  # that a second stage could add
     device: str = "cpu"
     threads: int | list[int] = 1
     seed: int | str = 0

@@ -1,5 +1,6 @@
 """From timed blocks to one time for each case and variant. Every speed-up is the ratio of two such times."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ class Timings:
     """
 
     @allowing_gaps()
-    def __init__(self, samples: pd.DataFrame, count: int, clock: str = "seconds") -> None:
+    def __init__(self, samples: pd.DataFrame, count: int, first_stage: int, clock: str = "seconds") -> None:
         """Each sample has the `row` that it belongs to, of `count` rows."""
+        self._margin = functools.partial(margin, first_stage=first_stage)
         kept = (samples[clock] > 0).to_numpy() & ~samples.discarded.to_numpy(bool)
         keys = {key: samples[key].to_numpy()[kept] for key in ("row", "worker", "group", "round")}
         keys["case"] = pd.factorize(samples["case"])[0][kept]
@@ -46,7 +48,7 @@ class Timings:
     def seconds(self, depends_on_placement: Any) -> dict[str, np.ndarray]:
         """All of a time's spread between passes counts as drift."""
         passes = _side_by_side(self._passes)
-        half_width = margin(self.workers, self._stretches, drift(passes, passes), depends_on_placement)
+        half_width = self._margin(self.workers, self._stretches, drift(passes, passes), depends_on_placement)
         return columns("seconds", self._logs, half_width)
 
     def speedups(self, rivals: np.ndarray, depends_on_placement: Any) -> dict[str, Any]:
@@ -59,8 +61,8 @@ class Timings:
         drifts = drift(others - own, paces=others + own)
         # Placement moves what the slower of the two takes beyond the faster. The rest may be common work.
         placement = depends_on_placement * (1 - np.exp(-np.abs(log)))
-        found = columns("speedup", log, margin(workers, stretches, drifts, placement))
-        found |= columns("in_run", log, margin(workers, stretches))  # without the allowances for the next run
+        found = columns("speedup", log, self._margin(workers, stretches, drifts, placement))
+        found |= columns("in_run", log, self._margin(workers, stretches))  # without the allowances for the next run
         return found | {"worker_speedups": list(workers), "drift": drifts, "placement": placement}
 
 

@@ -79,6 +79,7 @@ class Job:
     memory_budget: float
     metrics: dict[str, bytes] = field(default_factory=dict)
     modes: dict[str, Any] = field(default_factory=dict)  # the caller's grad mode, autocast and default dtype
+    budget: float | None = None  # seconds for which to go on adding workers
     cache: str = "warm"
     inference: bool = False
     profile: bool = False

@@ -238,7 +238,7 @@ class Judge:
         call = calls.Call(function, [arguments], fresh, mode, reference, mutates)
 
         def run(given: tuple) -> Any:
-            calls.seed(self.seed if seed is None else seed)
+            calls.seed(self.seed if seed is None else seed, self._device)
             return call.run(given)
 
         with swapped(reference, change):

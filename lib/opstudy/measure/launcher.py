@@ -145,11 +145,12 @@ def most_kept() -> int:
     return min(10, max(1, machine.memory_bytes() // (2 * 2**30)))
 
 
-def keep(interpreter: Interpreter) -> None:
+def keep(interpreter: Interpreter, is_spare: bool = False) -> None:
+    """A spare one is the first to go."""
     if not (interpreter.can_fork and interpreter.is_usable):
         interpreter.close()
         return
-    _kept.append(interpreter)
+    _kept.insert(0 if is_spare else len(_kept), interpreter)
     while len(_kept) > most_kept():
         _kept.pop(0).close()
 

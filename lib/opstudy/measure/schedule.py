@@ -1,6 +1,6 @@
 """Which passes each fork makes, and which variants take part in them.
 
-That depends on what a pass costs, and never on a result: timing until a result turned significant would fake it.
+That depends on what a pass costs, and never on a result. Results are looked at once, between the two stages.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from opstudy.measure.job import Job, Todo
 from opstudy.measure.record import Record
 
+_PASSES_IN_A_FORK = 4
+
 
 def forks(job: Job, worker: int) -> Iterator[range]:
     """The passes of each fork. The very first makes one only, to learn what the others would cost."""
-    passes, forks = job.preset.passes, job.preset.forks
-    starts = [passes * fork // forks for fork in range(forks)]
-    if worker == 0 and forks > 1:
-        starts[1] = 1
+    passes = job.preset.passes
+    starts = [start for start in range(passes) if start % _PASSES_IN_A_FORK == 0 or (start, worker) == (1, 0)]
     return map(range, starts, [*starts[1:], passes])
 
 

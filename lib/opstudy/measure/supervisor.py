@@ -4,7 +4,7 @@ import contextlib
 import random
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -14,6 +14,7 @@ from opstudy.measure import forkserver, interpreters, launcher, process, revisio
 from opstudy.measure.job import Job, Row, Todo
 from opstudy.measure.launcher import Interpreter, StartError
 from opstudy.measure.record import Record
+from opstudy.spec import Preset
 from opstudy.system import devices
 from opstudy.system.processes import inherited_environment, scratch_folder
 
@@ -22,6 +23,9 @@ PINNED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRE
 # Numba is among them because its first parallel call sets torch's count to its own.
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMBA")
 _COMPILER = "torch._inductor.compile_fx"
+_MOST_WORKERS = 100  # that a budget can buy
+
+StillOpen = Callable[[Record, Job], Collection[str]]  # the names of the cases that more workers would help
 
 
 class _StartAgain(Exception):
@@ -54,16 +58,19 @@ def least_seconds(job: Job) -> float:
     return job.preset.workers * cases * (len(job.variants) + 1) * job.preset.seconds * 2
 
 
-def run(job: Job, data: IO[bytes], show_progress: Callable[[float], None]) -> tuple[Record, Job, bool]:
+def run(
+    job: Job, data: IO[bytes], show_progress: Callable[[float], None], still_open: StillOpen
+) -> tuple[Record, Job, bool]:
     """The record, the job as it ran in the end, and whether competing thread pools moved every variant apart."""
-    crowded = False
+    crowded, start = False, time.monotonic()
     while True:
         commits = {each.revision: each.repository for each in job.variants.values() if each.revision}
         with scratch_folder() if job.needs_answers or commits else contextlib.nullcontext("") as scratch:
             for commit, repository in commits.items():
                 revisions.check_out(repository, commit, Path(scratch))
             try:
-                return _Run(replace(job, scratch=str(scratch)), data).complete(show_progress), job, crowded
+                attempt = _Run(replace(job, scratch=str(scratch)), data, start)
+                return attempt.complete(show_progress, still_open), job, crowded
             except _StartAgain as reason:
                 crowded |= reason.crowded
                 variants = dict(job.variants)
@@ -74,23 +81,30 @@ def run(job: Job, data: IO[bytes], show_progress: Callable[[float], None]) -> tu
 
 
 class _Run:
-    def __init__(self, job: Job, data: IO[bytes]) -> None:
+    def __init__(self, job: Job, data: IO[bytes], start: float) -> None:
         # macOS's libraries do not survive a fork, and a fork would take seconds to open a device again.
         self._will_fork = sys.platform == "linux" and not devices.is_accelerator(job.device)
-        self._job = replace(job, preset=job.preset if self._will_fork else job.preset.in_one_pass())
-        self._data, self._record = data, Record()
+        self._job, self._data, self._start, self._record = job, data, start, Record()
+        self._cases = {task.name for task in job.tasks if not task.edge_case}  # of the present stage
+        self._stage = range(job.preset.workers)
         self._lanes = list(_lanes(job))
         self._kinds = {lane.kind: lane for lane in self._lanes}
         self._interpreters: dict[tuple[tuple, int], Interpreter] = {}  # by kind and worker
 
-    def complete(self, show_progress: Callable[[float], None]) -> Record:
-        preset = self._job.preset
+    def complete(self, show_progress: Callable[[float], None], still_open: StillOpen) -> Record:
+        job, preset = self._job, self._job.preset
+        expected = preset.workers + preset.more_workers / 3  # about that share of the cases stay open
+
+        def show(workers: float) -> None:
+            share = min(workers, preset.workers + (workers - preset.workers) / 3) / expected
+            show_progress(min(share, self._elapsed() / job.budget) if job.budget else share)
+
         try:
-            for worker in range(preset.workers):
-                for done in self._run_worker(worker):
-                    show_progress((worker + done) / preset.workers)
-                for key in [key for key in self._interpreters if key[1] == worker]:
-                    launcher.keep(self._interpreters.pop(key))
+            self._run_stage(preset, show)
+            self._cases = set(still_open(self._record, job) if preset.more_workers and self._cases else ())
+            self._stage = range(preset.workers, _MOST_WORKERS if job.budget else preset.workers + preset.more_workers)
+            if self._cases:
+                self._run_stage(preset.second_stage(), show)
         except _StartAgain:
             while self._interpreters:
                 launcher.keep(self._interpreters.popitem()[1])
@@ -100,6 +114,22 @@ class _Run:
                 interpreter.close()
         show_progress(1.0)
         return self._record
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def _run_stage(self, preset: Preset, show: Callable[[float], None]) -> None:
+        """How many workers a budget buys depends on the clock alone, so the results are still looked at only twice."""
+        self._job = replace(self._job, preset=preset if self._will_fork else preset.in_one_pass())
+        is_second, begun = self._stage.start > 0, self._elapsed()
+        for count, worker in enumerate(self._stage):
+            each = (self._elapsed() - begun) / max(count, 1)
+            if is_second and self._job.budget and self._elapsed() + each > self._job.budget:
+                break
+            for done in self._run_worker(worker):
+                show(worker + done)
+            for key in [key for key in self._interpreters if key[1] == worker]:
+                launcher.keep(self._interpreters.pop(key), is_spare=is_second)
 
     def _run_worker(self, worker: int) -> Iterator[float]:
         """Yields the fraction that is done."""
@@ -119,7 +149,8 @@ class _Run:
                 yield from (1.0 for _ in self._run_lane(replace(job, only_profiles=True), lane, self._todo(lane, [0])))
 
     def _todo(self, lane: _Lane, passes: Sequence[int]) -> Todo:
-        cases = [index for index in lane.tasks if not self._job.tasks[index].edge_case]
+        tasks = self._job.tasks
+        cases = [index for index in lane.tasks if tasks[index].name in self._cases and not tasks[index].edge_case]
         return schedule.todo(self._job, passes, cases, lane.names, self._record)
 
     def _run_lane(self, job: Job, lane: _Lane, todo: Todo) -> Iterator[float]:
@@ -161,8 +192,8 @@ class _Run:
         """Later workers' interpreters start beside this one, since nothing may start while another process times."""
         wanted = [(lane.kind, worker)]
         if self._will_fork:
-            ahead = max(1, launcher.most_kept() // len(self._kinds))
-            workers = range(worker, min(self._job.preset.workers, worker - worker % ahead + ahead))
+            ahead = max(1, min(launcher.most_kept() // len(self._kinds), self._job.preset.workers))
+            workers = range(worker, min(self._stage.stop, worker + ahead - (worker - self._stage.start) % ahead))
             wanted += [(kind, each) for each in workers for kind in self._kinds if self._has_work(kind)]
         loading = {}
         for kind, each in dict.fromkeys(wanted):

@@ -38,22 +38,23 @@ class Node(NamedTuple):
 def walk(tree: Any, closed: Callable[[Any], bool] = inspect.isroutine) -> list[Node]:
     """Everything in it, parents first. What is `closed` is a leaf, and an object that comes twice is opened once."""
     nodes: list[Node] = []
-    opened: dict[int, Any] = {}
-
-    def visit(path: Path, value: Any) -> None:
-        if id(value) in opened:
-            return
-        children = None if arrays.is_tensor(value) or closed(value) or len(path) > _DEEPEST else _children(value)
-        nodes.append(Node(path, value, children is None))
-        if children is not None:
-            opened[id(value)] = value
-            for key, child in children:
-                visit((*path, key), child)
-            if isinstance(value, tuple | list | dict):
-                del opened[id(value)]
-
-    visit((), tree)
+    _visit((), tree, closed, nodes, {})
     return nodes
+
+
+def _visit(path: Path, value: Any, closed: Callable[[Any], bool], nodes: list[Node], opened: dict[int, Any]) -> None:
+    """As a closure it would be a reference cycle, and keep each output alive until the next collection."""
+    if id(value) in opened:
+        return
+    is_leaf = type(value) in _SCALARS or arrays.is_tensor(value) or closed(value) or len(path) > _DEEPEST
+    children = None if is_leaf else _children(value)
+    nodes.append(Node(path, value, children is None))
+    if children is not None:
+        opened[id(value)] = value
+        for key, child in children:
+            _visit((*path, key), child, closed, nodes, opened)
+        if isinstance(value, tuple | list | dict):
+            del opened[id(value)]
 
 
 def flatten(tree: Any, closed: Callable[[Any], bool] = inspect.isroutine) -> dict[Path, Any]:

@@ -173,7 +173,7 @@ class Trial:
     def start_call(self, name: str, seed: int | None = None) -> None:
         """The generators are seeded alike for every checked call."""
         self._beat("call", name)
-        calls.seed(self._job.seed if seed is None else seed)
+        calls.seed(self._job.seed if seed is None else seed, self._device)
 
     def call(self, name: str, arguments: tuple, seed: int | None = None, call: Call | None = None) -> Any:
         self.start_call(name, seed)
@@ -251,7 +251,7 @@ class Trial:
 
     def _set_up(self, seed: int) -> tuple:
         self._beat("setup")
-        calls.seed(seed)
+        calls.seed(seed, self._device)
         if self._edge:
             return self._as_arguments(
                 self._edge.arguments() if callable(self._edge.arguments) else self._edge.arguments
@@ -353,7 +353,7 @@ class Trial:
             self._beat("prepare", name)
             prepare = pickle.loads(variant.prepare)
             arguments = trees.copied(inputs.placed) if variant.mutates else inputs.placed
-            calls.seed(self._job.seed)
+            calls.seed(self._job.seed, self._device)
             start = clock.now()
             with self._mode():
                 made = prepare(*arguments)
