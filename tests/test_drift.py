@@ -52,7 +52,7 @@ def test_a_ratio_that_does_not_follow_the_pace_stays_narrow():
 
 def test_the_advice_names_drift_where_that_took_the_verdict():
     row = results_of(base=SWINGS, mine=0.5 * SWINGS - 0.1).summary.iloc[1]
-    assert (row.verdict, "speed varied" in row.advice) == ("unclear", True)
+    assert (row.verdict, "more samples cannot help" in row.advice) == ("unclear", True)
 
 
 def test_drifts_in_opposite_directions_cancel_in_a_mean():

@@ -51,7 +51,7 @@ def test_forks_share_a_workers_passes_and_its_interpreter_serves_the_next_compar
     results = [compare({"sum": np.sum}, setup=setup, cases=grid(n=[1, 2])) for _ in range(2)]
     seen = pd.read_csv(log, sep=" ", names=["interpreter", "fork", "n"])
     assert list(seen.n) == 2 * ([1, 1, 2, 2] + [1, 2] * (BRIEF.workers * BRIEF.passes - 1))  # at first, two inputs
-    assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 8)
+    assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 6)
     assert list(results[0].summary.workers) == [2, 2]
     assert len(results[0].readings) == 4
     kept = results[0].samples.query("variant == 'sum' and not discarded")

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from collections import deque
 from dataclasses import make_dataclass
 from math import inf, nan
@@ -270,3 +272,16 @@ def test_each_column_of_a_frame_has_its_own_dtype_and_tolerance():
     assert against(frame, frame.assign(name=names[::-1])).startswith("column 'name'")
     assert against(frame, frame.astype({"x": "float32"})) == "column 'x': dtype is float32, expected float64"
     assert trees.fingerprint(frame) == trees.fingerprint(frame.copy()) != trees.fingerprint(frame.assign(x=0.0))
+
+
+def test_a_walk_keeps_nothing_alive():
+    """A backward pass walks its output in every timed call, and would seem to leak."""
+    gc.disable()
+    try:
+        output = (torch.ones(3),)
+        watched = weakref.ref(output[0])
+        trees.leaves(output)
+        del output
+        assert watched() is None
+    finally:
+        gc.enable()

@@ -117,10 +117,10 @@ class Worker:
         job = self._job
         self._restore_compiled(trial, rows)
         if job.is_first:
-            second_input.check(trial, rows)
             for name in (name for name, row in rows.items() if is_timed(row)):
                 found = trial.find_shortcut(name, rows[name]["first_call_seconds"])
                 rows[name] |= {"is_off": False} if found and rows[name]["status"] == "wrong" else found
+            second_input.check(trial, rows)  # afterwards, or a cache by address would know the search's new inputs
         build_seconds = {name: self._build_seconds(trial, index, name, rows) for name in rows}
         preset = job.preset.for_pass(pass_number, statistics.fmean(build_seconds.values()))
         shuffler = random.Random(f"{job.seed} {job.worker} {pass_number} {index}")
