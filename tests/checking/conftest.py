@@ -28,5 +28,5 @@ def run(monkeypatch):
         return compare.results.summary.set_index("variant")
 
     monkeypatch.setattr(supervisor._Run, "_reports", reports)
-    monkeypatch.setattr(comparison, "_digest", lambda *_: "")
+    monkeypatch.setattr(comparison, "_digest", lambda *_: {})
     return compare
