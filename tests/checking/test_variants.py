@@ -151,7 +151,7 @@ def test_a_forward_pass_says_whether_it_records_a_graph(run):
     rows = run({"module": Norm(), "asks": says_its_mode}, inference=True, reference=Norm())
     assert statuses(rows) == "ok ok"
     assert not rows.records_graph.any()
-    assert "inference mode" in repr(run.results)
+    assert "inference mode" in " ".join(repr(run.results).split())
 
 
 @pytest.mark.parametrize("backward", [False, True])
