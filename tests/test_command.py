@@ -172,10 +172,11 @@ if not os.path.exists("stalling"):
     arguments = ["report", notebook("first", saving), notebook("second", measure, saving), "--run", "r"]
     # A shell starts background jobs with SIGINT ignored, and the command would inherit that.
     script = "import signal; signal.signal(2, signal.default_int_handler); import opstudy.__main__"
-    with subprocess.Popen([sys.executable, "-c", script, *arguments], stderr=subprocess.DEVNULL) as command:
+    with subprocess.Popen([sys.executable, "-c", script, *arguments], stderr=subprocess.PIPE) as command:
         wait_until(Path("stalling").exists)
         family = psutil.Process(command.pid).children(recursive=True)
         command.send_signal(stop)
+        assert b"Traceback" not in command.communicate()[1]
     assert command.returncode == (130 if stop == signal.SIGINT else -stop)
     wait_until(lambda: all(map(has_ended, family)), 30)
     run = Path("data/results/r")

@@ -2,15 +2,19 @@
 
 import base64
 import getpass
+import html
+import random
 import re
 import socket
 from pathlib import Path
 
 import nbformat
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
+import opstudy
 from opstudy import cli
 from opstudy.results import Results
 from opstudy.run.sharing import make_shareable
@@ -50,6 +54,7 @@ def shared(*cells):
         ("https://t0ken@example.org/a/b", "https://…@example.org/a/b"),
         ("https://example.org/a?n=1&api_key=abc&m=2", "https://example.org/a?n=1&api_key=…&m=2"),
         ("Bearer hunter2hunter2", "Bearer $SERVICE_TOKEN"),
+        ("0  Bearer hunter2hunt...  1", "0  Bearer $SERVICE_TOKEN  1"),
         ("ada@engine: tcp://engine:8786 engine.example.org", "USER@HOST: tcp://HOST:8786 HOST"),
         ("data:image/png;base64,AA+/bb/cc/dd== /srv/client/x.py", "data:image/png;base64,AA+/bb/cc/dd== …/x.py"),
     ],
@@ -101,7 +106,7 @@ def test_text_in_plots_is_scrubbed_before_it_is_wrapped_or_cut(ada, made_up):
     for shown in (figures.captioned(axes, path), Results(tables).plot(title=path)):
         stored = str(shown._repr_mimebundle_())
         assert "…/x.csv" in stored
-        assert not re.search("people|Lovelace|client", stored)
+        assert not re.findall(".{0,60}(?:people|Lovelace|client).{0,60}", stored)
 
 
 def test_private_parameters_are_hidden_in_every_cell_that_sets_them():
@@ -118,33 +123,94 @@ def test_private_parameters_are_hidden_in_every_cell_that_sets_them():
     ]
 
 
-@pytest.mark.slow
-def test_nothing_private_reaches_a_run_or_its_pages(notebook, tmp_path, monkeypatch):
-    home = tmp_path / "Ada Lovelace"
-    home.mkdir()
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("LOGNAME", "li")
-    measuring = """
-import pathlib, opstudy
-def fails(x):
-    raise OSError(f"{pathlib.Path.home()}/a/x.csv: https://li:{'hunter'[::-1]}@example.org")
-study = opstudy.Study("mine", run_dir, preset, device)
-study.compare("e", {"fails": fails}, setup=lambda: 1.0, cases=[{}])
-study.save()
-study.say(pathlib.Path.home())"""
-    drawing = """
-import matplotlib.pyplot as plt
-for title in (pathlib.Path.home(), "~"):
+# Each marked value is a private parameter, a secret, a home path or a login, and takes every route that there is.
+PLANTING = """
+import functools, os, pathlib, numpy as np, pandas as pd, matplotlib.pyplot as plt, opstudy
+from opstudy import Variant
+home, token = str(pathlib.Path.home()), os.environ["SERVICE_TOKEN"]
+marked = [margin, count, table, *columns, token, f"{home}/a/x.csv", pathlib.Path("url.txt").read_text()]
+text, half = " ".join(map(str, marked)) + " \\x1b[31m", margin / 2
+def scaled(x, by):
+    return x * by
+def with_margin(x):
+    return x * margin
+def with_half(x):
+    return x * half
+def raises(x):
+    raise OSError(text)
+def refuses(x):
+    raise NotImplementedError(text)
+study = opstudy.Study("mine", run_dir, preset, device, threads=1, seed=count)
+variants = {
+    "base": Variant(with_margin, advice=text, env={"OMP_X": text}, probe=lambda *_: {"m": margin, text: text}),
+    "half": with_half,
+    "partial": functools.partial(scaled, by=margin),
+    "pasted": Variant(with_margin, paste=text),
+    text: raises,
+    "refuses": refuses,
+}
+results = study.compare(
+    f"about {text}",
+    variants,
+    setup=lambda v: np.ones(3, np.float32) + 0 * len(pathlib.Path(table).read_text()),
+    cases=opstudy.grid(v=[*marked, (margin, 1)]),
+    edge_cases={text: (np.float32([margin]),), "ones": (np.ones(2),)},
+    metrics={"largest": lambda _, expected: expected.max(), text: lambda *_: {}[text]},
+)
+print(text, np.float32(margin), f"{margin:.2%} {count:,}", results)
+display(results, results.checks, results.plot(title=text), pd.DataFrame({text: marked}), {"text": text})
+display(study.table(pd.DataFrame({"v": marked}), text), study.conclude(text), study.claim(text, text, text, holds=True))
+axes = plt.figure().subplots()
+axes.barh(list(map(str, marked)), range(len(marked)))
+display(study.caption(axes, text))
+plt.close()
+"""
+DRAWING = """
+for title in (home, "~"):
     plt.figure(figsize=(2, 1)).suptitle(title)
     plt.gca().set_axis_off()
     plt.show()"""
-    study = notebook("mine", measuring, drawing, parameters='table = "payroll.csv"  # private')
-    assert cli.main(["report", study, "--run", "r", "--preset", "smoke"]) == 0
 
+
+def readable(path):
+    """All that a reader could get out of a file."""
+    if path.suffix == ".parquet":
+        return pd.read_parquet(path).drop(columns=["seconds"], errors="ignore").to_csv()
+    text = path.read_text()
+    for drawing in re.findall(r"svg\+xml;base64,([\w+/=]+)", text):
+        text += base64.b64decode(drawing).decode()
+    return html.unescape(re.sub(r";base64,[\w+/=]+", "", text))
+
+
+@pytest.mark.slow
+def test_no_marked_value_reaches_any_file_that_a_run_writes(notebook, tmp_path, monkeypatch):
+    draw = random.Random(0)
+    table, first, second, token, user, password = ("".join(draw.choices("bcdfghjklm", k=12)) for _ in range(6))
+    margin, count = round(draw.uniform(0.5, 1), 6), draw.randrange(10**8, 10**9)
+    (home := tmp_path / f"Ada {user}").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("SERVICE_TOKEN", token)
+    Path("url.txt").write_text(f"https://li:{password}@example.org")
+    Path(f"{table}.csv").write_text("1")
+    parameters = (
+        f"margin = 0.5  # private\ncount = {count}  # private\ntable = ''  # private\ncolumns = ['']  # private"
+    )
+    study = notebook("mine", PLANTING, DRAWING, "study.save()", parameters=parameters)
+    fails = notebook("fails", "raise OSError(margin)", parameters=parameters)
+    given = f"margin={margin} table={table}.csv columns=[{first},{second}]"
+    assert cli.main(["report", study, fails, "--run", "r", "--preset", "smoke", "--params", given]) == 1
+    assert cli.main(["diff", "r", "r"]) == 0
+
+    numbers = [str(margin)[:-1], f">{margin:.3}<", str(margin / 2)[:8], f"{margin:.2%}", str(count), f"{count:,}"]
+    marks = [table, first, second, token, user, password, *numbers, "\x1b", r"\u001b"]
+    written = [path for folder in ("data", "reports") for path in Path(folder).rglob("*") if path.is_file()]
+    assert {".parquet", ".ipynb", ".html", ".failed"} <= {path.suffix for path in written}
+    for path, text in zip(written, map(readable, written), strict=True):
+        assert not [text[text.find(mark) - 80 :][:160] for mark in marks if mark in text], path
+
+    results = opstudy.load("r")
+    assert results.summary.groupby("variant").case_v.nunique().eq(9).all()  # cases stay distinct
+    assert "\x1b" not in str(results) and r"\x1b[31m" in Path("reports/r/mine.html").read_text()
     stored = nbformat.read("data/results/r/mine/notebook.ipynb", 4)
-    with_home, with_tilde = (base64.b64decode(output.data["image/png"]) for output in stored.cells[-1].outputs)
+    with_home, with_tilde = (output.data["image/png"] for output in stored.cells[-2].outputs)
     assert with_home == with_tilde
-    page = Path("reports/r/mine.html").read_text()
-    assert "<li>~</li>" in page
-    assert "…/x.csv: https://…@example.org" in page
-    assert not re.search("Lovelace|retnuh|payroll", f"{stored}{page}")

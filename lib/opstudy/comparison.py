@@ -46,7 +46,8 @@ from opstudy.system.progress import progress, say, say_privately
 if TYPE_CHECKING:
     import torch
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _MOST_FAILURES_TOLD = 10
 
 

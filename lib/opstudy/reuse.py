@@ -14,7 +14,8 @@ from opstudy.measure.job import Job
 from opstudy.measure.usage import Usage
 from opstudy.system import changes, observe
 
-Rows, Facts = dict[str, list[dict]], dict[str, Any]
+Rows = dict[str, list[dict]]
+Facts = dict[str, Any]
 Parts = Mapping[str, str]  # a digest of each thing that is known to determine an experiment, by its description
 
 # `opstudy report` sets these for a notebook, so that they hold for any call of `compare` in it.
@@ -82,7 +83,7 @@ def _hints(parts: Parts) -> dict[str, str]:
 def _difference(facts: Facts, parts: Parts) -> str:
     if "digests" not in facts:
         return "an older opstudy measured it"
-    if changed := [part for part, hint in _hints(parts).items() if facts["digests"].get(part) != hint]:
+    if changed := changes.differing(facts["digests"], _hints(parts)):
         return changes.sentence(changed)
     return "last time a worker ended early, an import failed, or a file changed while it was in use"
 

@@ -32,18 +32,8 @@ _FINISHED = ".finished"  # experiments whose study is not stored yet
 _LONGEST_MESSAGE = 1000
 # Labels, which were scrubbed as they were given, and opstudy's own words, which match a private value only by chance.
 _NOT_SCRUBBED = {
-    *(
-        "study",
-        "experiment",
-        "case",
-        "cases",
-        "variant",
-        "edge_case",
-        "checked_against",
-        "name",
-        "paste",
-        "explanatory",
-    ),
+    *("study", "experiment", "case", "cases", "variant", "edge_case", "checked_against", "name", "explanatory"),
+    "paste",
     *("key", "value", "status", "device", "preset", "cache", "check", "started", "digest", "digests", "used", "modes"),
 }
 

@@ -47,8 +47,8 @@ class Study:
         memory_gib: float | None = None,
         cache: str = "warm",
     ) -> None:
-        given = {"run_dir": run_dir, "preset": preset, "device": device, "threads": threads, "seed": seed}
-        given |= {"hpu_mode": hpu_mode, "memory_gib": memory_gib, "cache": cache}
+        given: dict[str, Any] = {"run_dir": run_dir, "preset": preset, "device": device, "threads": threads}
+        given |= {"seed": seed, "hpu_mode": hpu_mode, "memory_gib": memory_gib, "cache": cache}
         self._cells_before, parameters = len(cells.executed()), _parameters(cells.executed())
         self._parameters = {key: value for key, value in given.items() if parameters.get(key, ...) == value}
         threads = machine.default_threads() if threads is None else threads

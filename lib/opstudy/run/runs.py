@@ -17,9 +17,10 @@ import pandas as pd
 
 from opstudy import reuse, store
 from opstudy.analysis.conditions import as_typed
+from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import Results, load_any
-from opstudy.run import forecast, notebooks, parameters, same_run
+from opstudy.run import forecast, notebooks, parameters
 from opstudy.run import plan as planning
 from opstudy.run.launch import Launched, launch
 from opstudy.show import pages
@@ -68,7 +69,7 @@ def report(
     with _writing(folder):
         held = load_any(folder).studies
         for study, plan in itertools.product(held.values(), plans):
-            same_run.require(run, study, plan.notebook, plan.facts, plan.key, plan.environment)
+            _require_same(run, study, plan)
         missing = [plan for plan in plans if plan.notebook.name not in held]
         if held:
             say(f"Run {run} already holds {', '.join(held)}.")
@@ -169,6 +170,34 @@ def _plan(studies: list[str], preset: str, device: str, settings: list[str]) -> 
         with privacy.after_cells([*(cell.source for cell in notebook.cells if cell.cell_type == "code"), given_cell]):
             plans.append(_Planned(notebook, values, store.as_stored(facts), environment))
     return plans
+
+
+def _require_same(run: str, held: StudyRecord, plan: _Planned) -> None:
+    """A run's studies share their settings, and a stored one must be what running it now would give."""
+    is_same_study = held.name == plan.notebook.name
+    before, now = _settings(held.facts, is_same_study), _settings(plan.facts, is_same_study)
+    found = [f"{key} was {before.get(key)}, is now {now.get(key)}" for key in changes.differing(before, now)]
+    if is_same_study and (used := changes.unseal(held.facts.get("used", ""), plan.key)) is None:
+        found.append("its folder or a private parameter changed")
+    elif is_same_study and (changed := changes.since(used or {}, plan.environment, plan.notebook.search_path)):
+        found.append(changes.sentence(changed))
+    if found:
+        raise UsageError(
+            f"run {run} holds {held.name} with other settings: {'; '.join(found)}; use a new run name, "
+            f"with --reuse {run} (REUSE={run}) to measure only what has changed"
+        )
+
+
+def _settings(facts: dict[str, Any], of_one_study: bool) -> dict[str, Any]:
+    given, described = facts.get("parameters", {}), dict(facts.get("machine", {}))
+    return {
+        **{f"parameter {name}": given[name] for name in given if of_one_study or name in notebooks.SET_BY_COMMAND},
+        **described.pop("versions", {}),
+        **described.pop("variables", {}),
+        **described,
+        "the library's source": facts.get("library_digest"),
+        "the notebook's source": facts.get("notebook_digest") if of_one_study else None,
+    }
 
 
 def _mention_accelerators() -> None:

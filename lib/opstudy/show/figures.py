@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from opstudy.system.privacy import scrub
+from opstudy.system.privacy import scrub, scrub_markup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,7 +47,7 @@ def bundle(figure: "Figure", caption: str = "", below: str = "") -> Bundle:
     data = {SVG: drawing.svg(figure), "text/plain": metadata[SVG]["alt"]}
     if caption or below:  # JupyterLab shows no metadata, so a caption needs HTML
         layout = Markup('<figure style="margin: 0; max-width: 720px">{}<figcaption>{}</figcaption></figure>')
-        data["text/html"] = str(layout.format(picture(data, metadata), scrub(caption))) + below
+        data["text/html"] = str(layout.format(picture(data, metadata), scrub(caption))) + scrub_markup(below)
     return data, metadata
 
 

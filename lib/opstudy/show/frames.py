@@ -7,6 +7,7 @@ import pandas as pd
 
 from opstudy.errors import UsageError
 from opstudy.show import markup, wording
+from opstudy.system.privacy import label
 
 Format = Callable[[float], str]
 
@@ -46,6 +47,7 @@ def _flat(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _cells(frame: pd.DataFrame, column: Any, show: Format) -> list[str]:
     def text(value: Any) -> str:
+        value = label(value) if pd.api.types.is_number(value) else value  # rounded, it would not be recognised
         if pd.api.types.is_scalar(value) and pd.isna(value):
             return wording.MISSING
         if isinstance(value, int) and not isinstance(value, bool) and show is wording.number:

@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from opstudy.show import wording
+from opstudy.system.privacy import scrub
 
 LINE_WIDTH = 100
 _PHONE_WIDTH = 44  # characters
@@ -53,16 +54,16 @@ class Table:
         self.rows = [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in cells]
 
     def text(self, width: int = LINE_WIDTH, most: int | None = None) -> str:
-        """The widest columns wrap until the table fits."""
+        """The widest columns wrap until the table fits. A private path that is broken would not be recognised."""
         widths, lines = [min(each, width) for each in self._widths()], []
         while sum(widths) + 2 * (len(widths) - 1) > width and max(widths) > _NARROWEST_COLUMN:
             widths[widths.index(max(widths))] -= 1
         for row in [[*map(Cell, self.headings)], *self.rows[:most]] if self.rows else []:
-            parts = [textwrap.wrap(str(cell), room) for cell, room in zip(row, widths, strict=True)]
+            parts = [textwrap.wrap(scrub(str(cell)), room) for cell, room in zip(row, widths, strict=True)]
             lines += ["  ".join(map(str.ljust, texts, widths)).rstrip() for texts in zip_longest(*parts, fillvalue="")]
         if most and self.rows[most:]:
             lines.append(f"There are {len(self.rows) - most} more.")
-        return "\n".join([*textwrap.wrap(self.caption, width), *(lines or ["There are no rows."])])
+        return "\n".join([*textwrap.wrap(scrub(self.caption), width), *(lines or ["There are no rows."])])
 
     def markdown(self) -> str:
         lines = [map(literal, self.headings), ["---"] * len(self.headings), *(map(_as_markdown, r) for r in self.rows)]

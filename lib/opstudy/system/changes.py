@@ -18,6 +18,7 @@ from opstudy.system.processes import SCRATCH_PREFIX
 States = dict[str, str]  # a digest of each file, package, glob pattern, "import name" and "variable NAME"
 
 _LARGEST_HASHED = 2**24  # bytes. A larger file, such as a model's weights, counts by its size and times
+_NEVER_RUN = {"__pycache__", "include", "tests"}  # these hold most of the files of an installed package
 _NONCE_BYTES = 8
 # These say where a command was typed, or how it was started. Each counts only for code that names it.
 _OF_THE_SESSION = re.compile(
@@ -47,7 +48,11 @@ def since(before: States, environment: Mapping[str, str], search_path: list[str]
     now = states(before, environment, search_path)
     # A notebook may have found a module by changing its import path. That module's own file is compared.
     now |= {name: before[name] for name in before if name.startswith("import ") and search_path and not now[name]}
-    return list(dict.fromkeys(_described(name) for name in now if now[name] != before.get(name)))
+    return list(dict.fromkeys(map(_described, differing(before, now))))
+
+
+def differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return [name for name in {**now, **before} if before.get(name) != now.get(name)]
 
 
 def seal(used: States, key: str) -> str:
@@ -100,8 +105,11 @@ def _file_state(name: str, size: int, *times: int) -> str:
 @functools.cache
 def package_state(folder: str, _installed_at: int) -> str:
     """A command is too short for an edit to be missed. In a long session, an old state only makes a mismatch."""
-    files = [f"{root}/{name}" for root, _, names in os.walk(folder) if "__pycache__" not in root for name in names]
-    return text_digest(sorted(os.lstat(file).st_ctime_ns for file in files))
+    times = []
+    for root, folders, names in os.walk(folder):
+        folders[:] = set(folders) - _NEVER_RUN
+        times += [os.lstat(f"{root}/{name}").st_ctime_ns for name in names]
+    return text_digest(sorted(times))
 
 
 def _described(name: str) -> str:

@@ -1,5 +1,6 @@
 """The user's own code, as against the installed libraries."""
 
+import functools
 import re
 import sysconfig
 from pathlib import Path
@@ -9,6 +10,7 @@ IN_LIBRARY_FOLDER = re.compile(r".*/(?:site|dist)-packages(?:/[^/]+|$)")
 _BUILT_IN = (f"{sysconfig.get_path('stdlib')}/", f"{PACKAGE}/")
 
 
+@functools.cache
 def is_installed(file: str | Path) -> bool:
     """The code beside the built-in notebooks counts as the user's, even in a wheel."""
     path = f"{file}/"

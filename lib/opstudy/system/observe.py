@@ -173,15 +173,16 @@ class Observer:
 
     def _open(self, given: Any, mode: str = "r", *_: Any, **__: Any) -> None:
         if "r" in mode:
-            self._handle(given)
-            self._read.update(filter(os.path.isfile, [os.path.abspath(str(given))]))
+            self._handle(given, is_read=True)
 
-    def _handle(self, given: Any, *_: Any, **__: Any) -> None:
+    def _handle(self, given: Any, *, is_read: bool = False) -> None:
         path = os.path.abspath(os.path.expanduser(str(given))) if isinstance(given, str | PurePath) else "/"
         if modules.is_installed(path):
             self._use(path)
         elif not os.path.exists(path):  # its absence may have decided something
             self._missing.add(path)
+        elif is_read and os.path.isfile(path):
+            self._read.add(path)
         elif os.path.isfile(path) or not (path in self._too_wide or "/." in path):
             self._watch_tree(path)
 

@@ -22,7 +22,7 @@ from opstudy.system import cells
 HIDDEN = "(private)"
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|PROXY", re.IGNORECASE)
-_SHORTEST_SECRET = 8
+_SHORTEST_SECRET, _LONGEST_CUT = 8, 200
 # Shorter values, and numbers rounded further, occur by chance on any page. Hiding them there would point at them.
 _SHORTEST_TEXT, _SHORTEST_NUMBER = 3, 4
 _NUMBER = re.compile(r"(?:(?<![\w.])|(?<=[_x]))(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)([eE][-+]?\d+)?(?!\d|[a-f]\w*\d)")
@@ -173,11 +173,20 @@ def _without_values(text: str, private: Iterable[Any]) -> str:
     names = [name for value in private if isinstance(value, str) for name in (value, Path(value).name)]
     spellings = {each for name in names for each in (name, repr(name)[1:-1], json.dumps(name)[1:-1], quote(name))}
     for spelling in sorted(spellings, key=len, reverse=True):  # one may hold another
+        text = _without_start(text, spelling, HIDDEN)
         if len(spelling) >= _SHORTEST_TEXT and spelling in text and spelling not in HIDDEN:
             in_no_word = rf"(?<![^\W\d_]){re.escape(spelling)}(?![^\W\d_])"
             text = re.sub(in_no_word if spelling.isalpha() else re.escape(spelling), HIDDEN, text)
     if numbers := [abs(value) for value in private if not isinstance(value, str)]:
         text = _NUMBER.sub(lambda found: HIDDEN if any(_shows(found, each) for each in numbers) else found[0], text)
+    return text
+
+
+def _without_start(text: str, value: str, replacement: str) -> str:
+    """pandas cuts a long text short, and ends it with three dots."""
+    if value[:_SHORTEST_SECRET] in text and "..." in text:
+        for length in range(min(len(value), _LONGEST_CUT), _SHORTEST_SECRET, -1):
+            text = text.replace(f"{value[:length]}...", replacement)
     return text
 
 
@@ -196,7 +205,8 @@ def _without_secrets(text: str) -> str:
         return text
     secrets = {os.environ[name]: name for name in _secret_names(tuple(os.environ))}
     for value in sorted(secrets, key=len, reverse=True):  # one may hold another
-        text = text.replace(value, f"${secrets[value]}") if len(value) >= _SHORTEST_SECRET else text
+        if len(value) >= _SHORTEST_SECRET:
+            text = _without_start(text.replace(value, f"${secrets[value]}"), value, f"${secrets[value]}")
     return _URL_SECRET.sub(r"\1…", _URL_LOGIN.sub("://…@", text)) if "/" in text else text
 
 
