@@ -17,6 +17,7 @@ from numba.core.codegen import get_host_cpu_features
 import opstudy.kernels
 from opstudy.kernels import _threads, cummax, safe_softmax
 from opstudy.kernels._compile import compile_task
+from opstudy.kernels._target import VECTOR_BITS
 
 pytestmark = pytest.mark.slow
 
@@ -30,13 +31,14 @@ TARGETS = {
         {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
         "(test_every and float32) or thread_count or parts_on_several",
     ),
-    "SSE2 only, which converts float16 without F16C": (
+    "SSE2 only, which has no fused multiply-add and no F16C": (
         "+sse2",
         {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
-        "((row_length or test_every_dtype) and torch.float16) or a_float16_gradient",
+        "((row_length or test_every_dtype) and torch.float16) or a_float16_gradient or (subnormals and float32)",
     ),
     "512-bit vectors": (None, {"OPSTUDY_VECTOR_BITS": "512"}, "test_softmax and test_every and float32"),
 }
+del TARGETS["512-bit vectors" if VECTOR_BITS == 512 else "AVX2 only"]  # the other files test this processor's width
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from opstudy.kernels import _softmax, _softmax_loops, safe_softmax
+from opstudy.kernels import _numba_softmax, _softmax, safe_softmax
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +87,7 @@ def test_every_row_length(dtype):
 
 def test_half_precision_rows_too_long_to_keep_their_terms(set_threads):
     set_threads(1)
-    x = logits((5, _softmax_loops._LONGEST_STORED + 77), -1, torch.bfloat16, seed=1)
+    x = logits((5, _numba_softmax._LONGEST_STORED + 77), -1, torch.bfloat16, seed=1)
     assert_is_softmax(safe_softmax(x, -1), x, -1)
 
 

@@ -48,6 +48,19 @@ def test_any_indices(order):
         np.testing.assert_array_equal(take_rows(table, (1, 2)), table[[1, 2]])
 
 
+def test_a_small_batch_of_any_kind_of_array():
+    table, rows = np.arange(24.0).reshape(6, 4), np.array([5, -1, 0, 2])
+    kinds = [rows, rows[::2], rows[:0], rows.reshape(2, 2), np.array(3), rows.astype(">i8"), np.ones(6, bool)]
+    for each in (table, table.astype(object), np.ma.masked_less(table, 3), table[:, :0]):
+        for indices in kinds:
+            out = take_rows(each, indices)
+            assert type(out) is type(each[indices])
+            np.testing.assert_array_equal(out, each[indices], strict=True)
+    for bad in (None, 3, np.array(1.0), [[1], [2]]):
+        with pytest.raises((TypeError, IndexError)):
+            take_rows(bad, rows)
+
+
 def test_fortran_order():
     table = np.asfortranarray([[0, 1, 2], [3, 4, 5]])
     assert take_rows(table, [1, 0]).tolist() == [[3, 4, 5], [0, 1, 2]]
@@ -85,9 +98,10 @@ class FakeTask:
 
     now = late = 0.0
 
-    def run(self, items, elements, arguments, first=0):
-        arguments.extend(range(first, items))
-        self.now += (items - first) * 0.25e-6 + self.late if elements else (items - first) * 0.5e-6
+    def run(self, items, elements, arguments, timed):
+        arguments.extend(range(items))
+        self.now += items * 0.25e-6 + self.late if elements else items * 0.5e-6
+        return 500 if elements else 0
 
 
 def test_threads_are_left_out_while_they_are_late(monkeypatch):

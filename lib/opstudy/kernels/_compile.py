@@ -41,9 +41,9 @@ def compile_task(task: Callable[..., None], *variant: object) -> Any:
     return _compile(functools.partial(numba.cfunc, _TASK, error_model="numpy"), task, variant)
 
 
-def compile_builtin(function: Callable[..., Any], signature: Any) -> Callable[..., Any]:
-    """Compile `function` for Python to call, with no dispatch on types. It releases the GIL."""
-    return _compile(functools.partial(numba.njit, signature, nogil=True), function, ()).get_overload(signature)
+def compile_builtin(function: Callable[..., Any], signature: Any, nogil: bool) -> Callable[..., Any]:
+    """Compile `function` for Python to call, with no dispatch on types."""
+    return _compile(functools.partial(numba.njit, signature, nogil=nogil), function, ()).get_overload(signature)
 
 
 def _compile(compiler: Callable[..., Any], function: Callable[..., Any], variant: tuple[object, ...]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from ._target import FUSES_MULTIPLY_ADD
 from ._vector import Vector, call, constant, emit_maximum, llvm_name, primitive, retyped
 
 
@@ -18,8 +19,11 @@ class _Format:
     polynomial: tuple[float, ...]  # near-minimax for exp on |r| <= ln(2)/2, highest power first
 
 
+# Unless it is fused, n ln 2 is rounded before it is subtracted. A short first part keeps that product exact.
+_LN2 = (math.log(2),) if FUSES_MULTIPLY_ADD else (0.693359375, math.log(2) - 0.693359375)
 _FORMATS = {
-    "float32": _Format(32, 23, 127, (math.log(2),), (0.008290286, 0.041898027, 0.16667637, 0.49999148, 0.9999997, 1.0)),
+    "bfloat16": _Format(32, 23, 127, (math.log(2),), (0.041513816, 0.16787498, 0.50003016, 0.9999668, 1.0)),
+    "float32": _Format(32, 23, 127, _LN2, (0.008290286, 0.041898027, 0.16667637, 0.49999148, 0.9999997, 1.0)),
     "float64": _Format(
         64,
         52,
@@ -46,15 +50,16 @@ EXP_SCALE = 2.0**_HEADROOM_BITS
 
 
 @primitive
-def scaled_exp(vector: Vector) -> Any:
+def scaled_exp(vector: Vector, out: Any = None) -> Any:
     """exp(x) * 2**64 for x <= 0. NaN stays NaN, and -inf gives an exact zero.
 
     Softmax cancels the factor. It keeps terms normal until then, so subnormal probabilities come out right.
+    If the results go to a pointer `out` of bfloat16, a shorter polynomial is enough.
     """
-    form = _FORMATS[vector.element]
+    form = _FORMATS["bfloat16" if out and out.element == "bfloat16" else vector.element]
     bias = form.exponent_bias + _HEADROOM_BITS
 
-    def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    def emit(builder: ir.IRBuilder, x: ir.Value, *_out: ir.Value) -> ir.Value:
         def number(value: float) -> ir.Value:
             return constant(x.type, value)
 

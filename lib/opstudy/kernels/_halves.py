@@ -3,9 +3,10 @@
 from typing import Any
 
 from llvmlite import ir
+from numba.core import types
 
 from ._target import CONVERTS_FLOAT16
-from ._vector import F32, I16, I32, Vector, constant, primitive, retyped, shuffle
+from ._vector import F32, I16, I32, Vector, concatenate, constant, primitive, retyped, shuffle
 
 HALVES = ("bfloat16", "float16")
 
@@ -15,9 +16,8 @@ def working_dtype(dtype: str) -> str:
 
 
 def _widen_bfloat16(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
-    lanes = half.type.count
-    order = ir.Constant(ir.VectorType(I32, 2 * lanes), [source for lane in range(lanes) for source in (lanes, lane)])
-    return builder.bitcast(builder.shuffle_vector(half, constant(half.type, 0), order), retyped(half, F32))
+    words = retyped(half, I32)
+    return builder.bitcast(builder.shl(builder.zext(half, words), constant(words, 16)), retyped(half, F32))
 
 
 def _drop_bits(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
@@ -32,14 +32,6 @@ def _narrow_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     rounded = _drop_bits(builder, builder.bitcast(value, words), 16)
     is_nan = builder.fcmp_unordered("uno", value, value)
     return builder.trunc(builder.select(is_nan, constant(words, 0x7FC0), rounded), retyped(value, I16))
-
-
-def _narrow_unsigned_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    words = retyped(value, I32)
-    bits, nan = builder.bitcast(value, words), constant(words, 0x7FC00000)
-    bits = builder.select(builder.icmp_unsigned("<", bits, nan), bits, nan)  # or rounding could carry out of a NaN
-    halves = builder.bitcast(builder.add(bits, constant(words, 0x8000)), ir.VectorType(I16, 2 * words.count))
-    return shuffle(builder, halves, range(1, 2 * words.count, 2))
 
 
 def _widen_float16(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
@@ -80,6 +72,18 @@ def widen(vector: Vector) -> Any:
 
 
 @primitive
+def widen_pairs(vector: Vector) -> Any:
+    """The even lanes of a bfloat16 vector and then its odd ones, as float32, in half the instructions of `widen`."""
+
+    def emit(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
+        pairs = builder.bitcast(half, ir.VectorType(I32, vector.lanes // 2))
+        even, odd = builder.shl(pairs, constant(pairs.type, 16)), builder.and_(pairs, constant(pairs.type, -1 << 16))
+        return builder.bitcast(concatenate(builder, even, odd), retyped(half, F32))
+
+    return Vector("float32", vector.lanes), emit
+
+
+@primitive
 def round_for(pointer: Any, vector: Vector) -> Any:
     """A vector rounded to the element that `pointer` holds."""
     if pointer.element not in HALVES:
@@ -89,9 +93,25 @@ def round_for(pointer: Any, vector: Vector) -> Any:
 
 
 @primitive
-def round_probabilities(pointer: Any, vector: Vector) -> Any:
-    """`round_for`, for lanes that are NaN or have no sign. To bfloat16 a tie rounds up, in half the instructions."""
-    if pointer.element not in HALVES:
-        return vector, lambda _builder, _pointer, value: value
-    narrow = _narrow_unsigned_bfloat16 if pointer.element == "bfloat16" else _narrow_float16
-    return Vector(pointer.element, vector.lanes), lambda builder, _pointer, value: narrow(builder, value)
+def normalised(pointer: Any, terms: Vector, _factors: Vector, pairs: Any = types.none) -> Any:
+    """`round_for` of terms times factors, where neither has a sign, and a factor is NaN if its term is.
+
+    To bfloat16 a tie rounds up, in a third of the instructions. Unless `pairs` is None, it undoes the order of
+    `widen_pairs`.
+    """
+
+    def emit(builder: ir.IRBuilder, _pointer: ir.Value, terms: ir.Value, factors: ir.Value, *_: ir.Value) -> ir.Value:
+        value, words = builder.fmul(terms, factors), retyped(terms, I32)
+        if pointer.element != "bfloat16":
+            return _narrow_float16(builder, value) if pointer.element == "float16" else value
+        is_nan = builder.fcmp_unordered("uno", factors, factors)  # rounding could carry out of a NaN
+        half_step = builder.select(is_nan, constant(words, 0), constant(words, 0x8000))
+        bits = builder.add(builder.bitcast(value, words), half_step)
+        lanes = words.count
+        if pairs == types.none:
+            return shuffle(builder, builder.bitcast(bits, ir.VectorType(I16, 2 * lanes)), range(1, 2 * lanes, 2))
+        even, odd = shuffle(builder, bits, range(lanes // 2)), shuffle(builder, bits, range(lanes // 2, lanes))
+        low, high = builder.lshr(even, constant(even.type, 16)), builder.and_(odd, constant(odd.type, -1 << 16))
+        return builder.bitcast(builder.or_(low, high), retyped(terms, I16))
+
+    return Vector(pointer.element, terms.lanes), emit

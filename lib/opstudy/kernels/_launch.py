@@ -1,16 +1,19 @@
 """Call a compiled task from Python. Through ctypes, the call would take longer than the work on a small input."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ._compile import compile_builtin
-from ._vector import I32, I64, primitive
+from ._compile import compile_builtin, compile_task, inlined
+from ._pointer import malloc, pointer_to
+from ._vector import I32, I64, call, primitive
 
 Arguments = tuple[int, int, int, int, int, int, int, int]  # a task that needs fewer ignores the rest
+_OUT_OF_MEMORY, _TASK, _ITEM_TIME = 8, 9, 10  # the words that follow the arguments
 
 
 @primitive
@@ -23,20 +26,59 @@ def _call(_address: Any, *_words: Any) -> Any:
     """Call a C function of integers and pointers. If it returns nothing, the result means nothing."""
 
     def emit(builder: ir.IRBuilder, address: ir.Value, *words: ir.Value) -> ir.Value:
-        return builder.call(builder.inttoptr(address, ir.FunctionType(I32, [I64] * len(words)).as_pointer()), words)
+        signature = ir.FunctionType(I32, [word.type for word in words])
+        return builder.call(builder.inttoptr(address, signature.as_pointer()), words)
 
     return types.int32, emit
 
 
-def _launch(task: int, begin: int, end: int, arguments: Arguments, parallel_for: int, grain: int) -> int:
-    if parallel_for:
-        return _call(parallel_for, begin, end, grain, task, _address_of(arguments))
-    _call(task, begin, end, _address_of(arguments))
-    return 0
+@primitive
+def _nanoseconds(_clock: Any) -> Any:
+    def emit(builder: ir.IRBuilder, clock: ir.Value) -> ir.Value:
+        now = cgutils.alloca_once(builder, ir.ArrayType(I64, 2))
+        call(builder, "clock_gettime", I32, builder.trunc(clock, I32), now)
+        seconds, rest = cgutils.unpack_tuple(builder, builder.load(now), 2)
+        return builder.add(builder.mul(seconds, I64(10**9)), rest)
+
+    return types.int64, emit
+
+
+def _timed(begin: int, end: int, arguments: Any) -> None:
+    """Run one thread's share of a task. The first share's CPU time gives that of an item."""
+    start = _nanoseconds(time.CLOCK_THREAD_CPUTIME_ID) if begin == 0 else 0
+    _call(arguments[_TASK], begin, end, arguments)
+    if begin == 0:
+        arguments[_ITEM_TIME] = (_nanoseconds(time.CLOCK_THREAD_CPUTIME_ID) - start) // end
+
+
+def _launch(task: int, begin: int, end: int, arguments: Arguments, parallel_for: int, timer: int, grain: int) -> int:
+    address = _address_of(arguments + (0, task, 0))  # noqa: RUF005 (Numba cannot unpack into a tuple)
+    if not parallel_for:
+        _call(task, begin, end, address)
+    elif _call(parallel_for, begin, end, grain, timer or task, address):
+        raise RuntimeError("PyTorch's thread pool could not run the kernel")
+    if pointer_to("int64", address)[_OUT_OF_MEMORY]:
+        raise MemoryError("a kernel could not allocate its working memory")
+    return pointer_to("int64", address)[_ITEM_TIME]
+
+
+@inlined
+def allocate(arguments: Any, size: int) -> int:
+    """Memory for a task to `free`, with room to align it. On 0 the task must return, and its launch then raises."""
+    memory = malloc(size + 64)
+    if memory == 0:
+        arguments[_OUT_OF_MEMORY] = 1
+    return memory
 
 
 @functools.cache
-def launcher() -> Callable[[int, int, int, Arguments, int, int], int]:
-    """`_launch`, compiled. It returns PyTorch's error code. With no `parallel_for`, it uses no other thread."""
+def launcher() -> Callable[[int, int, int, Arguments, int, int, int], int]:
+    """`_launch`, compiled. With no `parallel_for`, it uses no other thread."""
     word = types.int64
-    return compile_builtin(_launch, word(word, word, word, types.UniTuple(word, 8), word, word))
+    return compile_builtin(_launch, word(word, word, word, types.UniTuple(word, 8), word, word, word), nogil=True)
+
+
+@functools.cache
+def item_timer() -> Any:
+    """`_timed`, compiled. A launch that is given its address returns the nanoseconds that an item took."""
+    return compile_task(_timed)

@@ -12,7 +12,7 @@ from ._cummax_gradient_loops import MAX_TILE, gradient_task
 from ._cummax_loops import LANES, PIECES, carry_task, reduce_task, scan_task
 from ._outputs import new_output, output_maker
 from ._routing import FLOATS, dense
-from ._threads import even_tiles
+from ._threads import even_tiles, stall_guard
 
 _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 DTYPES = FLOATS | {getattr(torch, name): name for name in _INTEGERS}
@@ -34,9 +34,9 @@ def scan(x: Tensor, values: Tensor, indices: Tensor | None, dim: int, reverse: b
     addresses = x.data_ptr(), values.data_ptr(), 0 if indices is None else indices.data_ptr()
     arguments = *addresses, length, inner, tiles, parts, 0
     if parts > 1:
-        reduce_task(*kind).run(outer * (parts - 1) * PIECES, elements, arguments)
+        stall_guard.run(reduce_task(*kind), outer * (parts - 1) * PIECES, elements, arguments)
         carry_task(*kind).run(outer, 0, arguments)
-    scan_task(*kind).run(outer * tiles * parts, elements, arguments)
+    stall_guard.run(scan_task(*kind), outer * tiles * parts, elements, arguments)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,7 +64,7 @@ def _lanes(inner: int) -> int:
 
 def _share(outer: int, length: int, inner: int) -> tuple[int, int]:
     """How many tiles to cut each slab's columns into, and how many parts to cut its length into."""
-    tiles, threads = -(-inner // _WIDEST_TILE), torch.get_num_threads()
+    tiles, threads = -(-inner // _WIDEST_TILE), stall_guard.threads()
     if outer >= threads:
         return tiles, 1
     if outer * tiles >= threads:
@@ -80,10 +80,10 @@ def backward(indices: Tensor, grad: Tensor, dim: int, reverse: bool) -> Tensor:
     if elements == 0 or 1 < inner < LANES:  # so few columns would not fill a vector
         return _stock.cummax_backward(indices, grad, dim)
     indices, grad, outer = dense(indices), dense(grad), elements // (length * inner)
-    out, tiles, threads = new_output(grad), -(-inner // MAX_TILE), torch.get_num_threads()
+    out, tiles, threads = new_output(grad), -(-inner // MAX_TILE), stall_guard.threads()
     if outer < threads:
         tiles = even_tiles(tiles, outer, threads)
     tile = -(-inner // (tiles * 64)) * 64  # tiles meet at the edge of a cache line
     arguments = indices.data_ptr(), grad.data_ptr(), out.data_ptr(), length, inner, tile, reverse, 0
-    gradient_task(FLOATS[grad.dtype]).run(outer * -(-inner // tile), elements, arguments)
+    stall_guard.run(gradient_task(FLOATS[grad.dtype]), outer * -(-inner // tile), elements, arguments)
     return out

@@ -16,6 +16,12 @@ from ._threads import Task, even_tiles
 
 _NARROWEST_TILE = 64
 _STACKED_ROWS = MAX_TILE // _NARROWEST_TILE
+_LONGEST_STORED = 1 << 20  # the most terms of a half-precision row that a thread sets memory aside for
+
+
+def _suits_rows(length: int, dtype: torch.dtype) -> bool:
+    """A half-precision row keeps its terms apart. If it is too long for that, it is taken as a column."""
+    return length <= _LONGEST_STORED or dtype.itemsize > 2
 
 
 class PlainRows:
@@ -41,7 +47,8 @@ class PlainRows:
 @functools.lru_cache(maxsize=1024)
 def plain_rows(shape: torch.Size, dtype: torch.dtype, dim: int) -> PlainRows | None:
     is_last_dim = len(shape) > 0 and dim in (-1, len(shape) - 1)
-    return PlainRows(shape, dtype) if is_last_dim and dtype in FLOATS and shape.numel() > 0 else None
+    is_plain = is_last_dim and dtype in FLOATS and shape.numel() > 0 and _suits_rows(shape[-1], dtype)
+    return PlainRows(shape, dtype) if is_plain else None
 
 
 def forward(x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Tensor:
@@ -49,7 +56,7 @@ def forward(x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Te
     if elements == 0:
         return new_output(x)
     length, inner = shape[dim], 1 if dim == -1 else math.prod(shape[dim % len(shape) + 1 :])
-    if inner == 1:
+    if inner == 1 and _suits_rows(length, x.dtype):
         mask, mask_dtype = (None, None) if mask is None else _readable_mask(mask, x, dim)
         task = rows_task(FLOATS[x.dtype], length <= SHORT_ROW, scale is not None, mask_dtype)
         return _along_rows(task, x, 0, dim, length, mask, scale)
@@ -99,9 +106,8 @@ def _readable_mask(mask: Tensor, x: Tensor, dim: int) -> tuple[Tensor, str]:
     repeats = [stride == 0 for stride in mask.stride()]
     repeats[dim] = False
     distinct = mask[tuple(slice(1 if repeated else None) for repeated in repeats)]  # no other axis is expanded
-    return torch.empty(distinct.shape, dtype=dtype, device="cpu").copy_(distinct).expand(x.shape), FLOATS.get(
-        dtype, "bool"
-    )
+    copied = torch.empty(distinct.shape, dtype=dtype, device="cpu").copy_(distinct)
+    return copied.expand(x.shape), FLOATS.get(dtype, "bool")
 
 
 def _mask_layout(mask: Tensor, dim: int) -> "array[int]":

@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import NativeValue, lower_builtin, models, register_model, type_callable, unbox
 
 from ._halves import HALVES, working_dtype
 from ._vector import ELEMENTS, I8, I32, I64, Vector, as_vector, call, llvm_name, primitive
@@ -35,6 +35,12 @@ class Span(types.Type):
 class _PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer: Pointer) -> None:
         super().__init__(manager, pointer, ELEMENTS[pointer.element].as_pointer())
+
+
+@unbox(Pointer)
+def _point_at_object(pointer: Pointer, python_object: ir.Value, unboxer: Any) -> NativeValue:
+    """A Python object that is passed for a pointer arrives as its own address."""
+    return NativeValue(unboxer.builder.bitcast(python_object, ELEMENTS[pointer.element].as_pointer()))
 
 
 @register_model(Span)

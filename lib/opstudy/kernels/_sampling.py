@@ -118,11 +118,9 @@ def _run(logits: Tensor, out: Tensor, options: tuple[float, ...], draws: bool) -
     rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
     if rows.stride(1) != 1 or rows.is_neg() or not rows.data_ptr():
         rows = dense(rows)
-    (count, length), boxed = rows.shape, array("d", (*options, 0))
+    (count, length), boxed = rows.shape, array("d", options)
     arguments = rows.data_ptr(), out.data_ptr(), length, rows.stride(0), boxed.buffer_info()[0], 0, 0, 0
     sampling_task(FLOATS[rows.dtype], draws).run(count, count * length, arguments)
-    if boxed[-1]:
-        raise MemoryError(f"there is no memory to work on a row of {length} logits")
     return out
 
 

@@ -15,8 +15,9 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ._compile import compile_task, inlined, shared
 from ._exp import EXP_SCALE, scaled_exp
-from ._halves import round_probabilities, widen, working_dtype
-from ._pointer import advance, filled, free, malloc, pad, pointer_to, span, span_until
+from ._halves import normalised, widen, working_dtype
+from ._launch import allocate
+from ._pointer import advance, filled, free, pad, pointer_to, prefetch, span, span_until
 from ._softmax_loops import BLOCK, LANES
 from ._threads import Task
 from ._vector import (
@@ -66,8 +67,12 @@ def _weights(row: Any, logits: Any) -> Any:
 def _mass(row: Any, start: int, stop: int, low: Any, high: Any) -> float:
     """The weight of the tokens from `start` to `stop` that rank between two bounds."""
     sums = filled(row[0], LANES, 0.0)
+    is_every_token = low[0] == -inf and high[0] == inf and row[3] > 0  # at a scale of 0, -inf would weigh NaN
     for i in range(start, stop, BLOCK):
         logits = _read(row[0], i, stop)
+        if is_every_token:
+            sums = add_folded(_weights(row, logits), sums)
+            continue
         inside = _is_above(logits, i, low)
         if high[0] < inf:
             inside = inside != _is_above(logits, i, high)
@@ -138,6 +143,8 @@ def _find_peak(x: Any, length: int, groups: int, peaks: Any) -> float:
             logits = _read(x, start + j, length)
             peaks[span(j, BLOCK)] = maximum(logits, peaks[span(j, BLOCK)]) if start else logits
             has_nan |= any_lane(logits != logits)
+            for line in range(0, BLOCK, 16):
+                prefetch(x, start + j + line + _RUN)
     greatest = peaks[span(0, BLOCK)]
     for j in range(BLOCK, groups, BLOCK):
         greatest = maximum(greatest, peaks[span(j, BLOCK)])
@@ -190,13 +197,13 @@ def _top_p(row: Any, low: Any, share: float, is_dense: bool, found: Any, sums: A
 def _write_probabilities(row: Any, kept: Any, out: Any, sums: Any) -> None:
     x, length, peak, _ = row
     is_valid = math.isfinite(peak)
-    factor = 1 / _tally(row, kept, _TOP, inf, sums) if is_valid else 0.0
+    factor = 1 / _tally(row, kept, _TOP, inf, sums) if is_valid else 0.0 if peak < inf else nan
     for i in range(0, length, BLOCK):
         logits = _read(x, i, length)
-        is_kept, block = _is_above(logits, i, kept), full_like(logits, 0.0 if peak < inf else nan)
+        is_kept, weights = _is_above(logits, i, kept), full_like(logits, 0.0)
         if is_valid and any_lane(is_kept):
-            block = where(is_kept, _weights(row, logits) * factor, 0.0)
-        out[span_until(i, BLOCK, length)] = round_probabilities(out, block)
+            weights = where(is_kept, _weights(row, logits), 0.0)
+        out[span_until(i, BLOCK, length)] = normalised(out, weights, full_like(logits, factor))
 
 
 @inlined
@@ -240,18 +247,17 @@ def _draw(row: Any, top_k: Any, low: Any, share: float, seed: int, sums: Any) ->
 def sampling_task(dtype: str, draws: bool) -> Task:
     """An item is a row. Arguments: x, out, the row length, the distance between rows, and the options.
 
-    The options are float64: 1 / temperature, top_k or 0, the share of weight that top-p may drop, the least that
-    min-p allows of logit - peak, and a flag that is set if memory ran out. If it `draws`, `out` holds a seed for each
-    row, and gets a token in its place, or -1 if the row has none.
+    The options are float64: 1 / temperature, top_k or 0, the share of weight that top-p may drop, and the least that
+    min-p allows of logit - peak. If it `draws`, `out` holds a seed for each row, and gets a token in its place, or -1
+    if the row has none.
     """
     working = working_dtype(dtype)
 
     def truncate_rows(begin: int, end: int, arguments: Any) -> None:
         length, options = arguments[2], pointer_to("float64", arguments[4])
         runs, share = (length // _RUN + 8) & -8, options[2]
-        memory = malloc(8 * (runs + length + BLOCK) + 64)  # few of its pages are ever touched
+        memory = allocate(arguments, 8 * (runs + length + BLOCK))  # few of its pages are ever touched
         if memory == 0:
-            options[4] = 1.0
             return
         sums, found = pointer_to("float64", (memory + 63) & -64), pointer_to(working, ((memory + 63) & -64) + 8 * runs)
         for number in range(begin, end):

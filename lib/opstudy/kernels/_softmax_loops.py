@@ -14,8 +14,9 @@ from typing import Any
 
 from ._compile import compile_task, inlined
 from ._exp import scaled_exp
-from ._halves import round_for, round_probabilities, widen, working_dtype
-from ._pointer import advance, filled, free, is_half, malloc, pad, pointer_to, prefetch, span, span_until, stack_array
+from ._halves import normalised, round_for, widen, widen_pairs, working_dtype
+from ._launch import allocate
+from ._pointer import advance, filled, free, is_half, pad, pointer_to, prefetch, span, span_until, stack_array
 from ._target import VECTOR_BITS
 from ._threads import Task
 from ._vector import (
@@ -43,8 +44,7 @@ MAX_TILE = 1024
 BLOCK = 4 * LANES  # four independent vectors hide the latency of the polynomial
 SUM_RUN = 32 * BLOCK  # rounding errors grow over this many terms only; the runs are added in float64
 _SCRATCH = 4 * SHORT_ROW
-_LONGEST_STORED = 1 << 20  # the most terms of a half-precision row that a thread sets memory aside for
-_AHEAD = 256  # elements that a long row is prefetched by
+_AHEAD = 1024  # elements that a long row is prefetched by
 
 
 @inlined
@@ -102,9 +102,21 @@ def _block(group: Any, at: Any) -> Any:
 
 
 @inlined
-def _store_block(outs: Any, at: Any, block: Any) -> None:
-    outs[0][0][at], outs[1][0][at] = quarter(block, 0), quarter(block, 1)
-    outs[2][0][at], outs[3][0][at] = quarter(block, 2), quarter(block, 3)
+def _read(group: Any, start: int, pairs: Any) -> Any:
+    """A block. A long row of bfloat16 with no mask or scale is read in `pairs`, which changes the lanes' order."""
+    if pairs is None:
+        return _block(group, span(start, LANES))
+    return widen_pairs(group[0][0][span(start, BLOCK)])
+
+
+@inlined
+def _store_block(outs: Any, start: int, stop: Any, block: Any, is_short: bool) -> None:
+    if is_short:
+        at = span_until(start, LANES, stop)
+        outs[0][0][at], outs[1][0][at] = quarter(block, 0), quarter(block, 1)
+        outs[2][0][at], outs[3][0][at] = quarter(block, 2), quarter(block, 3)
+    else:
+        outs[0][0][span(start, BLOCK)] = block
 
 
 @inlined
@@ -123,15 +135,15 @@ def _spread(for_each_row: Any, is_short: bool) -> Any:
 
 @inlined
 def _softmax_rows(
-    first: Any, out: Any, shape: Any, begin: int, end: int, is_short: bool, store: Any, no_sums: Any
+    first: Any, out: Any, shape: Any, begin: int, end: int, is_short: bool, pairs: Any, store: Any, no_sums: Any
 ) -> None:
     """One loop finds the peaks of the `later` group, exponentiates the `current` one, and writes the `earlier` one.
 
-    So reading, arithmetic and writing overlap. `store` says where terms wait for their factor: a pointer, the
-    distance from one row's terms to the next row's, and whether there is room. If not, they are computed again.
+    So reading, arithmetic and writing overlap. `store` says where terms wait for their factor: a pointer, and the
+    distance from one row's terms to the next row's.
     `no_sums` is zeros, with as many lanes as the running peaks and sums have.
     """
-    length, (terms, pitch, has_room) = shape[0], store
+    length, (terms, pitch) = shape[0], store
     rows, step = (4, LANES) if is_short else (1, BLOCK)
     # The last step overlaps the one before it, unless a row is shorter than a vector.
     ragged, last_start = (length - 1) & -step, max(length - step, 0)
@@ -139,8 +151,8 @@ def _softmax_rows(
     lanes = lane_numbers(quarter(zeros, 0))
     is_new = (join(lanes, lanes, lanes, lanes) if is_short else lane_numbers(zeros)) >= ragged - last_start
 
-    current = earlier = _group(first, begin, end, shape, is_short)
-    shifts = earlier_shifts = factors = filled(terms, 4, 0.0)
+    current = _group(first, begin, end, shape, is_short)
+    shifts = factors = filled(terms, 4, 0.0)
     ending = earlier_ending = zeros
     live = earlier_live = 0
     ends_live = False
@@ -150,36 +162,30 @@ def _softmax_rows(
         outs = _group((out, None, None, None), number - rows, end, (length, 0, None), is_short)
         shift, factor = _spread(shifts, is_short), _spread(factors, is_short)
         masked = _spread(round_for(out, factors * 0.0), is_short)  # zeros; but NaN in a row of NaN
-        ending = scaled_exp(ending - shift) if ends_live else zeros
+        ending = scaled_exp(ending - shift, out) if ends_live else zeros
         peaks, sums, total = full_like(no_sums, -inf), add_folded(where(is_new, ending, 0.0), no_sums), 0.0
         for start in range(0, 1 if is_short else ragged, SUM_RUN):
             if start > 0:
                 total, sums = total + lane_sum(sums), no_sums
             for i in range(start, min(start + SUM_RUN, ragged), step):
-                at = span(i, LANES)
                 if has_later:
                     ahead = rows * i + (4 * length if is_short else _AHEAD)
                     for line in range(0, BLOCK, 32 if is_half(out) else 16):
                         prefetch(later[0][0], ahead + line)
                         prefetch(outs[0][0], ahead + line + pitch)
-                    peaks = maximum_folded(_block(later, at), peaks)
+                    peaks = maximum_folded(_read(later, i, pairs), peaks)
                 if i < earlier_live:
-                    if has_room:
-                        block = terms[span((number - 1) * pitch + rows * i, BLOCK)]
-                    else:
-                        block = scaled_exp(_block(earlier, at) - _spread(earlier_shifts, is_short))
-                    _store_block(outs, at, round_probabilities(out, block * factor))
+                    block = terms[span((number - 1) * pitch + rows * i, BLOCK)]
+                    _store_block(outs, i, i + LANES, normalised(out, block, factor, pairs), is_short)
                 elif has_earlier:
-                    _store_block(outs, at, masked)
+                    _store_block(outs, i, i + LANES, masked, is_short)
                 if i < live:
-                    block = scaled_exp(_block(current, at) - shift)
-                    sums = add_folded(block, sums)
-                    if has_room:
-                        terms[span(number * pitch + rows * i, BLOCK)] = block
+                    block = scaled_exp(_read(current, i, pairs) - shift, out)
+                    terms[span(number * pitch + rows * i, BLOCK)], sums = block, add_folded(block, sums)
         if has_earlier:
-            _store_block(outs, last, round_probabilities(out, earlier_ending * factor))
+            _store_block(outs, last_start, length, normalised(out, earlier_ending, factor), is_short)
 
-        earlier, earlier_shifts, earlier_ending, earlier_live = current, shifts, ending, live
+        earlier_ending, earlier_live = ending, live
         current, ending = later, _block(later, last)
         ends_live = has_later and any_lane(ending != -inf)
         live = ragged if ends_live else _live_length(later, ragged, step) if has_later else 0
@@ -203,6 +209,7 @@ def rows_task(dtype: str, is_short: bool, scaled: bool, mask_dtype: str | None) 
     """Softmax along a last axis, which `is_short` if it has at most SHORT_ROW elements. An item is a row."""
     working = working_dtype(dtype)
     scale, keep, bias, layout = option_dtypes(scaled, mask_dtype)
+    pairs = True if dtype == "bfloat16" and not (is_short or scaled or mask_dtype) else None
     running_lanes = BLOCK if is_short else LANES  # of the peaks and sums; fewer leave registers for the polynomial
 
     def softmax_rows(begin: int, end: int, arguments: Any) -> None:
@@ -210,13 +217,15 @@ def rows_task(dtype: str, is_short: bool, scaled: bool, mask_dtype: str | None) 
         first = x, pointer_to(scale, arguments[3]), pointer_to(keep, arguments[4]), pointer_to(bias, arguments[4])
         shape, memory = (length, arguments[5], pointer_to(layout, arguments[6])), 0
         if is_short:
-            store = stack_array(working, _SCRATCH), 0, True
+            store = stack_array(working, _SCRATCH), 0
         elif is_half(out):  # the output cannot hold the terms
-            memory = malloc(4 * length + 64) if length <= _LONGEST_STORED else 0
-            store = pointer_to(working, (memory + 63) & -64), 0, memory != 0
+            memory = allocate(arguments, 4 * length)
+            if memory == 0:
+                return
+            store = pointer_to(working, (memory + 63) & -64), 0
         else:
-            store = pointer_to(working, arguments[1]), length, True
-        _softmax_rows(first, out, shape, begin, end, is_short, store, filled(store[0], running_lanes, 0.0))
+            store = pointer_to(working, arguments[1]), length
+        _softmax_rows(first, out, shape, begin, end, is_short, pairs, store, filled(out, running_lanes, 0.0))
         free(memory)
 
     return Task(compile_task(softmax_rows, dtype, is_short, scaled, mask_dtype))
@@ -234,7 +243,7 @@ def _exponentiate(row: Any, out: Any, at: Any, shift: Any) -> Any:
 def _normalise(row: Any, out: Any, at: Any, shift: Any, factor: Any) -> None:
     # A half-precision output cannot hold the terms between passes, so they are computed again.
     terms = scaled_exp(_logits(*row, at) - shift) if is_half(out) else widen(out[at])
-    out[at] = round_probabilities(out, terms * factor)
+    out[at] = normalised(out, terms, factor)
 
 
 @inlined

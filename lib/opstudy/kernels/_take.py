@@ -3,19 +3,20 @@
 import ctypes
 import functools
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
+from numba import types
 from numpy.typing import ArrayLike
 
-from ._compile import compile_task, inlined
-from ._pointer import advance, pointer_to, prefetch, span, stack_array
+from ._compile import compile_builtin, compile_task, inlined
+from ._pointer import Pointer, advance, pointer_to, prefetch, span, stack_array
 from ._target import CAN_COMPILE
-from ._threads import StallGuard, Task
+from ._threads import Task, stall_guard
 
 _WORDS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
-_INDEX = np.dtype(np.intp)
+_USUAL_INDICES = np.empty(0, np.int64)
 _RUN = 32  # bytes copied at once
 # Below these sizes NumPy has finished before a kernel is under way.
 _TINY_BYTES = 1 << 17
@@ -24,7 +25,10 @@ _COST_OF_A_MISS = 8  # an element of a scattered row takes as long as this many 
 _GROUP = 64  # rows gathered together from one column
 _AHEAD = 8  # rows
 
-_stall_guard = StallGuard()
+# Where an array object keeps its fields, in words. NumPy's C interface fixes their order.
+_TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = (object.__basicsize__ // 8 + word for word in range(-1, 7))
+_PLAIN = 0x101  # the flags for C order and for alignment
+
 _read_pointer = ctypes.c_size_t.from_address
 
 
@@ -38,13 +42,7 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
     array([[20, 21],
            [ 0,  1]])
     """
-    if (  # a small batch from a table in C order takes less time than the checks below
-        type(table) is type(indices) is ndarray
-        and indices.dtype is _INDEX
-        and table.flags.carray
-        and (strides := table.strides)
-        and indices.size * strides[0] < _TINY_BYTES
-    ):
+    if _is_small_batch(table, indices, _USUAL_INDICES):
         return table.take(indices, 0)
     rows = np.asarray(indices)
     if rows.size == 0 and not isinstance(indices, np.ndarray):
@@ -54,7 +52,8 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
     flags, row_bytes = table.flags, table.nbytes // (len(table) or 1)
     suits_numba = CAN_COMPILE and table.dtype.kind in "biufcmM"
     if flags.c_contiguous:
-        if suits_numba and row_bytes >= _RUN and rows.size * row_bytes >= _TINY_BYTES:
+        is_large = row_bytes >= _RUN and rows.size * row_bytes >= _TINY_BYTES
+        if suits_numba and is_large and stall_guard.threads() > 1:  # on one thread, the kernel gains nothing
             return _gather(_runs_task(), table, rows, (row_bytes, row_bytes, 1), rows.size * row_bytes // 8)
         if flags.aligned and rows.dtype == np.intp:  # `take` is quicker, and has nothing to copy or convert
             return table.take(rows, 0)
@@ -66,17 +65,46 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
     return table[rows]
 
 
+def _compile_on_first_call(*arguments: Any) -> bool:
+    global _is_small_batch
+    if not CAN_COMPILE:
+        return False
+    _is_small_batch = compile_builtin(_fetch_small_batch, types.boolean(*[Pointer("int64")] * 3), nogil=False)
+    return _is_small_batch(*arguments)
+
+
+_is_small_batch: Callable[..., bool] = _compile_on_first_call
+
+
+def _fetch_small_batch(table: Any, indices: Any, usual: Any) -> bool:
+    """Whether `table.take` suits these objects. If so, the rows' starts are on their way to the cache.
+
+    In Python these checks take nearly as long as `take`. Here each argument points at the object's own words.
+    """
+    if table[_TYPE] != usual[_TYPE] or indices[_TYPE] != usual[_TYPE] or indices[_DTYPE] != usual[_DTYPE]:
+        return False
+    is_plain = table[_FLAGS] & indices[_FLAGS] & _PLAIN == _PLAIN
+    if not is_plain or np.int32(table[_NDIM]) == 0 or np.int32(indices[_NDIM]) != 1:
+        return False
+    count, size = pointer_to("int64", indices[_SHAPE])[0], pointer_to("int64", table[_STRIDES])[0]
+    if count * size >= _TINY_BYTES:
+        return False
+    for item in range(count):
+        prefetch(pointer_to("int8", table[_DATA]), pointer_to("int64", indices[_DATA])[item] * size)
+    return True
+
+
 def _gather(task: Task, table: np.ndarray, rows: np.ndarray, layout: tuple[int, int, int], work: int) -> np.ndarray:
     out = np.empty(rows.shape + table.shape[1:], table.dtype)
     flat_rows, failed = np.ascontiguousarray(rows, np.int64), array("q", [0])
     addresses = _address(table), _address(flat_rows), _address(out), failed.buffer_info()[0]
-    _stall_guard.run(task, rows.size, work, (*addresses, len(table), *layout))
+    stall_guard.run(task, rows.size, work, (*addresses, len(table), *layout))
     return table[rows] if failed[0] else out  # NumPy words the error
 
 
 def _address(values: np.ndarray) -> int:
-    """`values.ctypes.data`, only quicker: NumPy's C interface puts it right after the object's header."""
-    return _read_pointer(id(values) + object.__basicsize__).value
+    """`values.ctypes.data`, only quicker."""
+    return _read_pointer(id(values) + 8 * _DATA).value
 
 
 @inlined

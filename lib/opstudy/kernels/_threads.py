@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ._launch import Arguments, launcher
+from ._launch import Arguments, item_timer, launcher
 
 # The least work, in elements, that repays waking a thread.
 _TORCH_GRAIN = 12288
@@ -54,25 +54,31 @@ class Task:
         self._address = compiled.address
         self._launch = launcher()
 
-    def run(self, items: int, elements: int, arguments: Arguments, first: int = 0) -> None:
-        """Do the items from `first` on, which hold `elements` elements between them. The GIL is released meanwhile."""
+    def run(self, items: int, elements: int, arguments: Arguments, timed: bool = False) -> int:
+        """Do the items, which hold `elements` elements between them. The GIL is released meanwhile.
+
+        If it is `timed` and PyTorch's pool ran them, it returns the nanoseconds that an item took; otherwise 0.
+        """
         most_threads = elements // (_TORCH_GRAIN if _parallel_for else _PYTHON_GRAIN)
         if most_threads < 2:
-            self._launch(self._address, first, items, arguments, 0, 0)
-        elif not _parallel_for:
-            self._run_on_python_threads(first, items, min(most_threads, torch.get_num_threads()), arguments)
-        elif self._launch(self._address, first, items, arguments, _parallel_for, (items - first) // most_threads or 1):
-            raise RuntimeError("PyTorch's thread pool could not run the kernel")
+            return self._launch(self._address, 0, items, arguments, 0, 0, 0)
+        if _parallel_for:
+            timer, grain = item_timer().address if timed else 0, items // most_threads or 1
+            return self._launch(self._address, 0, items, arguments, _parallel_for, timer, grain)
+        self._run_on_python_threads(items, min(most_threads, torch.get_num_threads()), arguments)
+        return 0
 
-    def _run_on_python_threads(self, first: int, items: int, threads: int, arguments: Arguments) -> None:
-        bounds = sorted({first + (items - first) * thread // threads for thread in range(threads + 1)})
+    def _run_on_python_threads(self, items: int, threads: int, arguments: Arguments) -> None:
+        bounds = sorted({items * thread // threads for thread in range(threads + 1)})
         others = []
         try:
             for begin, end in itertools.pairwise(bounds[1:]):
-                others.append(_pool.submit(self.run, end, 0, arguments, begin))
-            self.run(bounds[1], 0, arguments, first)
+                others.append(_pool.submit(self._launch, self._address, begin, end, arguments, 0, 0, 0))
+            self.run(bounds[1], 0, arguments)
         finally:
             _wait_for(others)
+        for other in others:
+            other.result()
 
 
 class StallGuard:
@@ -83,29 +89,29 @@ class StallGuard:
 
     _SHORTEST_STALL = 0.001  # seconds
     _LONGEST_PAUSE = 1.0
-    _SAMPLED = 32  # one item in this many is timed on the calling thread
 
     def __init__(self) -> None:
         self._pause, self._resume_at = 0.0, -math.inf
 
+    def threads(self) -> int:
+        return 1 if perf_counter() < self._resume_at else torch.get_num_threads()
+
     def run(self, task: Task, items: int, elements: int, arguments: Arguments) -> None:
         """As `task.run`, for items that all take about as long."""
-        start, sample = perf_counter(), items // self._SAMPLED or 1
-        if start < self._resume_at or elements < 2 * _TORCH_GRAIN or items < 2:
-            task.run(items, 0, arguments)
-            return
-        task.run(sample, 0, arguments)
-        alone = (perf_counter() - start) * items / sample
-        task.run(items, elements, arguments, sample)
+        start = perf_counter()
+        alone = task.run(items, 0 if start < self._resume_at else elements, arguments, timed=True) * items * 1e-9
         end = perf_counter()
-        if (lost := end - start - alone) > max(alone, self._SHORTEST_STALL):
+        if alone and (lost := end - start - alone) > max(alone / 2, self._SHORTEST_STALL):
             # A lone stall costs a short pause. One soon after a pause means that the core is still busy.
             is_repeat = start - self._resume_at < 4 * lost
             self._pause = min(lost + 4 * self._pause if is_repeat else lost, self._LONGEST_PAUSE)
             self._resume_at = end + self._pause
 
 
-def _wait_for(writers: list[Future[None]]) -> None:
+stall_guard = StallGuard()  # for the kernels whose stock ops use one thread, and so never wait
+
+
+def _wait_for(writers: list[Future[int]]) -> None:
     """Even after Ctrl-C, the outputs must outlive the threads that write to them."""
     try:
         wait(writers)

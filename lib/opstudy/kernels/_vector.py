@@ -77,6 +77,11 @@ def shuffle(builder: ir.IRBuilder, value: ir.Value, lanes: Iterable[int]) -> ir.
     return builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(I32, len(order)), order))
 
 
+def concatenate(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    lanes = 2 * low.type.count
+    return builder.shuffle_vector(low, high, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
+
+
 def llvm_name(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
@@ -255,11 +260,7 @@ def join(first: Vector, *_others: Vector) -> Any:
     """Four vectors end to end."""
 
     def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> ir.Value:
-        def pair(low: ir.Value, high: ir.Value) -> ir.Value:
-            lanes = 2 * low.type.count
-            return builder.shuffle_vector(low, high, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
-
-        return pair(pair(a, b), pair(c, d))
+        return concatenate(builder, concatenate(builder, a, b), concatenate(builder, c, d))
 
     return Vector(first.element, 4 * first.lanes), emit
 
