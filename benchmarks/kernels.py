@@ -4,6 +4,7 @@ Run it as `python benchmarks/kernels.py [--preset P] [--nearby] [SECTION ...]`.
 """
 
 import argparse
+import itertools
 import math
 import os
 import subprocess
@@ -11,17 +12,19 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import gmean
 from torch import Tensor
 
 import opstudy
 from opstudy import Op, Pool, Results, Variant
 
 THREADS = 2
+TOP_P = 0.9
 OURS = "opstudy"  # the baseline of every comparison, so that each rival is timed directly against it
 SMALL_PAGES = "opstudy, small pages"
 
@@ -79,24 +82,41 @@ def compiled_softmax(_x: Tensor, _dim: int) -> Callable[..., Tensor]:
     return torch.compile(stock_softmax, dynamic=False)
 
 
-def onnx_softmax(x: Tensor, dim: int) -> Callable[..., np.ndarray]:
+def onnx_softmax(example: Tensor, dim: int) -> Callable[..., np.ndarray]:
     import onnxruntime
     from onnx import TensorProto, helper
 
-    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape)] for name in "xy")
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, example.shape)] for name in "xy")
     graph = helper.make_graph([helper.make_node("Softmax", ["x"], ["y"], axis=dim)], "softmax", *ends)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    session, inputs = onnxruntime.InferenceSession(model.SerializeToString(), options), {"x": x.numpy()}
-    return lambda *_: session.run(None, inputs)[0]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda x, _dim: session.run(None, {"x": x.numpy()})[0]
 
 
-def jax_softmax(x: Tensor, dim: int) -> Callable[..., np.ndarray]:
+def openvino_softmax(example: Tensor, dim: int) -> Callable[..., np.ndarray]:
+    """It copies neither its input nor its output, and writes every result to the same buffer."""
+    # Without this, importing OpenVINO reports that to Intel. `needs` would import it too early.
+    sys.modules["openvino_telemetry"] = None
+    try:
+        import openvino
+        from openvino import opset13
+    except ImportError as error:
+        raise NotImplementedError("openvino is not installed") from error
+
+    logits = opset13.parameter(list(example.shape), np.float32)
+    options = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    model = openvino.Core().compile_model(openvino.Model(opset13.softmax(logits, dim), [logits]), "CPU", options)
+    request = model.create_infer_request()
+    return lambda x, _dim: request.infer(x.numpy(), share_inputs=True, share_outputs=True)[0]
+
+
+def jax_softmax(_example: Tensor, dim: int) -> Callable[..., np.ndarray]:
     import jax
 
-    softmax, placed = jax.jit(lambda x: jax.nn.softmax(x, dim)), jax.numpy.asarray(x.numpy())
-    return lambda *_: np.asarray(softmax(placed))  # waits for the result, and does not copy it
+    softmax = jax.jit(lambda x: jax.nn.softmax(x, dim))
+    return lambda x, _dim: np.asarray(softmax(x.numpy()))  # waits for the result, and copies neither
 
 
 def take_transposed(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -153,19 +173,56 @@ def speedup(results: Results, work: str, rival: str, ours: str = OURS, **where: 
     )
 
 
-def times_a_copy(results: Results, work: str) -> Figure:
-    rows = results.select(variants=[OURS])
-    return Figure(work, "time, in copies", float(gmean(rows.seconds / rows.copy_seconds)))
+def take_turns(first: Callable[[], object], second: Callable[[], object], turns: int, seconds: float) -> list[float]:
+    """For each turn, the second's mean time over the first's. Each is called for `seconds`, and at least once."""
+
+    def mean(function: Callable[[], object]) -> float:
+        calls, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds or not calls:
+            function()
+            calls += 1
+        return elapsed / calls
+
+    torch.set_num_threads(THREADS)
+    first(), second()
+    return [mean(second) / mean(first) for _ in range(turns)]
+
+
+def over_turns(work: str, meaning: str, ratios: list[float]) -> Figure:
+    return Figure(work, meaning, *opstudy.interval(ratios))
+
+
+def in_copies(name: str, x: Tensor, *arguments: Any, **options: Any) -> Figure:
+    """A kernel beside a copy of its input. In turns the copy stays in the cache, and beats that of `compare`."""
+    kernel = partial(getattr(opstudy.kernels, name), x, *arguments, **options)
+    ratios = take_turns(partial(torch.empty_like(x).copy_, x), kernel, 8, 0.02)
+    return over_turns(f"{name} of {'×'.join(map(str, x.shape))}, {x.dtype}", "time, in copies", ratios)
 
 
 def softmax(preset: str, nearby: bool) -> list[Figure]:
     variants = {OURS: direct("safe_softmax"), "aten._safe_softmax": stock_softmax, "torch.softmax": torch.softmax}
-    variants["ONNX Runtime"] = Variant(prepare=onnx_softmax, needs=("onnx", "onnxruntime"), isolated=True)
     inputs = opstudy.grid(shape=softmax_shapes(nearby), dim=-1)
     results = measure("safe_softmax, last quarter masked", variants, preset, cases=inputs, **SOFTMAX)
     return [
         *(speedup(results, "safe_softmax", name) for name in list(variants)[1:]),
-        times_a_copy(results, "safe_softmax"),
+        *(in_copies("safe_softmax", *padded_logits(**case)) for case in inputs),
+    ]
+
+
+def runtimes(preset: str, nearby: bool) -> list[Figure]:
+    private = {"ORT_DISABLE_TELEMETRY": "1"}
+    variants = {
+        OURS: direct("safe_softmax"),
+        "ONNX Runtime": Variant(prepare=onnx_softmax, needs=("onnx", "onnxruntime"), isolated=True, env=private),
+        "OpenVINO": Variant(prepare=openvino_softmax, isolated=True),
+    }
+    inputs = opstudy.grid(shape=softmax_shapes(nearby), mask=["last quarter", "none"])
+    options = SOFTMAX | {"setup": lambda shape, mask: (logits if mask == "none" else padded_logits)(shape, -1)}
+    results = measure("safe_softmax beside inference runtimes", variants, preset, cases=inputs, **options)
+    return [
+        speedup(results, f"safe_softmax, mask: {mask}", name, mask=mask)
+        for mask in ("last quarter", "none")
+        for name in list(variants)[1:]
     ]
 
 
@@ -173,7 +230,8 @@ def bfloat16(preset: str, nearby: bool) -> list[Figure]:
     work, variants = "safe_softmax, bfloat16", {OURS: direct("safe_softmax"), "torch.softmax": torch.softmax}
     inputs = opstudy.grid(shape=softmax_shapes(nearby), dim=-1, dtype="bfloat16")
     results = measure(work, variants, preset, cases=inputs, **SOFTMAX)
-    return [speedup(results, work, "torch.softmax"), times_a_copy(results, work)]
+    copies = [in_copies("safe_softmax", *padded_logits(**case)) for case in inputs]
+    return [speedup(results, work, "torch.softmax"), *copies]
 
 
 def compilers(preset: str, nearby: bool) -> list[Figure]:
@@ -208,14 +266,15 @@ def training(preset: str, nearby: bool) -> list[Figure]:
     variants = {OURS: direct("safe_softmax"), "aten._safe_softmax": stock_softmax, "torch.softmax": torch.softmax}
     inputs = opstudy.grid(shape=[*softmax_shapes(nearby), scores], dim=-1)
     results = measure(work, variants, preset, cases=inputs, setup=padded_logits, reference=stock_softmax, backward=True)
-    figures = [speedup(results, work, name) for name in list(variants)[1:]]
+    return [speedup(results, work, name) for name in list(variants)[1:]]
 
+
+def cummax_training(preset: str, nearby: bool) -> list[Figure]:
     work, leading = "cummax, training", ["1000×1100", "3000×450"] if nearby else ["1024×1024", "2520×500"]
     variants = {OURS: direct("cummax"), "torch.cummax": torch.cummax}
     inputs = opstudy.grid(shape=leading, dim=-2) + opstudy.grid(shape=leading[0], dim=-1)
     results = measure(work, variants, preset, cases=inputs, setup=random_walk, reference=torch.cummax, backward=True)
     return [
-        *figures,
         speedup(results, f"{work}, leading dim", "torch.cummax", dim=-2),
         speedup(results, f"{work}, last dim", "torch.cummax", dim=-1),
     ]
@@ -273,42 +332,81 @@ def small_inputs(preset: str, nearby: bool) -> list[Figure]:
     results = measure("small cummax", variants, preset, cases=opstudy.grid(shape=shapes, dim=[0, -1]), **CUMMAX)
     figures += [speedup(results, f"cummax of {shape}", "torch.cummax", shape=shape) for shape in shapes]
 
-    shape, batch = ("500000×60", 40) if nearby else ("600000×50", 32)
-    op = gather({OURS: direct("take_rows"), "ndarray.take": TAKE}, opstudy.grid(shape=shape, batch=batch, order="C"))
+    shape, batches = ("500000×60", [5, 40]) if nearby else ("600000×50", [4, 32])
+    op = gather({OURS: direct("take_rows"), "ndarray.take": TAKE}, opstudy.grid(shape=shape, batch=batches, order="C"))
     results = measure("small batches", {}, preset, op=op)
-    return [*figures, speedup(results, f"take_rows, C order, {batch} rows", "ndarray.take")]
-
-
-def mean_gather_seconds(table: np.ndarray, batches: Pool, threads: int, seconds: float) -> float:
-    torch.set_num_threads(threads)
-    opstudy.kernels.take_rows(table, batches[0])
-    calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        opstudy.kernels.take_rows(table, batches[calls % len(batches)])
-        calls += 1
-    return elapsed / calls
+    return figures + [speedup(results, f"take_rows, C order, {n} rows", "ndarray.take", batch=n) for n in batches]
 
 
 def busy_core(preset: str, nearby: bool) -> list[Figure]:
-    """take_rows while other processes leave one core free. It takes means, since a median would hide the stalls."""
-    shape, batch = ("500000×60", 800) if nearby else ("600000×50", 1000)
-    figures, seconds = [], {"smoke": 0.05, "quick": 1.5, "full": 5}[preset]
-    spin = [sys.executable, "-c", "import time\nend = time.time() + 60\nwhile time.time() < end: pass"]
-    for order in "FC":
-        table, pool = table_and_batches(shape, batch, order)
-        others = [subprocess.Popen(spin) for _ in range((os.cpu_count() or 2) - 1)]
-        try:
-            alone, threaded = (mean_gather_seconds(table, pool, threads, seconds) for threads in (1, THREADS))
-        finally:
-            for process in others:
-                process.kill()
-                process.wait()
-        print(
-            f"\nBeside busy cores, in {order} order: {threaded * 1e6:.0f} µs, and {alone * 1e6:.0f} µs on one thread."
-        )
-        figures.append(
-            Figure(f"take_rows, {order} order, busy core", "time, over that on one thread", threaded / alone)
-        )
+    """While other processes leave one core free. It takes means, since a median would hide the stalls."""
+    table, pool = table_and_batches(*(("500000×60", 800) if nearby else ("600000×50", 1000)), "C")
+    batches, kernels = itertools.cycle(pool), opstudy.kernels
+    pairs = {
+        "take_rows, C order": (lambda: kernels.take_rows(table, next(batches)), lambda: table.take(next(batches), 0))
+    }
+    for shape in ["300×450", "1100×900", "3500001"] if nearby else ["256×512", "1024×1024", "4000000"]:
+        arguments = random_walk(shape, -1)
+        pairs[f"cummax of {shape}"] = partial(kernels.cummax, *arguments), partial(torch.cummax, *arguments)
+    turns, seconds = {"smoke": (2, 0.02), "quick": (5, 0.4), "full": (8, 1)}[preset]
+    spin = [sys.executable, "-c", "import time\nend = time.time() + 120\nwhile time.time() < end: pass"]
+    others = [subprocess.Popen(spin) for _ in range((os.cpu_count() or 2) - 1)]
+    try:
+        ratios = {work: take_turns(*pair, turns, seconds) for work, pair in pairs.items()}
+    finally:
+        for process in others:
+            process.kill()
+            process.wait()
+    return [over_turns(f"{work}, busy core", "speed-up over the stock op", each) for work, each in ratios.items()]
+
+
+def drop_tail(logits: Tensor, top_p: float = TOP_P) -> Tensor:
+    """The probabilities, by the steps that Hugging Face takes."""
+    ranked, order = logits.sort()
+    dropped = ranked.softmax(-1).cumsum(-1) <= 1 - top_p
+    return logits.masked_fill(dropped.scatter(-1, order, dropped), -math.inf).softmax(-1)
+
+
+def sampling(preset: str, nearby: bool) -> list[Figure]:
+    """Top-p on normal logits, where the nucleus holds most tokens. Rounding may move its edge by a token."""
+    shapes = ["2×64000", "12×128256"] if nearby else ["1×50257", "16×50257", "1×151936", "16×151936"]
+    variants = {
+        OURS: lambda x: opstudy.kernels.sample(x, top_p=TOP_P),
+        "sort and multinomial": lambda x: torch.multinomial(drop_tail(x), 1)[:, 0],
+    }
+    inputs = {"setup": lambda shape: (torch.randn(shaped(shape)),), "cases": opstudy.grid(shape=shapes)}
+    in_nucleus = {
+        "reference": lambda x: drop_tail(x, TOP_P + 1e-4),
+        "check": lambda tokens, probabilities: bool(probabilities.gather(1, tokens[:, None]).all()),
+    }
+    results = measure("sample", variants, preset, **inputs, **in_nucleus)
+    copies = [
+        in_copies(name, torch.randn(shaped(shape)), top_p=TOP_P)
+        for name in ("sample", "truncated_softmax")
+        for shape in shapes
+    ]
+    return [speedup(results, "sample", "sort and multinomial"), *copies]
+
+
+def generate(preset: str, nearby: bool) -> list[Figure]:
+    """distilgpt2 writes 16 tokens after prompts of 8. Its first run downloads the model."""
+    work = "distilgpt2's generate"
+    here = Path(__file__).resolve().parent  # transformers imports a package that has this file's name
+    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != here]
+    try:
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except (ImportError, OSError) as error:
+        return [Figure(work, f"it needs transformers and the model ({error!r:.100})", math.nan)]
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=16)
+    figures, processor = [], opstudy.kernels.SamplingProcessor(top_p=TOP_P)
+    for batch in (2, 12) if nearby else (1, 16):
+        write = partial(model.generate, torch.randint(1000, (batch, 8)))
+        ours = partial(write, do_sample=False, logits_processor=[processor])
+        stock = partial(write, do_sample=True, top_k=0, top_p=TOP_P)
+        ratios = take_turns(ours, stock, {"smoke": 2, "quick": 5, "full": 15}[preset], 0)
+        figures.append(over_turns(f"{work}, batch {batch}", "speed-up over Hugging Face's warpers", ratios))
     return figures
 
 
@@ -331,15 +429,19 @@ SECTIONS = {
     section.__name__: section
     for section in (
         softmax,
+        runtimes,
         bfloat16,
         compilers,
         cummax,
         training,
+        cummax_training,
         huge_pages,
         take_rows,
         small_inputs,
         busy_core,
         other_inputs,
+        sampling,
+        generate,
     )
 }
 
