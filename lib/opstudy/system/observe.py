@@ -103,18 +103,17 @@ class Observer:
         self._too_wide = {*map(str, Path.cwd().parents), str(Path.home()), tempfile.gettempdir()} - {os.getcwd()}
         importlib.util.find_spec("_nothing")  # so that later imports need not list the folders of the import path
         self._watch_tree(os.getcwd())
+        routes: list[tuple[Any, list[str], Callable[..., None]]] = [
+            (builtins, ["open"], self._open),
+            (io, ["open"], self._open),
+            (os.path, ["exists", "isfile"], self._open),  # that a file is there may decide as much as its contents
+            (Path, ["exists", "is_file"], self._open),
+            (os.path, ["expanduser", "isdir"], self._handle),  # Arrow expands each path before it opens it
+            (PurePath, ["__fspath__"], self._handle),
+            (SourceFileLoader, ["get_code"], self._import),
+        ]
         self._intercepted = [  # made once, since torch.compile remembers built-ins by their addresses
-            (owner, name, _Intercepted(getattr(owner, name), see))
-            for owner, names, see in [
-                (builtins, ["open"], self._open),
-                (io, ["open"], self._open),
-                (os.path, ["exists", "isfile"], self._open),  # that a file is there may decide as much as its contents
-                (Path, ["exists", "is_file"], self._open),
-                (os.path, ["expanduser", "isdir"], self._handle),  # Arrow expands each path before it opens it
-                (PurePath, ["__fspath__"], self._handle),
-                (SourceFileLoader, ["get_code"], self._import),
-            ]
-            for name in names
+            (owner, name, _Intercepted(getattr(owner, name), see)) for owner, names, see in routes for name in names
         ]
 
     def start(self) -> None:
