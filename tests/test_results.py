@@ -139,7 +139,7 @@ def test_printed_results_start_with_the_answer_and_fit_a_terminal(made_up, edite
 
 def test_printed_results_say_once_that_there_was_no_reference(made_up, edited):
     results = made_up({1: {"base": [1.0] * 3, "mine": [0.5] * 3}}, has_reference=False)
-    base = {"checked_against": "", "message": "not checked: there is no reference"}
+    base = {"checked_against": "base", "message": "not checked: there is no reference"}
     text = repr(edited(results, base=base, mine={"checked_against": "base", "message": "agrees with the baseline"}))
     assert text.startswith("Use mine")
     assert text.count("checked") == 1
