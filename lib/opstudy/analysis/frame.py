@@ -37,7 +37,7 @@ class Comparisons:
         self._names = [*provenance.variants, CONTROL]
         places = {key: row for row, key in enumerate(itertools.product(provenance.cases, self._names))}
         samples, outcomes = (_numbered(table, places) for table in (samples, outcomes))
-        own = {name: np.array([key[part] for key in places], object) for part, name in enumerate(["case", "variant"])}
+        own: Columns = {key: np.array([row[i] for row in places], object) for i, key in enumerate(["case", "variant"])}
         own |= _reports(outcomes, len(places))
         # A variant that is merely wrong keeps its time. The samples of one that failed in another way mean nothing.
         is_timed = np.isin(own["status"], [*JUDGED, "wrong"]) | (own["variant"] == CONTROL)
