@@ -270,3 +270,14 @@ def test_installing_into_another_environment_keeps_its_torch(tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'scripts'}"}
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
     assert printed.split() == ["torch==2.5.1a0+vendor", "numpy==1.26.4", "pyarrow<26"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only an interpreter that forks is kept")
+def test_the_notebooks_of_a_report_share_interpreters_which_end_with_it(notebook, wait_until):
+    variant = "opstudy.Variant(int, probe=lambda _: {'interpreter': os.getppid()})"
+    cell = f"import opstudy, os; opstudy.compare({{'it': {variant}}}, preset='smoke').save(run_dir)"
+    assert cli.main(["report", notebook("a", cell), notebook("b", cell), "--run", "both"]) == 0
+    first, second = opstudy.load("both").readings.probe_interpreter
+    assert first == second
+    wait_until(lambda: not psutil.pid_exists(first) or psutil.Process(first).status() == psutil.STATUS_ZOMBIE)

@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from opstudy.run import cluster, parameters, runs
+    from opstudy.run import parameters, runs
 
     settings = parameters.split_settings(arguments.params) + arguments.settings
     request = (arguments.studies, arguments.preset, arguments.device, arguments.run, settings)
@@ -68,6 +68,8 @@ def _report(arguments: argparse.Namespace) -> int:
     elif arguments.reuse:
         raise UsageError("--reuse cannot be given with --cluster, since each host measures for itself")
     else:
+        from opstudy.run import cluster
+
         page, complete = cluster.report(arguments.cluster, *request)
     print(page)
     return 0 if complete else _FAILED

@@ -9,7 +9,8 @@ import os
 import socket
 import sys
 
-from opstudy.measure import state, worker
+from opstudy.measure import handover, state, worker
+from opstudy.system.processes import guarded_group
 
 _IDLE_SECONDS = 300
 # Importing these changes no setting and opens no device, so forks that do not use them lose nothing.
@@ -62,40 +63,48 @@ def _measure(request: dict, descriptors: list[int]) -> None:
         os._exit(code)
 
 
+def _measure_in_fork(request: dict, descriptors: list[int], channel: socket.socket) -> int:
+    """The last descriptor is a lifeline: when the caller lets go of it, the fork and its children end."""
+    with guarded_group(lifeline=descriptors[-1]) as group:
+        if not (child := os.fork()):
+            os.close(channel.detach())
+            os.setpgid(0, group)
+            _measure(request, descriptors[:-1])
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
-    channel.settimeout(_IDLE_SECONDS)
     gc.disable()
     if importlib.util.find_spec("torch"):
         try:
             importlib.import_module("torch")
         except Exception as error:
             sys.exit(f"{type(error).__name__}: {error}")
-    requests = channel.makefile("rb", buffering=0)
     while True:
         try:
+            channel.settimeout(_IDLE_SECONDS)
             size, descriptors, *_ = socket.recv_fds(channel, 8, 8)
-        except TimeoutError:
+            if not size and sys.argv[2]:
+                channel = handover.wait_for_next(sys.argv[2], _IDLE_SECONDS)
+                continue
+        except OSError:
             os._exit(0)
         if not size:
             os._exit(0)
         text = b""
         while len(text) < int(size):
-            text += requests.read(int(size) - len(text))
+            text += channel.recv(int(size) - len(text))
         request = json.loads(text)
         if "preload" in request:
             _preload(request["preload"])
             answer = int(request["will_fork"] and _can_fork())
-        elif not request["group"]:
-            _measure(request, descriptors)
-        elif child := os.fork():
-            for descriptor in descriptors:
-                os.close(descriptor)
-            answer = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        elif request["fork"]:
+            answer = _measure_in_fork(request, descriptors, channel)
         else:
-            os.close(channel.detach())
-            os.setpgid(0, request["group"])
             _measure(request, descriptors)
         channel.sendall(f"{answer:8}".encode())
 

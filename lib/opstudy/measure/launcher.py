@@ -11,13 +11,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from opstudy.measure import interpreters
+import xxhash
+
+from opstudy.measure import handover, interpreters
 from opstudy.system import machine, modules
-from opstudy.system.processes import describe_exit, guarded, guarded_group, module_command
+from opstudy.system.processes import describe_exit, joining_group, kill_group, module_command, start_guard
+from opstudy.system.progress import PROGRESS_FILE
 
 START_SECONDS = 300.0
 _KEPT_SECONDS = 280  # just short of when an idle interpreter ends itself
+# Variables that differ between two notebooks of a report, or two tests, and that no worker reads.
+_CALLERS_OWN = ("JPY_PARENT_PID", "OPSTUDY_KEEP_IN", "OPSTUDY_REUSE_FROM", PROGRESS_FILE, "PYTEST_CURRENT_TEST")
 _SERVER = "opstudy.measure.forkserver"
 
 Wait = Callable[[float], int | None]  # takes seconds, and gives the exit code if the process has ended by then
@@ -30,25 +36,34 @@ class StartError(Exception):
 class Interpreter:
     """The parent's end of a `forkserver`. It starts at once, and several can import side by side."""
 
-    def __init__(self, python: str, variables: dict[str, str], will_fork: bool, key: tuple) -> None:
+    def __init__(self, python: str, variables: dict[str, str], will_fork: bool, key: str) -> None:
         self.key, self._will_fork = key, will_fork
         self.can_fork, self.last_used = False, time.monotonic()
         self._is_loading, self._cleanup = False, contextlib.ExitStack()
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._channel, theirs = socket.socketpair()
-        self._cleanup.callback(self._channel.close)
-        with theirs:
-            entry_point = f"from {_SERVER} import main; main()"
-            command = interpreters.command(python, entry_point) if python else module_command(_SERVER)
-            command.append(str(theirs.fileno()))
-            self._process = self._cleanup.enter_context(
-                guarded(command, env=variables, pass_fds=[theirs.fileno()], stdout=self._log, stderr=self._log)
-            )
         self._preloaded: set[str] | None = None
+        self._channel, self._process = (will_fork and handover.take(key)) or self._start(python, variables)
+        self._cleanup.callback(self._channel.close)
+        self._cleanup.callback(kill_group, os.getpgid(self._process.pid))
+
+    def _start(self, python: str, variables: dict[str, str]) -> tuple[socket.socket, subprocess.Popen]:
+        entry_point = f"from {_SERVER} import main; main()"
+        command = interpreters.command(python, entry_point) if python else module_command(_SERVER)
+        channel, theirs = socket.socketpair()
+        with theirs, handover.lifeline() as lifeline:
+            guard = start_guard(lifeline=lifeline)
+            self._cleanup.callback(guard.communicate)
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+            command += [str(theirs.fileno()), handover.address(self.key)]
+            streams |= {"pass_fds": [theirs.fileno()], **joining_group(guard.pid)}
+            child = subprocess.Popen(command, env=variables, **streams)
+        self._cleanup.callback(child.wait)
+        self._cleanup.callback(child.kill)  # in case it left the group
+        return channel, child
 
     @property
     def is_usable(self) -> bool:
-        return self._process.poll() is None and time.monotonic() - self.last_used < _KEPT_SECONDS
+        return self._wait_for_interpreter(0) is None and time.monotonic() - self.last_used < _KEPT_SECONDS
 
     def preload(self, names: Sequence[str]) -> None:
         """Begin to import modules. `wait_until_ready` must follow."""
@@ -68,7 +83,7 @@ class Interpreter:
     @contextlib.contextmanager
     def running(self, descriptors: list[int]) -> Iterator[Wait]:
         """Measure in a fork, or else in the interpreter itself, which is then spent. Leaving ends the process."""
-        request = {"folder": str(Path.cwd()), "group": 0}
+        request = {"folder": str(Path.cwd()), "fork": self.can_fork}
         if not self.can_fork:
             with contextlib.closing(self):
                 self._send(request, descriptors)
@@ -82,11 +97,13 @@ class Interpreter:
                 codes.append(self._process.wait() if code is None else code)
             return codes[0] if codes else None
 
+        lifeline, held = os.pipe()
         try:
-            with guarded_group() as group:
-                self._send(request | {"group": group}, descriptors)
-                yield wait
+            self._send(request, [*descriptors, lifeline])
+            yield wait
         finally:
+            os.close(lifeline)
+            os.close(held)
             self.last_used = time.monotonic()
             if wait(5) is None:  # it has left its group
                 self.close()
@@ -131,7 +148,7 @@ os.register_at_fork(after_in_child=_disown)
 
 def take(python: str, variables: dict[str, str], worker: int, will_fork: bool) -> Interpreter:
     """A kept interpreter that started under the same conditions, or else a new one."""
-    key = _key(python, variables, worker), will_fork
+    key = _key(python, variables, worker, will_fork)
     for interpreter in [each for each in _kept if each.key == key or not each.is_usable]:
         _kept.remove(interpreter)
         if interpreter.is_usable:
@@ -157,14 +174,15 @@ def keep(interpreter: Interpreter, is_spare: bool = False) -> None:
 
 @atexit.register
 def close_all() -> None:
-    while _kept:
+    while _kept and not handover.address(""):  # or they wait for the next notebook
         _kept.pop().close()
 
 
-def _key(python: str, variables: dict[str, str], worker: int) -> tuple:
+def _key(python: str, variables: dict[str, str], worker: int, will_fork: bool) -> str:
     """Installing a package changes its folder, and so retires the interpreters that imported what was there."""
     folders = [Path(entry) for entry in variables["PYTHONPATH"].split(os.pathsep) if modules.is_installed(entry)]
     folders += Path(python).parents[1].glob("lib/python*/site-packages") if python else []
     stamps = [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
-    lasting = {name: value for name, value in variables.items() if name != "PYTEST_CURRENT_TEST"}
-    return python, lasting, worker, stamps, machine.usable_cpus()
+    lasting = sorted(item for item in variables.items() if item[0] not in _CALLERS_OWN)
+    conditions = python, lasting, worker, will_fork, stamps, machine.usable_cpus()
+    return xxhash.xxh3_64_hexdigest(ascii(conditions).encode())

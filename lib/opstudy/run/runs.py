@@ -19,6 +19,7 @@ from opstudy import reuse, store
 from opstudy.analysis.conditions import as_typed
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError, require_choice
+from opstudy.measure import handover
 from opstudy.results import Results, load_any
 from opstudy.run import forecast, notebooks, parameters
 from opstudy.run import plan as planning
@@ -83,7 +84,8 @@ def report(
         if not is_named:
             files.write_text(folder / _UNFINISHED, command)
         try:
-            failed = _run_studies(folder, missing, reused)
+            with handover.between_notebooks() as shared:
+                failed = _run_studies(folder, missing, reused, shared)
         except KeyboardInterrupt:
             say(f"Stopped. Finished experiments are kept: repeat the command with --run {run} (RUN={run}).")
             raise
@@ -206,7 +208,7 @@ def _mention_accelerators() -> None:
             say(f"Measuring the CPU. This machine also has {kind}: add DEVICE={kind} (--device {kind}) to measure it.")
 
 
-def _run_studies(folder: Path, plans: list[_Planned], reused: Path | None) -> list[_Planned]:
+def _run_studies(folder: Path, plans: list[_Planned], reused: Path | None, shared: dict[str, str]) -> list[_Planned]:
     """Returns those that failed. Notebooks import their libraries side by side, and then run one at a time."""
     failed = []
     for first in range(0, len(plans), _STARTED_TOGETHER):
@@ -215,7 +217,7 @@ def _run_studies(folder: Path, plans: list[_Planned], reused: Path | None) -> li
             start, waiting = time.monotonic(), []
             for plan in group:
                 own = stack.enter_context(contextlib.ExitStack())  # so that all it started ends before the next runs
-                variables = reuse.environment(folder, plan.notebook.name, reused)
+                variables = shared | reuse.environment(folder, plan.notebook.name, reused)
                 waiting.append((plan, own, own.enter_context(launch(plan.notebook, plan.values, folder, variables))))
             if not first and not reused and not devices.is_accelerator(plans[0].values["device"]):
                 _mention_accelerators()

@@ -20,26 +20,31 @@ WITHOUT_WORKING_FOLDER = "import sys; sys.path[:] = filter(None, sys.path)"
 _RUN_MODULE = f"{WITHOUT_WORKING_FOLDER}; import runpy; runpy.run_module(sys.argv.pop(1), None, '__main__', True)"
 
 
-@contextlib.contextmanager
-def guarded_group(scratch: Path | None = None) -> Iterator[int]:
-    """Yield a process group whose members end on leaving. If this process is killed, `scratch` is removed too."""
+def start_guard(scratch: Path | None = None, lifeline: Any = subprocess.PIPE) -> subprocess.Popen:
+    """It leads a new process group, which it ends when the other end of the lifeline is closed."""
     command = ["/bin/sh", "-c", _GUARD, "opstudy-guard", str(scratch or "")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, **_joining_group(0)) as guard:
+    return subprocess.Popen(command, stdin=lifeline, **joining_group(0))
+
+
+@contextlib.contextmanager
+def guarded_group(scratch: Path | None = None, lifeline: Any = subprocess.PIPE) -> Iterator[int]:
+    """Yield a process group whose members end on leaving. If this process is killed, `scratch` is removed too."""
+    with start_guard(scratch, lifeline) as guard:
         try:
             yield guard.pid
         finally:
-            _kill_group(guard.pid)
+            kill_group(guard.pid)
 
 
 @contextlib.contextmanager
 def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: Any) -> Iterator[subprocess.Popen]:
     """Run a command, and end it and its children on leaving. If this process is killed, remove `scratch` too."""
     with guarded_group(scratch) as group:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **_joining_group(group), **options)
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **joining_group(group), **options)
         try:
             yield child
         finally:
-            _kill_group(group)
+            kill_group(group)
             child.kill()  # in case it left the group
             child.wait()
 
@@ -76,12 +81,12 @@ def describe_exit(code: int, log: IO[bytes]) -> str:
     return f"{ending}: {tail}" if tail else ending
 
 
-def _kill_group(group: int) -> None:
+def kill_group(group: int) -> None:
     with contextlib.suppress(PermissionError):  # what macOS says of a group whose members have all ended
         os.killpg(group, signal.SIGKILL)
 
 
-def _joining_group(group: int) -> dict[str, Any]:
+def joining_group(group: int) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         return {"process_group": group}
     return {"preexec_fn": functools.partial(os.setpgid, 0, group)}
