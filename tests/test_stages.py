@@ -11,7 +11,7 @@ from opstudy import Results, UsageError, Variant, compare, comparison, grid, spe
 from opstudy.analysis.intervals import margin
 
 STAGED = {"workers": 4, "more_workers": 4}
-STEADY, SHAKY = [1, 1.001, 0.999, 1], [1, 1.3, 0.8, 1.1]
+STEADY, SHAKY = [1, 1.001, 0.999, 1], [1, 1.4, 0.7, 1.1]
 
 
 def times(shape, factor=1.0):
@@ -76,7 +76,7 @@ def test_the_two_looks_share_the_chance_of_a_miss():
 
 @pytest.fixture
 def only_the_second_case_is_open(monkeypatch):
-    preset = spec.Preset(2, 2, 2, 0.0005, 0, 1, more_workers=1, more_passes=2, allowance=10)
+    preset = spec.Preset(2, 2, 2, 0.0005, 0, 1, more_workers=1, allowance=10)
     monkeypatch.setitem(spec.PRESETS, "quick", preset)
     real = comparison._still_open
     monkeypatch.setattr(comparison, "_still_open", lambda record, job: real(record, job) & set() | {job.tasks[1].name})
@@ -85,10 +85,9 @@ def only_the_second_case_is_open(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_open_case_gets_new_workers_with_more_passes_up_to_the_cap(only_the_second_case_is_open):
+def test_an_open_case_gets_new_workers_up_to_the_cap(only_the_second_case_is_open):
     results = only_the_second_case_is_open()
     assert list(results.summary.workers) == [2, 3]
-    assert results.samples.groupby("worker").pass_number.nunique().tolist() == [1, 1, 2]
     assert results.readings.probe_interpreter.nunique() == 3
 
 

@@ -147,7 +147,6 @@ class Preset:
     memory_gib: float  # for one worker's data
     passes: int = 1  # over all the cases, in each worker
     more_workers: int = 0  # in a second stage, for the cases that are still open
-    more_passes: int = 1  # in each of those
     allowance: float = 0  # seconds that a variant may cost for each case, in all of a worker's later passes
     slow_seconds: float = 0.015  # that calls which outlast a block get in each pass
 
@@ -163,9 +162,6 @@ class Preset:
         least_rounds = 1 if number else self.least_rounds
         return replace(self, rounds=rounds, least_rounds=least_rounds, slow_seconds=max(self.slow_seconds, seconds))
 
-    def second_stage(self) -> "Preset":
-        return replace(self, passes=self.more_passes, allowance=self.allowance * self.more_passes / self.passes)
-
     def in_one_pass(self) -> "Preset":
         """All of a worker's rounds at once, in longer blocks, for where a process cannot be forked."""
         if self.passes == 1:
@@ -179,11 +175,10 @@ PRESETS = {
         workers=4,
         passes=4,
         more_workers=4,
-        more_passes=8,
         rounds=3,
-        least_rounds=2,
+        least_rounds=3,
         block_seconds=0.001,
-        allowance=0.02,
+        allowance=0.025,
         slow_seconds=0.004,
         retries=2,
         memory_gib=2.5,
@@ -192,7 +187,6 @@ PRESETS = {
         workers=10,
         passes=12,
         more_workers=10,
-        more_passes=12,
         rounds=3,
         least_rounds=3,
         block_seconds=0.002,

@@ -23,8 +23,8 @@ def load(commit: str, folders: tuple[str, ...], module: str, name: str, script: 
     package = f"{_PREFIX}{commit[:12]}"
     if package not in sys.modules:
         sys.modules[package] = importlib.util.module_from_spec(ModuleSpec(package, None, is_package=True))
-        builtins.__import__, importlib.import_module = _turned_import, _turned_import_module  # type: ignore[assignment]
-    sys.modules[package].__path__ += [str(checkouts / commit / folder) for folder in folders]  # type: ignore[operator]
+        builtins.__import__, importlib.import_module = _turned_import, _turned_import_module
+    sys.modules[package].__path__ += [str(checkouts / commit / folder) for folder in folders]
     if script and f"{package}.{module}" not in sys.modules:
         _run_until_used(checkouts / commit / script, f"{package}.{module}", name.partition(".")[0])
     return operator.attrgetter(name)(_import_module(f"{package}.{module}"))

@@ -14,7 +14,6 @@ from opstudy.measure import forkserver, interpreters, launcher, process, revisio
 from opstudy.measure.job import Job, Row, Todo
 from opstudy.measure.launcher import Interpreter, StartError
 from opstudy.measure.record import Record
-from opstudy.spec import Preset
 from opstudy.system import devices
 from opstudy.system.processes import inherited_environment, scratch_folder
 
@@ -84,7 +83,8 @@ class _Run:
     def __init__(self, job: Job, data: IO[bytes], start: float) -> None:
         # macOS's libraries do not survive a fork, and a fork would take seconds to open a device again.
         self._will_fork = sys.platform == "linux" and not devices.is_accelerator(job.device)
-        self._job, self._data, self._start, self._record = job, data, start, Record()
+        self._job = replace(job, preset=job.preset if self._will_fork else job.preset.in_one_pass())
+        self._data, self._start, self._record = data, start, Record()
         self._cases = {task.name for task in job.tasks if not task.edge_case}  # of the present stage
         self._stage = range(job.preset.workers)
         self._lanes = list(_lanes(job))
@@ -100,11 +100,11 @@ class _Run:
             show_progress(min(share, self._elapsed() / job.budget) if job.budget else share)
 
         try:
-            self._run_stage(preset, show)
+            self._run_stage(show)
             self._cases = set(still_open(self._record, job) if preset.more_workers and self._cases else ())
             self._stage = range(preset.workers, _MOST_WORKERS if job.budget else preset.workers + preset.more_workers)
             if self._cases:
-                self._run_stage(preset.second_stage(), show)
+                self._run_stage(show)
         except _StartAgain:
             while self._interpreters:
                 launcher.keep(self._interpreters.popitem()[1])
@@ -118,9 +118,8 @@ class _Run:
     def _elapsed(self) -> float:
         return time.monotonic() - self._start
 
-    def _run_stage(self, preset: Preset, show: Callable[[float], None]) -> None:
+    def _run_stage(self, show: Callable[[float], None]) -> None:
         """How many workers a budget buys depends on the clock alone, so the results are still looked at only twice."""
-        self._job = replace(self._job, preset=preset if self._will_fork else preset.in_one_pass())
         is_second, begun = self._stage.start > 0, self._elapsed()
         for count, worker in enumerate(self._stage):
             each = (self._elapsed() - begun) / max(count, 1)
