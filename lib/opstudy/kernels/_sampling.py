@@ -91,7 +91,7 @@ def _options(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: An
         raise ValueError(f"logits need a last dim with at least one token, but have the shape {tuple(logits.shape)}")
     if not (_is_number(temperature) and 0 < temperature < math.inf):
         raise ValueError(f"temperature must be a finite number above 0, not {temperature!r}; top_k=1 is greedy")
-    if top_k is not None and not (_is_number(top_k) and isinstance(top_k, int | Integral) and top_k > 0):
+    if top_k is not None and not (_is_number(top_k) and isinstance(top_k, int | Integral) and int(top_k) > 0):
         raise ValueError(f"top_k must be a whole number above 0, or None for no limit, not {top_k!r}")
     for name, value in ("top_p", top_p), ("min_p", min_p):
         if value is not None and not (_is_number(value) and 0 <= value <= 1):

@@ -101,9 +101,10 @@ def _gather(row: Any, low: Any, high: Any, most: int, found: Any) -> tuple[int, 
         logits = _read(row[0], i, row[1])
         lanes = lane_bits(_is_above(logits, i, low) != _is_above(logits, i, high))
         while lanes and count < most:
-            after = i + trailing_zeros(lanes) + 1
+            lane: int = trailing_zeros(lanes)  # type: ignore[call-arg]
+            after = i + lane + 1
             found[span(count, 1)] = widen(row[0][span(after - 1, 1)])
-            count, lanes = count + 1, lanes ^ (1 << trailing_zeros(lanes))
+            count, lanes = count + 1, lanes ^ (1 << lane)
     return count, after
 
 

@@ -43,7 +43,7 @@ def take_rows(table: np.ndarray, indices: ArrayLike) -> np.ndarray:
            [ 0,  1]])
     """
     if _is_small_batch(table, indices, _USUAL_INDICES):
-        return table.take(indices, 0)
+        return table.take(indices, 0)  # type: ignore[arg-type]
     rows = np.asarray(indices)
     if rows.size == 0 and not isinstance(indices, np.ndarray):
         rows = rows.astype(np.intp)  # an empty list would be float64
