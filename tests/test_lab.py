@@ -27,7 +27,8 @@ def test_run_all_stores_nothing_and_a_new_question_takes_one_cell(tmp_path, monk
 
     statuses = [notebook.cells[position].outputs[0].text for position in (-3 - len(rest), -1)]
     assert statuses == ["ok ok wrong\n", "ok wrong\n"]
-    assert "sort" in notebook.cells[-3].outputs[0].data["text/plain"]  # the answer
+    plot, *_, answer, _ = (str(cell.outputs) for cell in notebook.cells[-1 - len(rest) : -1])
+    assert "reversed" in plot and "No advice on speed" in answer
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [output for output in outputs if output.get("name") == "stderr"]
     assert not list(tmp_path.iterdir())
