@@ -138,8 +138,9 @@ def _places(place: str, value: Any, assign: Assignment, seen: set[int]) -> Itera
     elif isinstance(value, tuple):
         children = [(f"{place}[{i}]", x, f"(*{place}[:{i}], …, *{place}[{i + 1}:])") for i, x in enumerate(value)]
     else:
-        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None
-        keys = [key for key in fields or getattr(value, "__dict__", ()) if not key.startswith("_")]
+        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        attributes: dict[str, Any] = getattr(value, "__dict__", {})
+        keys = [key for key in fields or attributes if not key.startswith("_")]
         rebuilt = f"dataclasses.replace({place}, %s=…)"
         children = [(f"{place}.{key}", getattr(value, key), rebuilt.replace("%s", key) * is_frozen) for key in keys]
     for inner, item, rebuilt in children:
