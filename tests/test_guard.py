@@ -1,11 +1,9 @@
 """`assert_correct` and `assert_not_slower` pass only on evidence."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-import opstudy
 from opstudy import Inconclusive, UsageError, store
 from opstudy.results import Results
 
@@ -145,17 +143,3 @@ def test_nothing_checked_or_nothing_timed_is_inconclusive(made_up):
 def test_a_mistake_in_the_test_is_an_error_and_never_a_skip(made_up, variant, options, message):
     with pytest.raises(UsageError, match=message):
         made_up({1: {"base": ONE, "mine": ONE}}).assert_not_slower(variant, **options)
-
-
-@pytest.mark.slow
-def test_the_manuals_tests_pass_and_skip_at_smoke(monkeypatch):
-    compare = opstudy.compare
-    monkeypatch.setattr(opstudy, "compare", lambda *given, **options: compare(*given, **options, preset="smoke"))
-    names = {"__name__": "__main__"}
-    page = (Path(__file__).parents[1] / "docs/testing.md").read_text()
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, names)
-    results = names["results"].__wrapped__()
-    names["test_it_is_right"](results)
-    with pytest.raises(pytest.skip.Exception, match="one worker"):
-        names["test_it_is_not_slower_or_skip"](results)

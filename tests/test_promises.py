@@ -61,7 +61,8 @@ def test_a_documented_signature_still_takes_the_same_calls(name, released):
             assert list(now).index(old.name) == position
         if old.default not in (old.empty, ...):
             assert now[old.name].default == old.default
-    assert all(new.default is not new.empty for new in now.values() if new.name not in before)
+    added = [new for new in now.values() if new.name not in before]
+    assert all(new.default is not new.empty or new.kind == new.VAR_POSITIONAL for new in added)
 
 
 @pytest.mark.parametrize(

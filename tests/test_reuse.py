@@ -330,7 +330,7 @@ def test_only_the_same_unfinished_command_resumes_and_a_run_follows_its_files(no
     assert cli.main(command) == 1
     with monkeypatch.context() as patch:  # no notebook need run to see what a command would take
         offered = []
-        patch.setattr(runs, "_run_studies", lambda _, plans, reused: offered.append(reused) or [])
+        patch.setattr(runs, "_run_studies", lambda _, plans, reused, shared: offered.append(reused) or [])
         for arguments in (["report", mine, "--preset", "smoke"], command, command):
             assert cli.main(arguments) == 0
         assert offered == [None, store.folder_of("1"), None]
@@ -357,3 +357,7 @@ def test_the_commit_is_that_of_the_users_checkout(tmp_path, monkeypatch):
     assert machine.git_commit() == commit
     Path("k.txt").write_text("3")
     assert machine.git_commit() == f"{commit} with changes"
+
+
+def test_a_text_that_can_be_no_path_is_no_file():
+    assert changes.states(["/" + "x" * 300], {}) == {"/" + "x" * 300: ""}

@@ -194,13 +194,13 @@ class Study:
         """
         return markup.bullets(list(dict.fromkeys(str(sentence) for sentence in sentences if sentence)))
 
-    def conclude(self, *sentences: object) -> markup.Shown:
+    def conclude(self, sentence: object, *more: object) -> markup.Shown:
         """Show the sentences that stand for the study in a run's summary.
 
         >>> study.conclude(study.contrast("GELU", "erf", "built in", n=1000))
         """
-        self._conclusion = " ".join(str(sentence) for sentence in sentences if sentence)
-        return self.say(*sentences)
+        self._conclusion = " ".join(str(each) for each in (sentence, *more) if each)
+        return self.say(sentence, *more)
 
     def claim(
         self,

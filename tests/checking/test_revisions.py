@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import opstudy
 from opstudy import UsageError, Variant, compare
 
 SMOKE = {"preset": "smoke", "threads": 1, "check": False}
@@ -121,3 +122,20 @@ def test_what_has_no_such_revision_is_refused(repository, tmp_path, monkeypatch,
     module, name = function.split(":")
     with pytest.raises(UsageError, match=message):
         compare({"it": Variant(getattr(importlib.import_module(module), name), revision=revision)}, **SMOKE)
+
+
+@pytest.mark.slow
+def test_the_manuals_guard_fails_a_branch_that_differs_from_main(tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text("def step(x): return x + 1")
+    for command in (["init", "--quiet", "--initial-branch=main"], ["add", "."], ["commit", "--quiet", "-m", "First"]):
+        git(tmp_path, *command)
+    (tmp_path / "shop.py").write_text("def step(x): return x + 20")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(opstudy, "compare", functools.partial(compare, preset="smoke"))
+    page, names = (Path(__file__).parents[2] / "docs/testing.md").read_text(), {"__name__": "__main__"}
+    exec(page.split("```python")[1].split("```")[0], names)
+    try:
+        with pytest.raises(AssertionError, match="disagrees"):
+            names["test_step_is_no_slower_than_on_main"]()
+    finally:
+        del sys.modules["shop"]

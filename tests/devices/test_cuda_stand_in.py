@@ -180,7 +180,7 @@ def test_a_table_shows_both_times_and_says_which_the_verdict_uses(on_a_card, mad
     text = " ".join(repr(on_a_card()).split())
     assert "1 of 1 timed cases are launch-bound" in text
     assert "Verdicts use the time that a caller waits." in text
-    assert "same 2.00 µs 3.00× (3.00–3.00) launch-bound" in text
+    assert "same 2.00 µs 3.00× (3.00–3.00) mine: launch-bound" in text
     assert "evice" not in repr(made_up({1: {"stock": [1.0] * 4}}))
 
 

@@ -89,7 +89,7 @@ class _RepeatablePickler(Pickler):
 
     def _text(self, text: str) -> object:
         """A scratch folder, such as that of a user's table, has a new name on each run, so its contents count."""
-        if processes.SCRATCH_PREFIX in text[:_LONGEST_PATH] and (path := Path(text[:_LONGEST_PATH])).exists():
+        if processes.SCRATCH_PREFIX in text[:_LONGEST_PATH] and os.path.exists(path := Path(text[:_LONGEST_PATH])):  # noqa: PTH110
             files = sorted(file for file in [path, *path.rglob("*")] if file.is_file())
             return [(str(file.relative_to(path)), _contents(file)) for file in files]
         self.texts.append(text)

@@ -86,13 +86,13 @@ def _state(name: str, environment: Mapping[str, str], search_path: list[str] | N
     if kind == "import":
         spec = PathFinder.find_spec(own_name, search_path)
         return text_digest(os.path.realpath(spec.origin)) if spec and spec.origin else ""
-    if modules.is_installed(name) and Path(name).is_dir():
+    if modules.is_installed(name) and os.path.isdir(name):  # noqa: PTH112
         return package_state(name, Path(name).stat().st_ctime_ns)
     if found := stamp(name):
         return _file_state(name, *found)
     if "/*" in name:
         return text_digest(sorted(glob.glob(name)))  # noqa: PTH207
-    return "a folder" if Path(name).is_dir() else ""
+    return "a folder" if os.path.isdir(name) else ""  # noqa: PTH112 - pathlib raises on a text too long for a name
 
 
 @functools.cache
