@@ -8,8 +8,6 @@ from typing import Any
 
 from bs4 import BeautifulSoup
 from markupsafe import Markup
-from nbconvert.filters import strip_ansi
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
 from opstudy.show import figures
 
@@ -50,13 +48,15 @@ def figure(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Block | None
 
 
 def markdown(text: str, attachments: dict[str, dict[str, str]] | None = None) -> Markup:
-    return Markup(MarkdownWithMath(renderer=_Renderer(escape=True, attachments=attachments)).render(text))
+    # nbconvert takes up to two seconds to import, and results that are shown in a notebook do not need it.
+    from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
+    class Renderer(IPythonRenderer):
+        def heading(self, text: str, level: int, **_: Any) -> str:
+            """One level down, under the study's title, and without ids, which would clash between studies."""
+            return f"<h{min(level + 1, 6)}>{text}</h{min(level + 1, 6)}>\n"
 
-class _Renderer(IPythonRenderer):
-    def heading(self, text: str, level: int, **_: Any) -> str:
-        """One level down, under the study's title, and without ids, which would clash between studies."""
-        return f"<h{min(level + 1, 6)}>{text}</h{min(level + 1, 6)}>\n"
+    return Markup(MarkdownWithMath(renderer=Renderer(escape=True, attachments=attachments)).render(text))
 
 
 def _cell(cell: Mapping[str, Any]) -> Iterator[Block]:
@@ -103,6 +103,8 @@ def _displayed(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterator
 
 
 def _text(text: str) -> Iterator[Block]:
+    from nbconvert.filters import strip_ansi
+
     shown = "".join(text[:_MOST_TEXT].splitlines(keepends=True)[:_MOST_LINES])
     if shown.strip():
         yield Block("text", strip_ansi(shown))
