@@ -19,7 +19,7 @@ def times(shape, factor=1.0):
 
 
 def open_cases(results, column="is_open"):
-    return {json.loads(case)["n"] for case in results.experiments[0].open_cases(column)}
+    return {json.loads(case)["n"] for case in results.experiments[0].rows.query(column).case}
 
 
 def test_only_a_case_that_more_workers_can_help_stays_open(made_up):
@@ -34,13 +34,6 @@ def test_only_a_case_that_more_workers_can_help_stays_open(made_up):
     results = made_up({case: {"base": [1.0] * 4, "mine": mine} for case, mine in rivals.items()}, **STAGED)
     assert open_cases(results) == {"unclear", "wide"}
     assert open_cases(results, "can_narrow") == set(rivals) - {"failed"}
-
-
-def test_a_contest_for_the_lead_keeps_a_case_open_and_one_for_last_place_does_not(made_up):
-    close = [1, 1.05, 0.95, 1]
-    timings = {"lead": {"base": [1.0] * 4, "a": [0.1] * 4, "b": times(close, 0.1)}}
-    timings["last"] = {"base": [1.0] * 4, "a": [10.0] * 4, "b": times(close, 10)}
-    assert open_cases(made_up(timings, **STAGED)) == {"lead"}
 
 
 def test_nothing_is_spent_where_the_host_or_a_busy_machine_is_the_limit(made_up):
@@ -60,7 +53,7 @@ def test_intervals_hold_the_truth_though_the_run_looks_twice(made_up):
         parts = {name: tables[name] for name in ("samples", "outcomes")}
         return Results(tables | {name: t[(t.worker < 4) | t["case"].isin(cases)] for name, t in parts.items()})
 
-    rows = going_on_with(going_on_with([]).experiments[0].open_cases()).summary.query("variant == 'mine'")
+    rows = going_on_with(going_on_with([]).experiments[0].rows.query("is_open").case).summary.query("variant == 'mine'")
     assert 0.3 < rows.workers.eq(8).mean() < 0.8
     assert (rows.speedup_low.le(1) & rows.speedup_high.ge(1)).mean() >= 0.95
     assert not rows.verdict.isin(["faster", "slower"]).any()

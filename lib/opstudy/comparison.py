@@ -274,10 +274,10 @@ def _still_open(record: Record, job: Job) -> set[str]:
     """After the first stage. With a budget, every interval that more workers can narrow counts."""
     facts = _design(job) | {"variants": [{"name": name} for name in job.variants]}
     tables = store.build_tables("first", "stage", {"samples": record.samples, "outcomes": record.outcomes}, facts)
-    (experiment,) = Results(tables).experiments
-    cases = experiment.open_cases("can_narrow" if job.budget else "is_open")
-    if job.budget and not cases and experiment.rows.speedup_low.lt(experiment.rows.speedup_high).any():
-        reason = experiment.rows.reason_withheld.max() or f"{HOST_IS_THE_LIMIT}: use threads=1, or pinned cores"
+    rows = Results(tables).experiments[0].rows
+    cases = set(rows.case[rows.can_narrow if job.budget else rows.is_open])
+    if job.budget and not cases and rows.speedup_low.lt(rows.speedup_high).any():
+        reason = rows.reason_withheld.max() or f"{HOST_IS_THE_LIMIT}: use threads=1, or pinned cores"
         say(f"The budget was not spent: {reason}.")
     return cases
 

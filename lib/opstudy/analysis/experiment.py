@@ -78,15 +78,6 @@ class Experiment:
         has_standard = ran.checked_against.isin(["reference", self.variants[0]])
         return {*ran.variant[~has_standard], *self.statuses.variant[self.statuses.status == NOT_CHECKED]}
 
-    def open_cases(self, column: str = "is_open") -> set[str]:
-        """Those in which a ratio over the baseline has this flag, or it is open which variant is the fastest."""
-        judged = self.rows[self.rows.is_evidence]
-        found = set(judged.case[judged[column]])
-        for name, won in judged.loc[judged.groupby("case").seconds.idxmin()].groupby("variant"):
-            rivals = self.against(str(name))
-            found |= set(rivals.case[rivals.is_open & (rivals.verdict == "unclear")]) & set(won.case)
-        return found
-
     def find(self, /, **values: Any) -> list[str]:
         """The cases that have these values. A list stands for any of its items."""
         cases = {name: json.loads(name) for name in self.cases}
