@@ -472,3 +472,13 @@ def test_a_variant_that_is_merely_off_is_timed_with_its_error(run):
 
 def test_a_metric_that_raises_says_so(run):
     assert "the metric bad raised ZeroDivisionError" in run({"a": abs}, metrics={"bad": lambda *_: 1 / 0}).message["a"]
+
+
+def test_noise_does_not_excuse_a_softmax_that_rounds_each_step_to_bfloat16(run):
+    def by_hand(x):
+        exp = (x - x.amax(-1, keepdim=True)).exp()
+        return exp / exp.sum(-1, keepdim=True)
+
+    variants = {"stock": lambda x: x.softmax(-1), "by hand": by_hand}
+    rows = run(variants, lambda: (3 * torch.randn(64, 256).bfloat16(),), reference=variants["stock"], check="relative")
+    assert list(rows.status) == ["ok", "wrong"]

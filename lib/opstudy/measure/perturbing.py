@@ -33,6 +33,8 @@ class Noise:
         """Whether, in the parts that failed, each result is within a small multiple of the noise."""
         if not all(pair.tolerance and (pair.own_dtype == pair.dtype or leeway != Leeway()) for pair in failed):
             return False
+        if any(pair.rule == "relative" and pair.tolerance > _COARSE for pair in failed):
+            return False  # one step of such an input moves a result by more than the rule allows
         labels = {pair.label for pair in failed}
         try:
             pairs = [pair for result in results for pair in self._native.pairs(result)]

@@ -45,7 +45,7 @@ class Timer:
 
     def warm_up(self, name: str, first_call_seconds: float, known_seconds: float | None = None) -> None:
         """Find the cost of a call from the fastest of several: one stall must not shrink the blocks."""
-        if known_seconds:  # from an earlier pass
+        if known_seconds and first_call_seconds < 1.5 * known_seconds + self.preset.block_seconds:
             self.call_seconds[name] = min(known_seconds, first_call_seconds)
             return
         self.call_seconds[name], spent = first_call_seconds, 0.0
