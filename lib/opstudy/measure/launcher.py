@@ -45,7 +45,8 @@ class Interpreter:
         waiting = handover.take(key) if will_fork else None
         self._channel, self._process = waiting or self._start(python, variables)
         self._cleanup.callback(self._channel.close)
-        self._cleanup.callback(kill_group, os.getpgid(self._process.pid))
+        if waiting:
+            self._cleanup.callback(kill_group, os.getpgid(self._process.pid))
 
     def _start(self, python: str, variables: dict[str, str]) -> tuple[socket.socket, subprocess.Popen]:
         entry_point = f"from {_SERVER} import main; main()"
@@ -60,6 +61,7 @@ class Interpreter:
             child = subprocess.Popen(command, env=variables, **streams)
         self._cleanup.callback(child.wait)
         self._cleanup.callback(child.kill)  # in case it left the group
+        self._cleanup.callback(kill_group, guard.pid)
         return channel, child
 
     @property

@@ -82,7 +82,7 @@ def describe_exit(code: int, log: IO[bytes]) -> str:
 
 
 def kill_group(group: int) -> None:
-    with contextlib.suppress(PermissionError):  # what macOS says of a group whose members have all ended
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the second if all have ended
         os.killpg(group, signal.SIGKILL)
 
 
