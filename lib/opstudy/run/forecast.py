@@ -11,17 +11,17 @@ from opstudy.system.progress import duration
 
 # As measured on two cores. The other presets are scaled roughly as the default run's whole time is.
 _QUICK_SECONDS = {
-    "softmax": 101,
-    "cummax": 58,
-    "layout": 90,
-    "conformance": 29,
-    "model": 66,
-    "zendnn": 665,
-    "blas": 360,
-    "advi": 308,
-    "sampling": 150,
+    "softmax": 58,
+    "cummax": 31,
+    "layout": 52,
+    "conformance": 17,
+    "model": 46,
+    "zendnn": 355,
+    "blas": 270,
+    "advi": 225,
+    "sampling": 114,
 }
-_SCALES = {"smoke": 0.25, "quick": 1, "full": 4}
+_SCALES = {"smoke": 0.45, "quick": 1, "full": 4}
 _RUNS_SEARCHED = 20
 
 
