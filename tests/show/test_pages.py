@@ -32,11 +32,11 @@ def cell_with(*outputs):
 
 def test_a_card_has_advice_times_code_a_warning_and_a_link(made_up):
     timings = {1: {"base": ONE, "stock": HALF, "ours": [0.1] * 5, "broken": "crashed"}}
-    page = index(made_up(timings, pastes={"ours": "import opstudy.kernels", "stock": "import torch"}))
+    page = index(made_up(timings, pastes={"ours": "import opstudy\nopstudy.kernels.cummax", "stock": "import torch"}))
     assert texts(page, ".card .headline") == ["Use ours: 5.00× as fast as stock"]
     assert texts(page, ".card .bar") == ["ours 100 ms", "stock 500 ms", "base 1.00 s", "broken ✗ crashed"]
     assert texts(page, ".card .paste") == [
-        "# In opstudy's checkout: # pip install ./lib/opstudy/kernels import opstudy.kernels",
+        "# In opstudy's checkout: # pip install ./lib/opstudy/kernels import opstudy.kernels opstudy.kernels.cummax",
         "import torch",
     ]
     assert "Without opstudy, use stock" in texts(page, ".card summary")

@@ -1,6 +1,7 @@
 """The card of an operation: what to use, a small chart of one case, and what to beware of."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,7 +190,10 @@ class Card:
 
     def code(self, variant: str) -> str:
         record = self.decision.variants[variant]
-        return _INSTALL * (record.needs_opstudy and "pip install" not in record.paste) + record.paste.strip()
+        if not record.needs_opstudy or "pip install" in record.paste:
+            return record.paste.strip()
+        # Where the kernels are installed alone, importing the package does not bring them.
+        return _INSTALL + re.sub(r"(?m)^import opstudy$", "import opstudy.kernels", record.paste.strip())
 
     @property
     def warning(self) -> str:
