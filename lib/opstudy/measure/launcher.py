@@ -42,6 +42,7 @@ class Interpreter:
         self._is_loading, self._cleanup = False, contextlib.ExitStack()
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._preloaded: set[str] | None = None
+        self._process: Any  # a Popen, or what stands for one
         waiting = handover.take(key) if will_fork else None
         self._channel, self._process = waiting or self._start(python, variables)
         self._cleanup.callback(self._channel.close)
