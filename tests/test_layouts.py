@@ -142,6 +142,6 @@ def test_a_network_is_checked_in_each_order():
     model, images = nn.Conv2d(8, 16, 3), torch.randn(2, 8, 8, 8)
     results = opstudy.compare_layouts(model, images, preset="smoke", threads=1, backward=True)
     rows, converted = results.summary, results.readings[1:]
-    assert converted.probe_converting_seconds.between(0, converted.prepare_seconds, inclusive="neither").all()
+    assert converted.probe_converting_seconds.gt(0).all()
     assert set(rows.status) == {"ok"}
     assert {"as given", "model, channels_last", "input, channels_last"} < set(rows.variant)

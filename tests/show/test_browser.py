@@ -96,7 +96,7 @@ def test_code_can_be_copied(page, index):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto(index.as_uri())
     page.locator(".copy").first.click()
-    page.get_by_text("Copied").wait_for(timeout=5000)
+    page.get_by_role("button", name="Copied").wait_for(timeout=5000)
     assert page.evaluate("navigator.clipboard.readText()") == page.locator(".paste").first.text_content()
 
 

@@ -101,7 +101,7 @@ def test_a_captioned_figure_has_the_house_style_and_a_dark_theme():
     with sns.plotting_context("paper", font_scale=0.5):
         grid = sns.catplot(TIMES.assign(variant="a long name " * 5), x="seconds", y="variant", col="n", kind="bar")
     data, metadata = figures.captioned(grid, "Time <grows>.")._repr_mimebundle_()
-    assert 'alt="Time &lt;grows&gt;."' in figures.picture(data, metadata)
+    assert 'alt="Time &lt;grows&gt;. Its labels are: seconds;' in figures.picture(data, metadata)
     assert set(re.findall(r"font-size: ([\d.]+)px", data[figures.SVG])) == {"10"}
     assert "prefers-color-scheme:dark" in data[figures.SVG]
     assert {**mpl.rcParams, "backend": None} == {**style, "backend": None}

@@ -1,6 +1,8 @@
 """A figure as a notebook stores it, and a stored image as a page shows it. Importing this loads no plotting library."""
 
 import base64
+import html
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 SVG = "image/svg+xml"
 IMAGE_TYPES = (SVG, "image/png", "image/jpeg")
+_MOST_LABELS = 12
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 
@@ -59,4 +62,13 @@ def picture(data: Mapping[str, Any], metadata: Mapping[str, Any]) -> Markup:
     text = "".join(data[kind])  # a notebook's file holds it as a list of lines
     encoded = base64.b64encode(text.encode()).decode() if kind == SVG else "".join(text.split())
     alt = metadata.get(kind, {}).get("alt") or "A plot"
+    if kind == SVG and alt == metadata.get(kind, {}).get("caption"):  # a caption need not say what is drawn
+        alt = f"{alt.strip()} {_labels(text)}".strip()
     return Markup('<img src="data:{};base64,{}" alt="{}">').format(kind, encoded, alt)
+
+
+def _labels(svg: str) -> str:
+    """The words in a drawing, for a reader who cannot see it."""
+    texts = (html.unescape(text).strip() for text in re.findall(r"<text\b[^>]*>([^<]+)</text>", svg))
+    words = list(dict.fromkeys(text for text in texts if re.search(r"[^\W\d_]{2}", text)))
+    return f"Its labels are: {'; '.join(words[:_MOST_LABELS])}." if words else ""
