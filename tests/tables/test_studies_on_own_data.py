@@ -220,7 +220,7 @@ def test_both_studies_run_on_a_file_and_show_only_what_was_asked_for(write, tmp_
     own = opstudy.load(tmp_path / "data/results/r").summary.query("experiment.str.contains('your')")
     assert own.groupby("experiment").size().tolist() == [4, 4, 10]
     assert own.query("status != 'ok'")[["variant", "message"]].to_numpy().tolist() == [
-        ["torch.cummax, gaps ignored", "its result differs; the values are private"]
+        ["torch.cummax, gaps ignored", "it does not pass the check; the details are private"]
     ]
     index = (tmp_path / "reports/r/index.html").read_text()
     for finding in ["28 rows of 2 columns", "2 columns dropped", "1 gap filled", "is in Fortran order", "newest first"]:
