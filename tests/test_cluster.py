@@ -292,15 +292,16 @@ def test_two_clients_take_turns_on_a_host_and_a_stopped_one_frees_it(dask, mine,
     wait_until(started, 300)
     node, name = started()[0].split(":")
     # Both tasks have long been handed out, and a run makes its folder at once.
-    (folder,) = Path("nodes").glob("opstudy-*")
+    (notebook,) = Path("nodes").glob("opstudy-*/**/mine.ipynb")
+    folders = list(Path("nodes").glob("opstudy-*"))  # the run's, and that of its interpreters
     family = psutil.Process(dask.nodes[node].pid).children(recursive=True)
 
     first, second = commands.pop(name), *commands.values()
     first.send_signal(signal.SIGINT)
     assert first.wait(60) == 130
     wait_until(lambda: all(map(has_ended, family)), 30)
-    wait_until(lambda: set(Path("nodes").glob("opstudy-*")) - {folder}, 30)
-    assert not folder.exists()
+    wait_until(lambda: set(Path("nodes").glob("opstudy-*/**/mine.ipynb")) - {notebook}, 30)
+    assert not any(folder.exists() for folder in folders)
 
     dask.nodes["scheduler"].kill()
     printed, _ = second.communicate(timeout=120)
