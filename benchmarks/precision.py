@@ -69,7 +69,7 @@ def time_steadily(_, threads):
 
 
 def in_new_interpreter(function, seed, threads, checkout):
-    from opstudy.measure.supervisor import PINNED_ALLOCATOR
+    from opstudy.stages.supervisor import PINNED_ALLOCATOR
 
     variables = os.environ | PINNED_ALLOCATOR | {"PYTHONPATH": str(checkout / "lib")}
     command = [sys.executable, __file__, "--call", function.__name__, "--seed", str(seed), "--threads", str(threads)]

@@ -17,8 +17,8 @@ import torch
 
 import opstudy
 from opstudy import Variant, compare, grid, spec
+from opstudy.calling import failures
 from opstudy.errors import UsageError
-from opstudy.measure import failures
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,9 @@ import torch
 from torch import tensor
 
 from opstudy import ops, tables
-from opstudy.measure import expect, gradients, trees
-from opstudy.measure.effects import Result
+from opstudy.calling import gradients, trees
+from opstudy.calling.effects import Result
+from opstudy.checking import answers
 from opstudy.show import snippets
 
 SOFTMAX_ANSWERS = {
@@ -38,7 +39,7 @@ CUMMAX_ANSWERS = {
 
 
 def problem(op, arguments, output):
-    answer = expect.from_reference(
+    answer = answers.from_reference(
         lambda change: Result(op.reference(*trees.rebuilt(arguments, change))), trees.leaves(arguments), op.check
     )
     return answer.findings(Result(output)).problem

@@ -21,16 +21,16 @@ from nbclient import NotebookClient
 
 import opstudy
 from opstudy import cli, reuse, store
-from opstudy.measure import supervisor
-from opstudy.measure.digest import digest
+from opstudy.reuse.digest import digest
 from opstudy.run import runs
 from opstudy.run.execute import ThisInterpreter
+from opstudy.stages import supervisor
 from opstudy.system import changes, machine, observe
 from opstudy.system.processes import scratch_folder
 
 DEFINITIONS = """
 import dataclasses, numpy as np, torch
-from opstudy.measure.digest import digest
+from opstudy.reuse.digest import digest
 weights, table = torch.arange(6.0).reshape(2, 3).T, np.ones((3, 4), order="F")
 @dataclasses.dataclass
 class Settings:

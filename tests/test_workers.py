@@ -21,8 +21,9 @@ import opstudy
 from opstudy import Variant, compare, grid, spec
 from opstudy.analysis.frame import with_scaling
 from opstudy.errors import UsageError
-from opstudy.measure import bulk, pickling, schedule
-from opstudy.measure.record import Record
+from opstudy.sending import bulk, pickling
+from opstudy.stages import schedule
+from opstudy.stages.record import Record
 
 slow = pytest.mark.slow
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")

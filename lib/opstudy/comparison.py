@@ -19,13 +19,14 @@ import numpy as np
 
 from opstudy import reuse, store
 from opstudy.analysis.frame import HOST_IS_THE_LIMIT
+from opstudy.calling import settings
+from opstudy.checking.tolerances import RULES
 from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
-from opstudy.measure import bulk, digest, process, state, supervisor
-from opstudy.measure.checks import RULES
-from opstudy.measure.job import Job, Task
-from opstudy.measure.pickling import pack, pack_variant
-from opstudy.measure.record import Record
+from opstudy.job import Job, Task
 from opstudy.results import Results
+from opstudy.reuse import digest
+from opstudy.sending import bulk
+from opstudy.sending.pickling import pack, pack_variant
 from opstudy.show import snippets
 from opstudy.spec import (
     CACHES,
@@ -40,8 +41,11 @@ from opstudy.spec import (
     limited,
     require_within_limit,
 )
+from opstudy.stages import supervisor
+from opstudy.stages.record import Record
 from opstudy.system import devices, files, machine, observe, privacy
 from opstudy.system.progress import progress, say, say_privately
+from opstudy.workers import process
 
 if TYPE_CHECKING:
     import torch
@@ -162,7 +166,7 @@ def compare(
             reference=send(reference, "the reference") if reference else None,
             check=send(check, "the check"),
             metrics={name: send(metric, f"the metric {name!r}") for name, metric in metrics.items()},
-            modes=state.callers_modes(),
+            modes=settings.callers_modes(),
             backward=backward,
             reads_all_input=op.reads_all_input if op else True,
             preset=PRESETS[preset],
@@ -178,8 +182,8 @@ def compare(
             shared_data=writer.shared,
         )
         texts: list[str] = []
-        settings = [counts, device_memory, private]
-        parts = _digest(job, named, [setup, edges], [reference, check, metrics], settings, texts)
+        options = [counts, device_memory, private]
+        parts = _digest(job, named, [setup, edges], [reference, check, metrics], options, texts)
         rows, facts = reuse.find(experiment, parts)
         if rows is None:
             rows, measured = _measure(replace(job, named=digest.paths_among(texts)), data, experiment, parts)

@@ -16,12 +16,12 @@ from typing import Any
 import cloudpickle
 import filelock
 
-from opstudy.measure import interpreters
 from opstudy.spec import Function, Variant
 from opstudy.system import files
 from opstudy.system.privacy import scrub
 from opstudy.system.processes import describe_exit, guarded, scratch_folder
 from opstudy.system.progress import progress
+from opstudy.workers import other_python
 
 _SOLVERS = ("micromamba", "mamba", "conda")
 _ALONE = {"PYTHONNOUSERSITE": "1"}  # or a NumPy in ~/.local would stand in for the one under test
@@ -61,7 +61,7 @@ class Environment:
         """
         if self.missing:
             raise RuntimeError(self.missing)
-        return _run("Python", [*interpreters.command(self.python, code), *map(str, arguments)])
+        return _run("Python", [*other_python.command(self.python, code), *map(str, arguments)])
 
     def call(self, function: Function, *arguments: Any) -> Any:
         """Call a function here, and return its value. It raises RuntimeError as `run` does.
@@ -151,7 +151,7 @@ def _site_folders() -> list[str]:
 
 
 def _run(program: str, command: list[str]) -> str:
-    variables = interpreters.environment() | _ALONE | {"FORCE_COLOR": "", "NO_COLOR": "1"}  # a kernel forces colour
+    variables = other_python.environment() | _ALONE | {"FORCE_COLOR": "", "NO_COLOR": "1"}  # a kernel forces colour
     with (
         tempfile.TemporaryFile() as output,
         tempfile.TemporaryFile() as log,

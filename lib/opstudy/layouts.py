@@ -19,9 +19,9 @@ import pandas as pd
 
 from opstudy import comparison, store
 from opstudy.analysis.intervals import BAND, Estimate
+from opstudy.calling import arrays, calls, trees
+from opstudy.calling.arrays import is_module
 from opstudy.errors import UsageError
-from opstudy.measure import arrays, calls, trees
-from opstudy.measure.arrays import is_module
 from opstudy.results import Results
 from opstudy.show import wording
 from opstudy.spec import Function, Pool, Variant

@@ -13,9 +13,9 @@ from typing import Any
 from IPython.core.error import UsageError as MagicError
 
 from opstudy import comparison
+from opstudy.calling import arrays, trees
+from opstudy.checking.tolerances import RULES
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure import arrays, trees
-from opstudy.measure.checks import RULES
 from opstudy.results import Results
 from opstudy.spec import Variant
 

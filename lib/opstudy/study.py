@@ -10,7 +10,7 @@ import pandas as pd
 from opstudy import comparison, layouts, reuse, store
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure.job import REFERENCE_FAILED, SETUP_FAILED
+from opstudy.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.results import Results
 from opstudy.show import findings, frames, markup, snippets
 from opstudy.spec import Case, Function, Op, Variant

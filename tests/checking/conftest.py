@@ -6,8 +6,9 @@ import torch
 
 import opstudy
 from opstudy import comparison
-from opstudy.measure import bulk, supervisor, worker
-from opstudy.measure.job import Heartbeat
+from opstudy.job import Heartbeat
+from opstudy.sending import bulk
+from opstudy.stages import supervisor, worker
 from opstudy.system.devices import Device
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from opstudy import UsageError, Variant, compare
-from opstudy.measure import pickling, sources
+from opstudy.sending import pickling, sources
 
 slow = pytest.mark.slow
 SMOKE = {"preset": "smoke", "threads": 1}

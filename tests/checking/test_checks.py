@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch import tensor
 
-from opstudy.measure import trees
-from opstudy.measure.checks import RULES
-from opstudy.measure.effects import Result
-from opstudy.measure.job import Job, PackedVariant
-from opstudy.measure.judging import Judge
-from opstudy.measure.pickling import pack
+from opstudy.calling import trees
+from opstudy.calling.effects import Result
+from opstudy.checking.judge import Judge
+from opstudy.checking.tolerances import RULES
+from opstudy.job import Job, PackedVariant
+from opstudy.sending.pickling import pack
 from opstudy.system.devices import Device
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

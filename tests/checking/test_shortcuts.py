@@ -6,7 +6,8 @@ import weakref
 import numpy as np
 import pytest
 
-from opstudy.measure import calls, shortcuts, trees
+from opstudy.calling import calls, trees
+from opstudy.checking import shortcuts
 
 
 class Machine:

@@ -16,11 +16,13 @@ from torch import nn
 
 import opstudy
 from opstudy import Pool, UsageError, Variant, comparison, grid, ops
-from opstudy.measure import calls, supervisor, timing
-from opstudy.measure.trial import Trial
+from opstudy.calling import calls
+from opstudy.checking.case import Trial
 from opstudy.show import snippets
 from opstudy.spec import PRESETS
+from opstudy.stages import supervisor
 from opstudy.system.devices import Device
+from opstudy.timing import timer as timing
 
 
 def statuses(rows):
@@ -131,7 +133,7 @@ def test_a_module_is_moved_to_the_device_as_a_variant_and_as_an_argument(monkeyp
         raise StopIteration(job)
 
     monkeypatch.setattr(comparison, "_measure", capture)
-    monkeypatch.setattr("opstudy.measure.trees.mark", lambda _: 0)  # this device holds no values
+    monkeypatch.setattr("opstudy.calling.trees.mark", lambda _: 0)  # this device holds no values
     with pytest.raises(StopIteration) as stopped:
         opstudy.compare({"norm": Norm()}, setup=lambda: (Norm(), torch.ones(8)))
     job, device = stopped.value.value, Device("meta", backend=torch.cpu)
@@ -441,7 +443,7 @@ def test_a_paste_is_true_to_the_options(monkeypatch):
 
 DIGEST = """
 import torch, opstudy
-from opstudy.measure.digest import digest
+from opstudy.reuse.digest import digest
 
 class Block(torch.nn.Module):
     def __init__(self):

@@ -13,7 +13,6 @@ import conformance_support as conformance
 from conformance_support import Case, calls, page, references, repro, standalone
 from conformance_support.cases import FLOATS, OUT_OF_RANGE
 from opstudy import Results, UsageError, store
-from opstudy.measure import checks
 from opstudy.system import machine
 
 SETTING = repro.Setting("cpu", "eager", 0, 1, "a test")
@@ -213,5 +212,5 @@ def test_the_page_stays_small_and_linked_when_hundreds_of_checks_fail():
 def test_scripts_have_the_tolerances_of_the_study():
     assert set(repro.TOLERANCES) == set(FLOATS)
     for dtype, tolerances in repro.TOLERANCES.items():
-        precision = checks._PRECISIONS[dtype]
+        precision = tolerances._PRECISIONS[dtype]
         assert tolerances == (precision.relative, precision.scaled, precision.floor)

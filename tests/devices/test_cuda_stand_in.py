@@ -13,14 +13,15 @@ import pytest
 import torch
 
 import opstudy
+from opstudy.calling.calls import Call
 from opstudy.errors import UsageError
-from opstudy.measure import probes, timing
-from opstudy.measure.calls import Call
 from opstudy.results import Results
 from opstudy.run import notebooks
 from opstudy.spec import PRESETS
 from opstudy.system import devices, machine, nvml
 from opstudy.system.processes import inherited_environment
+from opstudy.timing import probes
+from opstudy.timing import timer as timing
 
 STAND_IN = Path(__file__).parent / "stand_in_cuda"
 card = SimpleNamespace(**runpy.run_path(str(STAND_IN / "stand_in_card.py")))

@@ -60,7 +60,7 @@ def adding(amount):
 
 COMPARISON = f"""
 import json, opstudy, in_a_module
-from opstudy.measure.pickling import pack
+from opstudy.sending.pickling import pack
 
 variants = {{"plain": launcher(kernel, BLOCK=64), "tuned": launcher(tuned), "heuristics": launcher(ruled)}}
 variants |= {{"imported": launcher(in_a_module.tuned)}}
@@ -130,7 +130,7 @@ print(*(each.name for each in compiled if "add.f32" in each.asm["ptx"]))
 def test_outside_the_interpreter_a_pickled_kernel_compiles_for_a_card(tmp_path):
     sending = """
 import inspect, sys
-from opstudy.measure.pickling import pack
+from opstudy.sending.pickling import pack
 sys.stdout.buffer.write(pack([kernel, tuned, inspect.getclosurevars(adding(1)).nonlocals["chosen"]], ""))
 """
     (tmp_path / "script.py").write_text(KERNELS + sending)

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 import opstudy
 from blas_support import frames, kernels, libraries, operations
 from opstudy import Results, Study, UsageError, cli, environments, store
-from opstudy.measure import checks
+from opstudy.checking import tolerances
 from opstudy.system import machine
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def test_one_wrong_element_of_a_product_is_found(dtype):
 
 
 def test_the_checks_have_the_tolerances_of_the_scaled_rule():
-    assert {dtype: checks._PRECISIONS[dtype].scaled for dtype in ("float32", "float64")} == operations.TOLERANCES
+    assert {dtype: tolerances._PRECISIONS[dtype].scaled for dtype in ("float32", "float64")} == operations.TOLERANCES
 
 
 @pytest.mark.parametrize("side", [7, 8.5, "64", True])

@@ -17,10 +17,10 @@ import torch
 
 import opstudy
 from opstudy import Study, UsageError, environments, store
-from opstudy.measure.effects import Result
-from opstudy.measure.expect import Answer
-from opstudy.measure.pickling import pack
+from opstudy.calling.effects import Result
+from opstudy.checking.answers import Answer
 from opstudy.results import Results
+from opstudy.sending.pickling import pack
 from zendnn_support import findings, models, operations, pastes, proof, setting, ways
 from zendnn_support.ways import Way
 

@@ -15,9 +15,9 @@ import torch
 
 import opstudy
 from opstudy import cli, ops, tables
+from opstudy.calling.effects import Result
+from opstudy.checking import answers
 from opstudy.errors import UsageError
-from opstudy.measure import expect
-from opstudy.measure.effects import Result
 from opstudy.tables import _read
 
 
@@ -164,7 +164,7 @@ def test_a_series_that_hardly_falls_passes(functions_of):
     def reference(change):
         return Result(cummax.reference_as_rounded(change(series)))
 
-    answer = expect.from_reference(reference, [series], ops.drawdown.check)
+    answer = answers.from_reference(reference, [series], ops.drawdown.check)
     assert answer.findings(Result(cummax.drawdown_by_cummax(series))).problem == ""
     assert answer.findings(Result(cummax.drawdown_ignoring_gaps(series))).problem
 

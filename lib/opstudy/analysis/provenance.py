@@ -57,6 +57,7 @@ class Provenance:
     operation: str = ""
     has_reference: bool = False
     backward: bool = False
+    timed: bool = True  # False for the results of `opstudy.check`
     preset: str = ""
     workers: int = 0  # of the first stage
     more_workers: int = 0  # that a second stage could add

@@ -19,7 +19,6 @@ from opstudy import reuse, store
 from opstudy.analysis.conditions import as_typed
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError, require_choice
-from opstudy.measure import handover
 from opstudy.results import Results, load_any
 from opstudy.run import forecast, notebooks, parameters
 from opstudy.run import plan as planning
@@ -28,6 +27,7 @@ from opstudy.show import pages
 from opstudy.spec import PRESETS
 from opstudy.system import changes, devices, files, machine, privacy
 from opstudy.system.progress import say
+from opstudy.workers import handover
 
 REPORTS = Path("reports")
 _UNFINISHED = ".unfinished"  # in a run: a digest of the command that has yet to finish it

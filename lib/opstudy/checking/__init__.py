@@ -1,0 +1,1 @@
+"""Decide whether a variant is right. This package knows nothing of processes or of timing."""

@@ -1,0 +1,94 @@
+"""What the checking and timing processes report, and what each stage hands on. `job.py` has what they are sent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from opstudy.job import Job
+
+Status = Literal["ok", "not checked", "wrong", "flagged", "unsupported", "error", "crashed", "timeout", "skipped"]
+Row = dict[str, Any]  # a row of a stored table; docs/format.md lists the columns
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One line of the user's code in a traceback. The caller adds its text, since only it has a notebook's cells."""
+
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A variant's status on one input, and the reason for it."""
+
+    status: Status
+    message: str = ""
+    checked_against: str = ""  # "reference", or the variant that stood in for one
+    only_values_differ: bool = False  # it is wrong, but its output is finite and has the right structure
+    expected: str = ""  # for an edge case that failed
+    actual: str = ""
+    error_type: str = ""  # what is left of the message when private data is withheld
+    frames: tuple[Frame, ...] = ()
+
+    @property
+    def may_be_timed(self) -> bool:
+        """Whether the variant goes on to be timed. One that is only inaccurate does, to show what its error buys."""
+        return self.status in ("ok", "not checked") or (self.status == "wrong" and self.only_values_differ)
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What torch.compile did with a variant."""
+
+    compile_seconds: float
+    graph_breaks: int
+    graph_break_reasons: str
+    recompiles: int
+    ran_eagerly: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    """What the first stage found for one variant on one case or edge case."""
+
+    outcome: Outcome
+    fingerprint: int | None = None  # of its result; None if it raised, or if part of the result cannot be read
+    needs_observing: bool = False  # it leaves a cache on its input, which must be found and undone in each process
+    max_error: float | None = None
+    metrics: str = ""  # a JSON object
+    fallback: str = ""  # the operations that the device ran on the CPU
+    records_graph: bool = False
+    compilation: Compilation | None = None
+    input: str = ""  # describes the arguments of an edge case
+    input_fingerprint: int | None = None  # taken only for an `Observer`
+
+
+class Observer(Protocol):
+    """Watches what a checking process uses. It is made inside that process, before any of the user's code runs."""
+
+    def finish(self) -> object:
+        """Return what was seen, as a frozen dataclass."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The result of the first stage."""
+
+    job: Job  # as it ran in the end: a variant that disturbs its neighbours has become isolated
+    checks: Mapping[tuple[int, str], Check]  # by the position of the task, and the variant
+    processes: Mapping[int, Row] = field(default_factory=dict)  # by group: libraries, variables and device
+    libraries: tuple[str, ...] = ()  # the modules that the variants imported
+    observations: tuple[object, ...] = ()  # what each process's `Observer` returned
+    all_processes_finished: bool = True  # one that died has left no observation
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """An experiment's cases in the form in which they are stored: fresh from the stages, or from an earlier run."""
+
+    outcomes: list[Row]
+    samples: list[Row] = field(default_factory=list)
+    profile: list[Row] = field(default_factory=list)
+    provenance: Row = field(default_factory=dict)  # when, where and in which processes it was measured

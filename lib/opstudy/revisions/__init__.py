@@ -1,0 +1,1 @@
+"""`Variant(revision=...)`: run a function as it stood at a git revision."""

@@ -1,0 +1,1 @@
+"""Measure how long a call takes. This package knows nothing of processes or of references."""
