@@ -23,6 +23,14 @@ REMEDY = "If it is meant to, give it mutates=True"
 class InputChanged(Exception):
     """A variant wrote to what the others share, so that must be built again."""
 
+    def __init__(self, what: str, remedy: str) -> None:
+        super().__init__(what, remedy)
+        self.what = what  # such as "changed its input `x`"
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.what}. {self.remedy}"
+
 
 @dataclass
 class Result:
@@ -78,9 +86,9 @@ class Snapshot:
             is_cache = path not in self.leaves and any(isinstance(key, trees.Attribute) for key in path)
             is_free = is_cache or self.is_in_module(path) or _is_module_state(path)
             if isinstance(self.leaves.get(path), Iterator):
-                raise InputChanged(f"used up its input `{_name(function, path)}`. Return a list from setup")
+                raise InputChanged(f"used up its input `{_name(function, path)}`", "Return a list from setup")
             if arrays.is_parameter(self.leaves.get(path)) or not is_free:
-                raise InputChanged(f"changed its input `{_name(function, path[:2])}`. {remedy}")
+                raise InputChanged(f"changed its input `{_name(function, path[:2])}`", remedy)
 
     def is_in_module(self, path: Path) -> bool:
         return any(arrays.is_module(self._holders.get(path[:end])) for end in range(len(path)))
@@ -162,8 +170,8 @@ def _adapt(call: Call, before: Snapshot, left: list[Path]) -> None:
     for path in () if call.mutates else [*cached, *in_arrays]:
         if path in lasting and not _is_module_state(path):
             if path in cached:
-                raise InputChanged(f"changed its input `{_name(call.own, path[:2])}`. {REMEDY}")
-            raise InputChanged(f"changed `{_name(call.own, path)}`, which it holds or closes over. {REMEDY}")
+                raise InputChanged(f"changed its input `{_name(call.own, path[:2])}`", REMEDY)
+            raise InputChanged(f"changed `{_name(call.own, path)}`, which it holds or closes over", REMEDY)
     undo = call.undo = before.restorer([*lasting, *cached, *in_arrays * call.mutates])
     if call.mutates or cached:
         fresh = call.fresh or tuple

@@ -30,6 +30,10 @@ class Findings:
     unchecked: list[str] = field(default_factory=list)  # why the result as a whole is not checked
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def problem_is_in_gradient(self) -> bool:
+        return self.problem.startswith("gradient")
+
 
 @dataclass(frozen=True)
 class Answer:
