@@ -19,8 +19,9 @@ import pytest
 
 import opstudy
 from opstudy import cli, store
+from opstudy.cluster import client, shipping
 from opstudy.errors import UsageError
-from opstudy.run import cluster, notebooks, shipping
+from opstudy.run import notebooks
 from opstudy.system import machine
 from opstudy.system.processes import guarded
 
@@ -115,7 +116,7 @@ def test_what_comes_back_is_only_data(made_up, tmp_path):
     files |= dict.fromkeys(["../out", "good/../../out", str(tmp_path / "out"), "good/extra"], b"")
     run = Path("results/r-1")
     answer = {"files": files, "code": 1, "ending": "exited with code 1"}
-    cluster._keep(cluster._Host("127.0.0.2", "", run), answer, ["good", "torn", "renamed", "raised", "absent"], False)
+    client._keep(client._Host("127.0.0.2", "", run), answer, ["good", "torn", "renamed", "raised", "absent"], False)
 
     failures = store.failures(run)
     assert failures.pop("torn").startswith("What came back cannot be read: samples.parquet is damaged")
@@ -144,15 +145,15 @@ def test_a_host_is_asked_by_calls_that_a_scheduler_without_opstudy_can_unpickle(
             return future
 
     monkeypatch.setitem(sys.modules, "opstudy.host", SimpleNamespace(report=lambda *given: given))
-    monkeypatch.setattr(cluster, "_POLL_SECONDS", 0)
-    host = cluster._Host("name", "worker", Path("run"))
-    assert list(cluster._answers(Client(), [host], ["a"], {"b": b""})) == [(host, (["a"], {"b": b""}))]
+    monkeypatch.setattr(client, "_POLL_SECONDS", 0)
+    host = client._Host("name", "worker", Path("run"))
+    assert list(client._answers(Client(), [host], ["a"], {"b": b""})) == [(host, (["a"], {"b": b""}))]
 
 
 @pytest.mark.extras
 @pytest.mark.skipif(os.geteuid(), reason="only root can act as two users")
 def test_two_users_take_turns_on_a_host(monkeypatch):
-    from opstudy import host
+    from opstudy.cluster import host
 
     def take_turn(user, stack):
         os.seteuid(user)

@@ -68,9 +68,9 @@ def _report(arguments: argparse.Namespace) -> int:
     elif arguments.reuse:
         raise UsageError("--reuse cannot be given with --cluster, since each host measures for itself")
     else:
-        from opstudy.run import cluster
+        from opstudy.cluster import client
 
-        page, complete = cluster.report(arguments.cluster, *request)
+        page, complete = client.report(arguments.cluster, *request)
     print(page)
     return 0 if complete else _FAILED
 

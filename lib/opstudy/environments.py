@@ -130,7 +130,7 @@ def from_conda(name: str, packages: Sequence[str]) -> Environment:
 def _cached(name: str, recipe: Sequence[str], build: Callable[[Path], None]) -> Environment:
     """Neither kind can be moved once built, so a marker, not a rename, says that one is whole."""
     files.require_name("environment", name)
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opstudy"
+    root = files.cache_folder()
     folder = root / f"{name}-{hashlib.sha256(repr([sys.version, *recipe]).encode()).hexdigest()[:12]}"
     python, complete = folder / "bin/python", folder / ".complete"
     try:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.system import machine, nvml
+from opstudy.system import files, machine, nvml
 from opstudy.system.processes import inherited_environment, module_command
 
 HOST = "cpu"
@@ -252,7 +252,7 @@ def _recipe_cache() -> dict[str, str]:
     if _RECIPE_CACHE in os.environ:
         return {_RECIPE_CACHE: os.environ[_RECIPE_CACHE]}
     with contextlib.suppress(OSError, RuntimeError):  # the second is for a user without a home
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opstudy/gaudi-recipes"
+        folder = files.cache_folder() / "gaudi-recipes"
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK) and "," not in str(folder):
             return {_RECIPE_CACHE: f"{folder},false,1024"}  # the folder, whether to clear it, and its MB

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and names that are safe as folders."""
 
+import os
 import re
 import shutil
 import uuid
@@ -43,3 +44,8 @@ def write_text(path: Path, text: str) -> None:
     with staging(path.parent) as folder:
         (folder / path.name).write_text(text, encoding="utf-8")
         (folder / path.name).replace(path)
+
+
+def cache_folder() -> Path:
+    """Return the folder for what opstudy keeps on this machine between runs. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opstudy"

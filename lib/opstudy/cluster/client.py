@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from opstudy import store
+from opstudy.cluster import shipping
 from opstudy.errors import UsageError
-from opstudy.run import machines, notebooks, runs, shipping
+from opstudy.run import machines, notebooks, runs
 from opstudy.system.files import staging
 from opstudy.system.progress import say
 
