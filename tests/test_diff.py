@@ -11,11 +11,11 @@ import pytest
 import scipy.stats
 
 from opstudy import cli, load, store
-from opstudy.analysis import changes
-from opstudy.analysis.diff import Gate, compare
 from opstudy.analysis.experiment import Run
+from opstudy.diff import changes
+from opstudy.diff.comparing import Gate, compare
+from opstudy.diff.view import DiffView
 from opstudy.results import Results
-from opstudy.show.diff import DiffView
 from opstudy.system import machine
 
 ROOT = Path(__file__).parents[1]

@@ -77,7 +77,8 @@ def _report(arguments: argparse.Namespace) -> int:
 
 def _render(arguments: argparse.Namespace) -> int:
     from opstudy import store
-    from opstudy.run import machines, runs
+    from opstudy.diff import machines
+    from opstudy.run import runs
 
     given = arguments.runs
     print(runs.render(given[0]) if len(given) == 1 else machines.render([store.locate(run) for run in given]))
@@ -86,11 +87,11 @@ def _render(arguments: argparse.Namespace) -> int:
 
 def _diff(arguments: argparse.Namespace) -> int:
     from opstudy import store
-    from opstudy.analysis.diff import Gate
-    from opstudy.run import diff
+    from opstudy.diff import command
+    from opstudy.diff.comparing import Gate
 
     gate = None if arguments.fail_on is None else Gate.parse(arguments.fail_on)
-    view, page = diff.report(store.locate(arguments.before), store.locate(arguments.after), gate)
+    view, page = command.report(store.locate(arguments.before), store.locate(arguments.after), gate)
     print(view.as_json(page) if arguments.json else f"{view.as_text()}\n\n{page}")
     return DIFF_CODES[view.outcome] if gate else 0
 

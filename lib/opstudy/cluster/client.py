@@ -13,8 +13,9 @@ from typing import Any
 
 from opstudy import store
 from opstudy.cluster import shipping
+from opstudy.diff import machines
 from opstudy.errors import UsageError
-from opstudy.run import machines, notebooks, runs
+from opstudy.run import notebooks, runs
 from opstudy.system.files import staging
 from opstudy.system.progress import say
 

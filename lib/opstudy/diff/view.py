@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opstudy.analysis.changes import Change
-from opstudy.analysis.diff import Diff, Gate, Status
 from opstudy.analysis.frame import FAULTS
 from opstudy.analysis.intervals import Estimate
-from opstudy.show import machines, markup, wording
+from opstudy.diff import machines_page, rendering
+from opstudy.diff.changes import Change
+from opstudy.diff.comparing import Diff, Gate, Status
+from opstudy.show import wording
 from opstudy.show.cards import Bar
 from opstudy.show.markup import Cell, Table
 from opstudy.system.privacy import scrub
@@ -37,8 +38,8 @@ class DiffView:
         self.means = [each for each in diff.times if not each.case]
         self.changed = [row for row in diff.statuses if row.before != row.after]
         worst_first = sorted(self.changed, key=lambda row: (not row.newly_wrong, not all(row.by_run)))
-        self.statuses = machines.status_table(worst_first, diff.names)
-        self.conditions = machines.conditions_table(diff.differences, diff.names)
+        self.statuses = machines_page.status_table(worst_first, diff.names)
+        self.conditions = machines_page.conditions_table(diff.differences, diff.names)
         self.experiments: dict[str, list[Change]] = {}
         for each in diff.times:
             self.experiments.setdefault(f"{each.study}, {each.experiment}", []).append(each)
@@ -123,7 +124,7 @@ class DiffView:
         )
 
     def as_page(self) -> str:
-        return markup.render("diff.html", title=f"opstudy: from {' to '.join(self.diff.names)}", view=self)
+        return rendering.render("diff.html", title=f"opstudy: from {' to '.join(self.diff.names)}", view=self)
 
     def as_text(self) -> str:
         outcome = "\n  ".join([self.headline, *self.reasons, *(f"Note: {note}" for note in self.notes)])
@@ -156,7 +157,7 @@ class DiffView:
 
 def _sentences(findings: list[Any]) -> list[str]:
     sentences = [each for each in findings if isinstance(each, str)]
-    for row, inputs in machines.by_variant(each for each in findings if isinstance(each, Status)):
+    for row, inputs in machines_page.by_variant(each for each in findings if isinstance(each, Status)):
         sentences.append(f"{_subject(row)} now has the status {row.after}, at {inputs}.")
     for change in (each for each in findings if isinstance(each, Change)):
         where = change.case and f" at {wording.case_label(change.case)}"

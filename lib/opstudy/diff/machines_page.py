@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from opstudy.analysis import conditions
-from opstudy.analysis.diff import Status, statuses
 from opstudy.analysis.experiment import Experiment, Run, case_key
-from opstudy.show import cards, markup, tabulate, wording
+from opstudy.diff import rendering
+from opstudy.diff.comparing import Status, statuses
+from opstudy.show import cards, tabulate, wording
 from opstudy.show.markup import Cell, Table
 
 _ALWAYS_SHOWN = ("CPU", "logical cores", "device", "threads", "torch", "preset")
@@ -21,7 +22,7 @@ def page(runs: Sequence[Run]) -> str:
         for study, reason in run.failures.items():
             failures.setdefault((run.name, reason), []).append(study)
     described = [each for each in conditions.side_by_side(measured) if each.differs or each.name in _ALWAYS_SHOWN]
-    return markup.render(
+    return rendering.render(
         "machines.html",
         title=f"opstudy: {wording.counted(len(runs), 'machine')}",
         count=len(measured),

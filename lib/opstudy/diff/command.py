@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from opstudy.analysis.diff import DEFAULT_PERCENT, Diff, Gate, compare
+from opstudy.diff import machines
+from opstudy.diff.comparing import DEFAULT_PERCENT, Diff, Gate, compare
+from opstudy.diff.view import DiffView
 from opstudy.errors import UsageError
-from opstudy.run import machines
-from opstudy.show.diff import DiffView
 from opstudy.system import files
 
 

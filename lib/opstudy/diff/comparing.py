@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opstudy.analysis import changes, conditions
+from opstudy.analysis import conditions
 from opstudy.analysis.experiment import Experiment, Run, case_key
 from opstudy.analysis.frame import FAULTS, JUDGED
+from opstudy.diff import changes
 from opstudy.errors import UsageError
 
 DEFAULT_PERCENT = 10.0

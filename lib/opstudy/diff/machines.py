@@ -6,10 +6,10 @@ from pathlib import Path
 
 from opstudy import store
 from opstudy.analysis.experiment import Run
+from opstudy.diff import machines_page
 from opstudy.errors import UsageError
 from opstudy.results import load_any
 from opstudy.run.runs import REPORTS
-from opstudy.show import machines
 from opstudy.system import files
 
 
@@ -17,7 +17,7 @@ def render(folders: Sequence[Path]) -> Path:
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UsageError("one of these runs is given twice")
     path = page_path("machines", folders)
-    files.write_text(path, machines.page(load(folders)))
+    files.write_text(path, machines_page.page(load(folders)))
     return path
 
 
