@@ -30,6 +30,12 @@ _WORST_LAST = {"ok": 0, NOT_CHECKED: 1}
 Columns = dict[str, Any]
 
 
+def machine_is_the_limit(threads: int) -> str:
+    """Return the advice for an interval that more samples cannot narrow, with the remedy for this thread count."""
+    remedy = "threads=1, or pinned cores" if threads > 1 else "pinned cores, or a quieter machine"
+    return f"{HOST_IS_THE_LIMIT}: use {remedy}"
+
+
 class Comparisons:
     """One experiment's part of the frame. A rival's rows are worked out when they are first asked for."""
 
@@ -105,13 +111,13 @@ class Comparisons:
         # The rest of an interval is what will differ in the next run, which more workers do not average away.
         can_narrow = np.log(found["in_run_high"] / speedup) > _SAMPLING_SHARE * np.log(high / speedup)
         is_near_band = high / low < BAND
-        setting = np.where(self._own["threads"] > 1, "threads=1, or pinned cores", "pinned cores, or a quieter machine")
+        cannot_narrow = np.where(self._own["threads"] > 1, machine_is_the_limit(2), machine_is_the_limit(1))
         remedies: list[tuple[Any, Any]] = [
             (~has_verdict, ""),
             ((withheld != "") | (verdict != "unclear"), withheld),
             (bias_could_explain, warning),
             (is_near_band, "the difference is close to 5%, so either will do"),
-            (~can_narrow, np.char.add(HOST_IS_THE_LIMIT + ": use ", setting)),
+            (~can_narrow, cannot_narrow),
         ]
         too_wide = "the interval is too wide to tell: give budget= some seconds, or use the full preset"
         can_narrow &= has_verdict & (withheld == "") & ~is_rival
