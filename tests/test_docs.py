@@ -25,6 +25,16 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def examples(page):
+    """Return the blocks of Python code on a page of the manual."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name})" not in readme] == []
+
+
 @pytest.mark.slow
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -35,9 +45,8 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
             owner, "compare", lambda *given, **options: compare(*given, **options, preset="smoke"), False
         )
     shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}), user_ns=(names := {}))
-    cells = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    ran = [shell.run_cell(code) for code in cells]
-    assert all(each.success for each in ran)
+    ran = [shell.run_cell(code) for code in examples("tutorial.md")]
+    assert all(cell.success for cell in ran)
     assert list(ran[1].result.summary.status) == ["ok", "ok"]
     assert set(names["results"].summary.status) == {"ok"}
     assert list(names["results"].checks.status) == ["ok", "ok", "wrong"]
