@@ -44,17 +44,19 @@ def saving(made_up, tmp_path):
         ("report -p colz=8", "did you mean cols"),
         ("report -p cols", "name=value"),
         ("report -p cols=wide", "must be a whole number"),
-        ("report -p cols=0", "positive whole numbers"),
+        pytest.param("report -p cols=0", "positive whole numbers", marks=pytest.mark.slow),
         ("report -p compile=maybe", "true or false"),
         ("report -p sizes=[8,x]", "each item a whole number"),
         ("report -p sizes=[]", "a list such as"),
-        ("report -p dtypes=[int3]", "float32, bfloat16"),
-        ("report -p threads=0", "at least 1"),
+        pytest.param("report -p dtypes=[int3]", "float32, bfloat16", marks=pytest.mark.slow),
+        pytest.param("report -p threads=0", "at least 1", marks=pytest.mark.slow),
         ("report -p hpu_mode=idle", "eager, lazy"),
         ("report -p preset=full", "--preset"),
-        ("report -p shapes=[100000x100000]", "over the memory budget of"),
-        ("report -p rows=[90000000]", "over the memory budget of"),  # the last study stops the first
-        ("report -p iterations=0", "at least 1"),
+        pytest.param("report -p shapes=[100000x100000]", "over the memory budget of", marks=pytest.mark.slow),
+        pytest.param(
+            "report -p rows=[90000000]", "over the memory budget of", marks=pytest.mark.slow
+        ),  # the last study stops the first
+        pytest.param("report -p iterations=0", "at least 1", marks=pytest.mark.slow),
         ("report missing.ipynb", "is missing"),
         ("report --fast", "unrecognized"),
         ("render nothing", "no run is stored"),
@@ -92,6 +94,27 @@ def test_an_error_in_a_plan_is_reported_before_anything_runs(notebook, capsys):
         "opstudy: cell 3 of mine.ipynb raises NameError(\"name 'siez' is not defined\")\n",
     )
     assert not Path("data").exists()
+
+
+def test_each_plan_has_the_modules_beside_its_own_notebook(notebook, capsys):
+    for name in "ab":
+        Path(name).mkdir()
+        Path(name, "helpers.py").write_text(f"OWNER = {name!r}")
+        tag(notebook(name, "import helpers", f"assert helpers.OWNER == {name!r}", f"{name}_was_planned"), 2, "plan")
+        if name == "b":
+            tag("b.ipynb", 3, "plan")
+        Path(f"{name}.ipynb").rename(f"{name}/{name}.ipynb")
+    assert cli.main(["report", "a/a.ipynb", "b/b.ipynb"]) == 2
+    assert "cell 4 of b.ipynb raises NameError(\"name 'b_was_planned'" in capsys.readouterr().err
+    assert "helpers" not in sys.modules
+
+
+@pytest.mark.parametrize("others", [[], ["fine.ipynb"]])
+def test_a_plan_that_ends_its_process_is_refused(notebook, others, capsys):
+    tag(notebook("fine", "1"), 1, "plan")
+    tag(notebook("mine", "import os; os._exit(3)"), 1, "plan")
+    assert cli.main(["report", *others, "mine.ipynb"]) == 2
+    assert "the plan of mine.ipynb exited with code 3" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -245,8 +268,8 @@ def test_a_new_notebook_runs_as_it_is_and_its_time_is_remembered(capsys):
     again = forecast.sentence({"mine": facts}, store.RESULTS)
     assert again == f"This should take about {forecast.duration(facts['elapsed_seconds'])}, going by last time here."
     assert forecast.sentence({"mine": facts | {"parameters": {}}}, store.RESULTS).startswith("No time is known")
-    built_in = {"command": ["softmax"], "parameters": {"preset": "full"}}
-    assert "min, going by default sizes on two cores" in forecast.sentence({"softmax": built_in}, store.RESULTS)
+    mixed = forecast.sentence({"softmax": facts, "mine": facts}, store.RESULTS)
+    assert mixed == again.replace("This", "No time is known yet for softmax. The rest")
 
 
 def test_make_passes_settings_as_text(tmp_path):

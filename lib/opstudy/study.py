@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,8 +25,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# What this process saved, since its cells may run again: each study's experiments, with their digests.
+# What this process has saved, since its cells may run again: by a study's folder, the digests of each experiment.
 _saved_here: dict[Path, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class _CellRun:
+    """One execution of a notebook's cell."""
+
+    cell: str | None  # None if the front end does not name its cells
+    number: int  # of the cells that had run by then
 
 
 class Study:
@@ -47,23 +56,33 @@ class Study:
         memory_gib: float | None = None,
         cache: str = "warm",
     ) -> None:
-        given: dict[str, Any] = {"run_dir": run_dir, "preset": preset, "device": device, "threads": threads}
-        given |= {"seed": seed, "hpu_mode": hpu_mode, "memory_gib": memory_gib, "cache": cache}
-        self._cells_before, parameters = len(cells.executed()), _parameters(cells.executed())
-        self._parameters = {key: value for key, value in given.items() if parameters.get(key, ...) == value}
-        threads = machine.default_threads() if threads is None else threads
+        settings: dict[str, Any] = {
+            "preset": preset,
+            "device": device,
+            "threads": threads,
+            "seed": seed,
+            "hpu_mode": hpu_mode,
+            "memory_gib": memory_gib,
+            "cache": cache,
+        }
+        executed = cells.executed()
+        self._cells_before = len(executed)
+        self._from_first_cell = _shared_items(settings | {"run_dir": run_dir}, _first_cell_values(executed))
+
+        if threads is None:
+            threads = machine.default_threads()
         files.require_name("study", name)
         comparison.check_settings(preset, threads, seed, cache)
         self._name, self._run_dir, self._preset = name, run_dir, preset
         self._budget = machine.memory_budget(preset, memory_gib, devices.require(str(device), hpu_mode))
-        self._settings: dict[str, Any] = {"study": name, "preset": preset, "device": str(device), "hpu_mode": hpu_mode}
-        self._settings |= {"threads": threads, "seed": seed, "memory_gib": memory_gib, "cache": cache}
+        self._settings: dict[str, Any] = settings | {"study": name, "device": str(device), "threads": threads}
+
         # Keyed by name, so that running a cell again replaces what it gave before.
         self._experiments: dict[str, Results] = {}
         self._claims: dict[str, dict[str, str]] = {}
-        self._recommends: dict[str, bool] = {}
+        self._recommends: dict[str, bool] = {}  # of every experiment, in the order in which they were first asked for
+        self._origins: dict[str, _CellRun] = {}  # of every experiment and claim, even one that has been dropped
         self._conclusion = ""
-        self._origins: dict[str, tuple[str | None, int]] = {}  # the run of a cell that gave each experiment and claim
 
     @property
     def results(self) -> Results:
@@ -71,10 +90,14 @@ class Study:
 
         >>> study.results.summary
         """
-        facts: dict[str, Any] = {"claims": list(self._claims.values()), "conclusion": self._conclusion}
-        facts["explanatory"] = [name for name in self._experiments if not self._recommends[name]]
-        parts = [self._experiments[name] for name in self._recommends if name in self._experiments]  # as first made
-        tables = store.concatenate([*(part.tables for part in parts), store.build_tables(self._name, "", {}, facts)])
+        facts = {
+            "claims": list(self._claims.values()),
+            "conclusion": self._conclusion,
+            "explanatory": [name for name in self._experiments if not self._recommends[name]],
+        }
+        parts = [self._experiments[name] for name in self._recommends if name in self._experiments]
+        study_tables = store.build_tables(self._name, "", {}, facts)
+        tables = store.concatenate([*(part.tables for part in parts), study_tables])
         record = StudyRecord(self._name, store.as_stored(facts), [part.experiments[0] for part in parts])
         return Results(tables, {self._name: record})
 
@@ -97,7 +120,7 @@ class Study:
         return plots.colors(self.results.experiments)
 
     def pick(self, *, smoke: T, quick: T, full: T) -> T:
-        """The value for this study's preset.
+        """Return the value for this study's preset.
 
         >>> sizes = study.pick(smoke=[64], quick=[64, 4096], full=[64, 4096, 65536])
         """
@@ -105,7 +128,7 @@ class Study:
         return {"smoke": smoke, "quick": quick, "full": full}[self._preset]
 
     def plan(self, op: Op, cases: Iterable[Case]) -> list[Case]:
-        """The distinct cases, once it is clear that the operation takes them and that they fit in memory.
+        """Return the distinct cases. Raise UsageError unless the operation takes them and they fit in memory.
 
         >>> cases = study.plan(ops.cummax, grid(shape=["64x64", "1024x1024"]))
         """
@@ -115,7 +138,7 @@ class Study:
 
     @comparison.interruptible
     def compare(self, experiment: str, variants: Mapping[str, Function | Variant], **options: Any) -> Results:
-        """`opstudy.compare` with the study's settings. `recommend=False` marks an experiment that only explains.
+        """Call `opstudy.compare` with the study's settings. `recommend=False` marks an experiment that only explains.
 
         >>> results = study.compare("GELU", variants, setup=setup, cases=grid(n=sizes))
         """
@@ -123,11 +146,8 @@ class Study:
         experiment = label(str(experiment))
         self._recommends[experiment] = options.pop("recommend", True)
         results = comparison.compare(variants, **self._settings | options, experiment=experiment)
-        messages = [*results.summary.message]
-        # A variant that fails is a finding. An experiment whose every input fails is a fault in the notebook.
-        if messages and all(message.startswith((SETUP_FAILED, REFERENCE_FAILED)) for message in messages):
-            raise RuntimeError(f"{experiment}: {messages[0]}")
-        self._replace_this_cells(experiment)
+        _require_working_inputs(experiment, results)
+        self._note_origin(experiment)
         self._experiments[experiment] = results
         if self._run_dir:
             folder = store.finished_folder(Path(self._run_dir), self._name)
@@ -138,14 +158,14 @@ class Study:
     def compare_layouts(
         self, experiment: str, function: Function | Variant, *arguments: Any, **options: Any
     ) -> Results:
-        """`opstudy.compare_layouts` with the study's settings.
+        """Call `opstudy.compare_layouts` with the study's settings.
 
         >>> study.compare_layouts("my gather", take, table, rows)
         """
         return layouts.search(functools.partial(self.compare, experiment), function, arguments, options)
 
     def plot(self, experiment: str, **options: Any) -> "Figure":
-        """`Results.plot`, with each variant in the colour that it has throughout the study.
+        """Call `Results.plot`, with each variant in the colour that it has throughout the study.
 
         >>> study.plot("GELU", x="n")
         """
@@ -173,12 +193,13 @@ class Study:
         return frames.table(frame, caption, formats or {})
 
     def contrast(self, experiment: str, variant: str, over: str, /, **case: Any) -> findings.Contrast:
-        """A sentence that compares one variant with another in one case.
+        """Return a sentence that compares one variant with another in one case.
 
         >>> study.contrast("GELU", "erf", "built in", n=1000)
         """
         require_choice("experiment", label(experiment), self._experiments)
-        return findings.contrast(self._experiments[label(experiment)].experiments[0], label(variant), label(over), case)
+        results = self._experiments[label(experiment)]
+        return findings.contrast(results.experiments[0], label(variant), label(over), case)
 
     def source(self, *shown: Mapping[str, Variant | Function] | Variant | Function) -> markup.Shown:
         """Show the code of functions, variants, or dicts of them.
@@ -199,7 +220,7 @@ class Study:
 
         >>> study.conclude(study.contrast("GELU", "erf", "built in", n=1000))
         """
-        self._conclusion = " ".join(str(each) for each in (sentence, *more) if each)
+        self._conclusion = " ".join(str(part) for part in (sentence, *more) if part)
         return self.say(sentence, *more)
 
     def claim(
@@ -217,7 +238,7 @@ class Study:
 
         >>> study.claim("A blog: erf is faster", 2.0, study.contrast("GELU", "erf", "built in", n=1000))
         """
-        self._replace_this_cells(claim)
+        self._note_origin(claim)
         self._claims[claim] = findings.claim_row(claim, published, measured, holds, differs)
         return findings.shown_claim(self._claims[claim])
 
@@ -232,38 +253,64 @@ class Study:
         if not self._run_dir:
             return
         folder = Path(self._run_dir).absolute() / self._name
-        held = {name: results.experiments[0].facts["digests"] for name, results in self._experiments.items()}
-        saved = _saved_here.get(folder, {}) if folder.exists() else {}
-        lost = [name for name in saved if name not in held]
-        are_renamed = all(name in self._origins or saved[name] in held.values() for name in lost)
-        if lost and not replace and (len(held) < len(saved) or not are_renamed):
+        digests = {name: results.experiments[0].facts["digests"] for name, results in self._experiments.items()}
+        if not replace and folder.exists():
+            self._require_nothing_lost(folder, digests)
+        store.write_study(folder.parent, self._name, self.results.tables, replace=folder in _saved_here)
+        _saved_here[folder] = digests
+
+    def _require_nothing_lost(self, folder: Path, digests: dict[str, Any]) -> None:
+        """Raise UsageError if saving would remove an experiment from `folder`. One that was only renamed may go."""
+        saved = _saved_here.get(folder, {})
+        lost = [name for name in saved if name not in digests]
+        were_renamed = all(name in self._origins or saved[name] in digests.values() for name in lost)
+        if len(digests) < len(saved) or not were_renamed:
             raise UsageError(
                 f"saving would remove {', '.join(lost)} from {folder}. Run the cells that measure them again, "
                 "choose another run_dir, or call save(replace=True)"
             )
-        store.write_study(folder.parent, self._name, self.results.tables, replace=folder in _saved_here)
-        _saved_here[folder] = held
 
-    def _replace_this_cells(self, name: str) -> None:
-        """Drop what an earlier run of this cell gave, which may have had another name."""
-        cell, run = self._origins[name] = cells.running()
-        for earlier, origin in self._origins.items():
-            if cell and origin[0] == cell and origin[1] != run:
-                self._experiments.pop(earlier, None)
-                self._claims.pop(earlier, None)
+    def _note_origin(self, name: str) -> None:
+        """Record that the running cell gave this experiment or claim, and drop what its earlier executions gave.
+
+        Those may have had other names.
+        """
+        now = _CellRun(*cells.running())
+        self._origins[name] = now
+        if not now.cell:
+            return
+        for earlier_name, origin in self._origins.items():
+            if origin.cell == now.cell and origin.number != now.number:
+                self._experiments.pop(earlier_name, None)
+                self._claims.pop(earlier_name, None)
 
     def _require_same_parameters(self) -> None:
-        now = _parameters(cells.executed()[self._cells_before :])
-        for name, value in self._parameters.items():
-            if now.get(name, value) != value:
+        """Raise UsageError if the first cell has run again, with another value than the study was made with."""
+        latest = _first_cell_values(cells.executed()[self._cells_before :])
+        for name, value in self._from_first_cell.items():
+            if name in latest and latest[name] != value:
                 raise UsageError(
-                    f"{name} is now {now[name]!r}, but the study {self._name} was made with {value!r}. "
+                    f"{name} is now {latest[name]!r}, but the study {self._name} was made with {value!r}. "
                     "Run the cell with Study(...) again"
                 )
 
 
-def _parameters(sources: list[str]) -> dict[str, Any]:
-    """What the notebook's first cell set, if it is among these. It is known by setting run_dir or preset."""
-    found = [{each.name: each.value for each in cells.settings(source) or []} for source in sources]
-    first = [values for values in found if values.keys() & {"run_dir", "preset"}]
-    return {name: value for values in first for name, value in values.items() if value is not ...}
+def _require_working_inputs(experiment: str, results: Results) -> None:
+    """Raise if the setup or the reference failed on every case. Unlike a variant's failure, that is no finding."""
+    messages = list(results.summary.message)
+    if messages and all(message.startswith((SETUP_FAILED, REFERENCE_FAILED)) for message in messages):
+        raise RuntimeError(f"{experiment}: {messages[0]}")
+
+
+def _first_cell_values(sources: list[str]) -> dict[str, Any]:
+    """Return the constants that the notebook's first cell set, if it is among these. It sets run_dir or preset."""
+    values: dict[str, Any] = {}
+    for source in sources:
+        settings = cells.settings(source) or []
+        if any(setting.name in ("run_dir", "preset") for setting in settings):
+            values |= {setting.name: setting.value for setting in settings if setting.value is not ...}
+    return values
+
+
+def _shared_items(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in first.items() if name in second and second[name] == value}

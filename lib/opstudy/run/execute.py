@@ -1,6 +1,6 @@
-"""The process that runs one notebook through papermill. It prints why it failed.
+"""The process that runs one notebook through papermill. If the notebook fails, it prints why.
 
-Its arguments are NOTEBOOK FOLDER VALUES TURN. The last is the descriptor of a socket, on which it waits for its turn.
+Its arguments are NOTEBOOK SCRATCH VALUES TURN. The last is the descriptor of a socket, on which it waits for its turn.
 """
 
 import ast
@@ -29,17 +29,23 @@ from opstudy.run.sharing import INJECTED_TAG, make_shareable
 
 
 class ThisInterpreter(AsyncKernelManager):
-    """With no folders to search, the only kernel is the running interpreter's, whatever the user has registered."""
+    """Starts a kernel on the running interpreter. It searches no folders, and so ignores a user's other kernels."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
-def execute(path: Path, folder: Path, values: dict[str, str], turn: socket.socket) -> str:
-    """Leave the executed notebook in `folder`, or return why not. Each value is Python source."""
-    found = notebooks.find(str(path))
-    given = _with_values(found, values | {"run_dir": repr(str(folder / "results"))}, folder / notebooks.USED)
-    first_to_work = next(index for index, cell in enumerate(given.cells) if not _only_prepares(cell))
+def execute(path: Path, scratch: Path, values: dict[str, str], turn: socket.socket) -> str:
+    """Run a notebook, and leave it in `scratch` with its outputs. Return why it failed, or "" if it did not.
+
+    Each of the `values` for its parameters is Python source.
+    """
+    values = values | {"run_dir": repr(str(scratch / notebooks.RUN_DIR))}
+    document = _with_values(notebooks.find(str(path)), values)
+    last = f"import opstudy.run.kernel\nopstudy.run.kernel.write_used({str(scratch / notebooks.USED)!r})"
+    document.cells.append(nbformat.v4.new_code_cell(last))
+    working_cells = (position for position, cell in enumerate(document.cells) if not _only_prepares(cell))
+    first_to_work = next(working_cells, None)
 
     def wait_for_turn(cell: Any, cell_index: int) -> None:
         if cell_index == first_to_work:
@@ -47,8 +53,8 @@ def execute(path: Path, folder: Path, values: dict[str, str], turn: socket.socke
             turn.recv(1)
 
     try:
-        notebook = papermill.execute_notebook(
-            given,
+        executed = papermill.execute_notebook(
+            document,
             None,
             kernel_name="python3",
             language="python",
@@ -61,24 +67,43 @@ def execute(path: Path, folder: Path, values: dict[str, str], turn: socket.socke
         return f"{error.ename}: {error.evalue}\n\nin the cell:\n{error.source}"
     except DeadKernelError:
         return "The notebook's kernel died."
-    for cell in notebook.cells:
-        # papermill takes sys.exit(0) for success, and skips the remaining cells.
-        if errors := [output for output in cell.get("outputs", []) if output.output_type == "error"]:
-            return f"The notebook ended early, with {errors[0].ename}, in the cell:\n{cell.source}"
-    notebook.cells.pop()
-    make_shareable(notebook)
-    nbformat.write(notebook, folder / notebooks.EXECUTED)
+    if failure := _early_exit(executed):
+        return failure
+    executed.cells.pop()
+    make_shareable(executed)
+    nbformat.write(executed, scratch / notebooks.EXECUTED)
     return ""
 
 
+def _with_values(notebook: notebooks.Notebook, values: dict[str, str]) -> Any:
+    """Return the notebook's document, with a cell that sets the values after each cell of parameters.
+
+    papermill would add one after the first alone, and a later cell of parameters would undo it.
+    """
+    document = notebooks.read(notebook.path)
+    first_parameters = next(cell for cell in document.cells if notebooks.tagged(cell, "parameters"))
+    cells = []
+    for cell in document.cells:
+        if not notebooks.tagged(cell, INJECTED_TAG):
+            cells.append(cell)
+        if cell is first_parameters or notebooks.tagged(cell, notebooks.MORE_PARAMETERS):
+            assignments = "".join(f"{name} = {value}\n" for name, value in notebook.given_to(cell, values).items())
+            if assignments:
+                cells.append(
+                    nbformat.v4.new_code_cell(f"# Parameters\n{assignments}", metadata={"tags": [INJECTED_TAG]})
+                )
+    document.cells = cells
+    return document
+
+
 def _only_prepares(cell: Any) -> bool:
-    """Whether a cell does nothing but import modules and set constants, and so cannot be timing anything."""
+    """Return whether a cell does nothing but import modules and set constants, and so cannot be timing anything."""
     if cell.cell_type != "code":
         return True
     try:
         for statement in ast.parse(cell.source).body:
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-                ast.literal_eval(statement.value)
+                ast.literal_eval(statement.value)  # it raises for anything but a constant
             elif not isinstance(statement, ast.Import | ast.ImportFrom):
                 return False
     except (SyntaxError, ValueError, TypeError):
@@ -86,28 +111,22 @@ def _only_prepares(cell: Any) -> bool:
     return True
 
 
-def _with_values(found: notebooks.Notebook, values: dict[str, str], used: Path) -> Any:
-    """papermill injects values after one cell only, and a later cell of parameters would undo them."""
-    notebook, cells = notebooks.read(found.path), []
-    first = next(cell for cell in notebook.cells if notebooks.tagged(cell, "parameters"))
-    for cell in notebook.cells:
-        if not notebooks.tagged(cell, INJECTED_TAG):
-            cells.append(cell)
-        has_parameters = cell is first or notebooks.tagged(cell, notebooks.MORE_PARAMETERS)
-        if has_parameters and (given := found.given_to(cell, values)):
-            source = "# Parameters\n" + "".join(f"{name} = {value}\n" for name, value in given.items())
-            cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": [INJECTED_TAG]}))
-    last = f"import opstudy.run.kernel\nopstudy.run.kernel.write_used({str(used)!r})"
-    notebook.cells = [*cells, nbformat.v4.new_code_cell(last)]
-    return notebook
+def _early_exit(executed: Any) -> str:
+    """Describe the cell that ended the notebook, if one did. papermill takes sys.exit(0) for success."""
+    for cell in executed.cells:
+        for output in cell.get("outputs", []):
+            if output.output_type == "error":
+                return f"The notebook ended early, with {output.ename}, in the cell:\n{cell.source}"
+    return ""
 
 
-def main(path: str, folder: str, values: str, turn: str) -> int:
-    # The kernel inherits standard output, so the reason goes through a copy that it does not get.
-    with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace") as out:
+def main(path: str, scratch: str, values: str, turn: str) -> int:
+    # The kernel inherits standard output, so a failure goes through a copy that the kernel does not get.
+    with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace") as to_command:
         os.dup2(2, 1)
-        out.write(reason := execute(Path(path), Path(folder), json.loads(values), socket.socket(fileno=int(turn))))
-    return bool(reason)
+        failure = execute(Path(path), Path(scratch), json.loads(values), socket.socket(fileno=int(turn)))
+        to_command.write(failure)
+    return 1 if failure else 0
 
 
 if __name__ == "__main__":

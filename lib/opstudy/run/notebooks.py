@@ -6,7 +6,7 @@ import hashlib
 import json
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,17 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the notebooks in the package; a checkout holds them beside lib/.
 _BUILT_IN = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parents[1] / "notebooks"
 _TEMPLATE = "template"
-EXECUTED = "executed.ipynb"  # in which a notebook is left, with its outputs
+# In the scratch folder of a notebook that is being run:
+RUN_DIR = "results"  # what it saves
+EXECUTED = "executed.ipynb"  # the notebook, with its outputs
 USED = "used.json"  # in which a notebook's kernel leaves the digests of what it used
 MORE_PARAMETERS = "more-parameters"  # the tag of a later cell, for the parameters of one section
 
 
 @dataclass(frozen=True)
 class Notebook:
+    """A study's notebook, as it was read from its file."""
+
     name: str
     path: Path
     cells: list[Any]
@@ -41,7 +45,7 @@ class Notebook:
 
     @property
     def folder(self) -> Path:
-        """Where it runs. As in JupyterLab, a user's notebook finds the modules and files that lie beside it."""
+        """The folder that it runs in. As in JupyterLab, a user's notebook finds the modules and files beside it."""
         return Path.cwd() if self.path.parent == _BUILT_IN else self.path.parent
 
     @property
@@ -50,28 +54,32 @@ class Notebook:
 
     @property
     def search_path(self) -> list[str]:
-        """Where its imports are looked for."""
+        """The folders in which its imports are looked for."""
         return [str(self.path.resolve().parent), str(self.folder.resolve()), *sys.path]
 
-    def private(self, values: dict[str, Any]) -> dict[str, Any]:
+    def private(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values that must be hidden. An empty one says only that nothing was given."""
         return {name: value for name, value in values.items() if self.parameters[name].private and value}
 
-    def given_to(self, cell: Any, values: dict[str, Any]) -> dict[str, Any]:
-        """The values that replace the defaults of one cell of parameters."""
+    def given_to(self, cell: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values that replace the defaults of one cell of parameters."""
         return {name: values[name] for name in declared_in(self.path, cell.source) if name in values}
 
     def shareable(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the values, with the private ones hidden."""
         return values | dict.fromkeys(self.private(values), privacy.HIDDEN)
 
     def private_digest(self, values: dict[str, Any]) -> str:
-        """Changes when a private value does, or a file that one names."""
+        """Return a digest that changes when a private value does, or a file that one names. Empty if there is none."""
         hidden = sorted(as_json(self.private(values)).items())
+        if not hidden:
+            return ""
         parts = [repr(hidden)]
         for _, value in hidden:
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):  # most values name no file
                 status = (self.folder / Path(str(value)).expanduser()).stat()
                 parts.append(f"{status.st_size} {status.st_mtime_ns}")
-        return _digest(part.encode() for part in parts) if hidden else ""
+        return _digest(part.encode() for part in parts)
 
 
 def built_in() -> dict[str, Path]:
@@ -79,16 +87,17 @@ def built_in() -> dict[str, Path]:
 
 
 def published() -> dict[str, list[str]]:
-    """The claim that each built-in study tests, and its published figure."""
+    """Return the claim that each built-in study tests, and its published figure."""
     return json.loads((_BUILT_IN / "published.json").read_text("utf-8"))
 
 
 def new(name: str, source: str = _TEMPLATE) -> list[Path]:
-    """Copy a built-in study into the working directory, with the code that lies beside it. Returns what was made."""
+    """Copy a built-in study and the code beside it into the working folder. Return the paths that were written."""
     name = name.removesuffix(".ipynb")
     _require_study_name(name)
     require_choice("study", source, built_in())
-    path, text = Path(f"{name}.ipynb"), built_in()[source].read_text("utf-8")
+    path = Path(f"{name}.ipynb")
+    text = built_in()[source].read_text("utf-8")
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text.replace(rf"Study(\"{source}\"", rf"Study(\"{name}\""))
@@ -97,11 +106,12 @@ def new(name: str, source: str = _TEMPLATE) -> list[Path]:
     support = Path(f"{source}_support")
     if not (_BUILT_IN / support).is_dir() or support.exists():
         return [path]
-    return [shutil.copytree(_BUILT_IN / support, support, ignore=shutil.ignore_patterns("__pycache__")), path]
+    shutil.copytree(_BUILT_IN / support, support, ignore=shutil.ignore_patterns("__pycache__"))
+    return [support, path]
 
 
 def choose(studies: list[str]) -> dict[str, Notebook]:
-    """By the name or path that was given."""
+    """Return the notebooks of these studies, or of the default ones, by the name or path that was given."""
     chosen = {study: find(study) for study in studies or DEFAULT_STUDIES}
     if len({notebook.name for notebook in chosen.values()}) < len(chosen):
         raise UsageError("two of these notebooks have the same name; rename one")
@@ -109,6 +119,7 @@ def choose(studies: list[str]) -> dict[str, Notebook]:
 
 
 def find(study: str) -> Notebook:
+    """Read a study's notebook. `study` is the name of a built-in one, or a path that ends in .ipynb."""
     if not study.endswith(".ipynb"):
         if study not in built_in() and Path(f"{study}.ipynb").is_file():
             raise UsageError(f"{study} is not a built-in study; for your notebook, give its file: {study}.ipynb")
@@ -116,15 +127,17 @@ def find(study: str) -> Notebook:
     path = built_in().get(study, Path(study))
     _require_study_name(path.stem)
     cells = read(path).cells
-    first = [cell for cell in cells if tagged(cell, "parameters")][:1]
-    sources = [cell.source for cell in [*first, *(cell for cell in cells if tagged(cell, MORE_PARAMETERS))]]
-    parameters = declared_in(path, "\n".join(sources))
-    if missing := [name for name in SET_BY_COMMAND if name not in parameters]:
+    first_parameters = [cell.source for cell in cells if tagged(cell, "parameters")][:1]
+    more_parameters = [cell.source for cell in cells if tagged(cell, MORE_PARAMETERS)]
+    parameters = declared_in(path, "\n".join(first_parameters + more_parameters))
+    missing = [name for name in SET_BY_COMMAND if name not in parameters]
+    if missing:
         raise UsageError(f"{path} needs a cell tagged `parameters` that sets {', '.join(missing)}")
     return Notebook(path.stem, path, cells, parameters)
 
 
 def read(path: Path) -> Any:
+    """Return a notebook's document, as nbformat has it. Raise UsageError if the file is missing or damaged."""
     try:
         return nbformat.reads(path.read_text("utf-8-sig"), as_version=4)
     except FileNotFoundError:
@@ -134,7 +147,7 @@ def read(path: Path) -> Any:
 
 
 def assign(notebooks: list[Notebook], settings: list[str]) -> dict[str, dict[str, Any]]:
-    """Give each setting to the studies that declare it, as the type that they declare."""
+    """Return each study's values: a setting goes to the studies that declare it, as the type that they declare."""
     known = [name for notebook in notebooks for name in notebook.parameters if name not in SET_BY_COMMAND]
     values: dict[str, dict[str, Any]] = {notebook.name: {} for notebook in notebooks}
     for setting in settings:
@@ -153,6 +166,7 @@ def assign(notebooks: list[Notebook], settings: list[str]) -> dict[str, dict[str
 
 @functools.cache
 def library_digest() -> str:
+    """Return a digest of all of opstudy's source."""
     return _digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
 
 
