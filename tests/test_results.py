@@ -47,13 +47,15 @@ def test_any_variant_can_be_set_against_any_other(results):
 def test_each_case_has_the_interval_of_its_own_workers(made_up):
     times = [0.5, 0.6, 0.4, 0.55, 0.9, 0.8, 0.7, 0.85]
     tables = made_up({n: {"base": [1.0] * 8, "mine": times} for n in (1, 2)}, workers=4).tables
-    kept = {name: tables[name].query("""worker < 4 or case != '{"n": 1}'""") for name in ("samples", "outcomes")}
-    results = opstudy.Results(tables | kept)
+    four_workers = {
+        name: tables[name].query("""worker < 4 or case != '{"n": 1}'""") for name in ("samples", "outcomes")
+    }
+    results = opstudy.Results(tables | four_workers)
     rows = results.select(variants=["mine"])
     for row, count in zip(rows.itertuples(), [4, 8], strict=True):
         alone = made_up({1: {"base": [1.0] * count, "mine": times[:count]}}).summary.iloc[1]
         assert [row.workers, row.speedup, row.speedup_low] == pytest.approx([count, alone.speedup, alone.speedup_low])
-    assert "in 4 workers, and 8 for the 1 case that those left open" in repr(results)
+    assert "in 4 workers, and 4 extra workers for 1 case that needed more evidence" in repr(results)
     mean = results.against("base", variants=["mine"], mean=True).iloc[0]
     assert mean.speedup_low < mean.speedup == pytest.approx(rows.speedup.prod() ** 0.5)
 
@@ -83,8 +85,8 @@ def test_a_saved_copy_of_a_run_renders_and_loads_by_name(request, tmp_path, monk
 
 
 def test_the_source_of_anything_callable_can_be_shown():
-    given = [Variant(tripled), torch.softmax, partial(tripled), ops.cummax.variants, opstudy.compiled(tripled)]
-    shown = repr(opstudy.Study("mine").source(*given))
+    callables = [Variant(tripled), torch.softmax, partial(tripled), ops.cummax.variants, opstudy.compiled(tripled)]
+    shown = repr(opstudy.Study("mine").source(*callables))
     for text in ["def tripled", "softmax has no Python source", "def mask_as_posted"]:
         assert text in shown
 
@@ -94,6 +96,11 @@ def test_a_snippet_brings_its_imports_and_numbers():
     assert pasted["tripled"]([1, 2]).tolist() == [3, 6]
     data = np.ones(3)
     assert snippets.paste(Variant(lambda: data)) == ""  # no snippet is better than one that raises NameError
+
+
+def test_a_snippet_imports_the_kernels_by_name():
+    imports, _ = snippets.paste(ops.cummax.variants["opstudy"]).split("\n\n")
+    assert imports == "import opstudy.kernels"
 
 
 def test_a_partial_and_a_module_have_code_to_paste():

@@ -44,8 +44,8 @@ def test_two_level_intervals_hold_the_truth_however_much_the_workers_differ(betw
 
 def test_passes_that_agree_are_no_more_evidence_than_their_worker():
     logs = np.array([0.1, 0.3, 0.2, 0.5])
-    found = margin(logs, np.add.outer(logs, [-1e-9, 1e-9]))
-    assert logs.mean() + found == pytest.approx(stats.ttest_1samp(logs, 0).confidence_interval().high)
+    half_width = margin(logs, np.add.outer(logs, [-1e-9, 1e-9]))
+    assert logs.mean() + half_width == pytest.approx(stats.ttest_1samp(logs, 0).confidence_interval().high)
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,9 @@ def test_a_search_matches_whole_numbers_and_shapes(page, index):
 
     assert cases("(1024, 1024) opstudy") == cases("1024×1024 opstudy") != []
     for query, pattern in {"8x512": r"8x512\b", "dim 0": r".*dim 0", "rows=10000": r"rows 10,000\b"}.items():
-        assert (found := cases(query))
-        assert all(re.match(pattern, case) for case in found)
+        matches = cases(query)
+        assert matches
+        assert all(re.match(pattern, case) for case in matches)
 
 
 def test_a_link_unfolds_its_study_and_back_returns(page, index):

@@ -44,14 +44,17 @@ def test_a_card_has_advice_times_code_a_warning_and_a_link(made_up):
     assert all(page.find(id=link["href"][1:]) for link in page.select("a"))
 
 
-def with_own_facts(results, **facts):
+def with_study_facts(results, **facts):
     (study,) = results.studies
     return Results(store.concatenate([results.tables, store.build_tables(study, "", {}, facts)]))
 
 
-def test_own_studies_and_then_the_first_three_lead_in_the_page_and_the_terminal(made_up):
-    given = {"b": "b", "c": "c", "a": "a", "own": "own.ipynb"}
-    runs = [with_own_facts(made_up(TIMINGS, study=s), command=["opstudy", "report", name]) for s, name in given.items()]
+def test_a_users_studies_and_then_the_first_three_lead_in_the_page_and_the_terminal(made_up):
+    arguments = {"b": "b", "c": "c", "a": "a", "own": "own.ipynb"}
+    runs = [
+        with_study_facts(made_up(TIMINGS, study=study), command=["opstudy", "report", argument])
+        for study, argument in arguments.items()
+    ]
     page = index(*runs)
     assert texts(page, "article.card .operation") == ["own, operation", "b, operation", "c, operation"]
     assert texts(page, "details.card .operation") == ["operation"]
@@ -75,7 +78,7 @@ def test_a_measurement_has_one_time_on_a_page(made_up):
 
 
 def test_every_study_on_the_index_has_an_answer_under_its_title(made_up):
-    concluded = with_own_facts(made_up(TIMINGS, study="a"), conclusion="Convert it.\n    x = x.copy()")
+    concluded = with_study_facts(made_up(TIMINGS, study="a"), conclusion="Convert it.\n    x = x.copy()")
     page = index(concluded, made_up(TIMINGS))
     assert texts(page, ".study .answer p") == [
         "Convert it.",
@@ -110,15 +113,19 @@ def test_the_index_has_every_published_claim_and_each_outcome_explains_itself(ma
     def outcomes(study):
         claims = [{"claim": "measured", "published": "2×", "outcome": "reproduced"}]
         view = pages.study_view(
-            with_own_facts(made_up(TIMINGS, study=study), claims=claims).studies[study], {"cells": []}
+            with_study_facts(made_up(TIMINGS, study=study), claims=claims).studies[study], {"cells": []}
         )
         published = dict.fromkeys("abc", ("a claim", "9×"))
         page = pages.page("run", [view], {"b": "why"}, with_summary=True, published=published)
         return texts(BeautifulSoup(page, "html.parser"), "[data-label=Outcome]")
 
-    own = "reproduced This run found the same effect."
-    assert outcomes("mine") == [own]
-    assert outcomes("a") == [own, "not measured The b study failed.", "not measured To test it, run: opstudy report c"]
+    tested = "reproduced This run found the same effect."
+    assert outcomes("mine") == [tested]
+    assert outcomes("a") == [
+        tested,
+        "not measured The b study failed.",
+        "not measured To test it, run: opstudy report c",
+    ]
 
 
 @pytest.mark.slow

@@ -129,8 +129,8 @@ def test_speed_is_drawn_against_accuracy_with_a_place_for_no_error(made_up, edit
     results = edited(made_up({1: {"exact": [1.0, 1.0], "close": [0.5, 0.5], "rough": [0.1, 0.1]}}), **changes)
     for x, places in {"max_error": [0, 1e-6, 0.2], "metric_cosine": [1, 0.99999, 0.9]}.items():
         (axes,) = results.plot(x=x).axes
-        assert [each.xy for each in axes.texts] == [
-            pytest.approx(each) for each in zip(places, [1, 2, 10], strict=True)
+        assert [label.xy for label in axes.texts] == [
+            pytest.approx(point) for point in zip(places, [1, 2, 10], strict=True)
         ]
         assert axes.texts[2].get_text() == "rough: ✗ wrong, 10.0×, 100 ms"
         assert axes.get_xlim()[0] < min(places) and max(places) < axes.get_xlim()[1]

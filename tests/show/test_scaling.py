@@ -22,8 +22,8 @@ def swept(made_up):
         cases = [{"n": n, "threads": threads} for n in sizes for threads in counts]
         timings = {
             number: {
-                "serial": [case["n"] * each for each in NOISE],
-                "parallel": [2 * case["n"] / case["threads"] * each for each in NOISE],
+                "serial": [case["n"] * noise for noise in NOISE],
+                "parallel": [2 * case["n"] / case["threads"] * noise for noise in NOISE],
             }
             for number, case in enumerate(cases)
         }

@@ -3,7 +3,7 @@
 import functools
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -14,13 +14,26 @@ from markupsafe import Markup, escape
 from opstudy.show import wording
 from opstudy.system.privacy import scrub
 
+# In characters.
 LINE_WIDTH = 100
-_PHONE_WIDTH = 44  # characters
+_PHONE_WIDTH = 44
 _NARROWEST_COLUMN = 8
+_COLUMN_GAP = "  "
+
+_MARKDOWN_SYNTAX = re.compile(
+    r"""
+    [\\`*_\[\]<>|~&$]       # special anywhere
+    | ^[#+-]                # starts a heading or a list
+    | (?<=^\d)[.)](?!\d)    # makes a leading digit start a numbered list
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, repr=False)
 class Shown:
+    """Something that shows itself as HTML in a notebook, and as text anywhere else."""
+
     text: str
     html: str
 
@@ -34,7 +47,7 @@ class Shown:
 @dataclass(frozen=True)
 class Cell:
     text: str
-    style: str = ""  # "status", "strong", "code", or "name" for the user's own words
+    style: str = ""  # "status", "strong", "code", or "name" for the user's words
     detail: str = ""  # small print below the text
 
     def __str__(self) -> str:
@@ -49,67 +62,114 @@ class Table:
 
     def __init__(self, rows: Sequence[Row], caption: str = "") -> None:
         self.caption = caption
-        self.headings = [heading for heading in (rows[0] if rows else []) if any(str(row[heading]) for row in rows)]
-        cells = ((row[heading] for heading in self.headings) for row in rows)
-        self.rows = [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in cells]
+        all_headings = list(rows[0]) if rows else []
+        self.headings = [heading for heading in all_headings if any(str(row[heading]) for row in rows)]
+        self.rows = [[_as_cell(row[heading]) for heading in self.headings] for row in rows]
 
     def text(self, width: int = LINE_WIDTH, most: int | None = None) -> str:
-        """The widest columns wrap until the table fits. A private path that is broken would not be recognised."""
-        widths, lines = [min(each, width) for each in self._widths()], []
-        while sum(widths) + 2 * (len(widths) - 1) > width and max(widths) > _NARROWEST_COLUMN:
-            widths[widths.index(max(widths))] -= 1
-        for row in [[*map(Cell, self.headings)], *self.rows[:most]] if self.rows else []:
-            parts = [textwrap.wrap(scrub(str(cell)), room) for cell, room in zip(row, widths, strict=True)]
-            lines += ["  ".join(map(str.ljust, texts, widths)).rstrip() for texts in zip_longest(*parts, fillvalue="")]
-        if most and self.rows[most:]:
-            lines.append(f"There are {len(self.rows) - most} more.")
-        return "\n".join([*textwrap.wrap(scrub(self.caption), width), *(lines or ["There are no rows."])])
+        """Return at most `most` rows as plain text, in lines of `width` characters."""
+        # Texts are scrubbed before they are wrapped, since a private path that is broken would not be recognised.
+        lines = textwrap.wrap(scrub(self.caption), width)
+        widths = self._widths_within(width)
+        body = []
+        for row in [[Cell(heading) for heading in self.headings], *self.rows[:most]]:
+            body += _text_lines(row, widths)
+        if most and len(self.rows) > most:
+            body.append(f"There are {len(self.rows) - most} more.")
+        return "\n".join(lines + (body or ["There are no rows."]))
 
     def markdown(self) -> str:
-        lines = [map(literal, self.headings), ["---"] * len(self.headings), *(map(_as_markdown, r) for r in self.rows)]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\n{literal(self.caption)}".rstrip()
+        lines = [_markdown_line(map(literal, self.headings)), _markdown_line("---" for _ in self.headings)]
+        lines += [_markdown_line(map(_cell_as_markdown, row)) for row in self.rows]
+        if caption := literal(self.caption):
+            lines += ["", caption]
+        return "\n".join(lines)
 
     def __html__(self) -> str:
-        """Each cell carries its heading, so that a phone can wrap a wide row."""
         headings = "\n".join(f"<th>{escape(heading)}</th>" for heading in self.headings)
-        rows = "\n".join(f"<tr>{''.join(map(_as_html, self.headings, row))}</tr>" for row in self.rows)
+        rows = "\n".join(f"<tr>{''.join(map(_cell_as_html, self.headings, row))}</tr>" for row in self.rows)
         caption = f"<caption>{escape(self.caption)}</caption>" if self.caption else ""
-        kind = "frame wide" if sum(2 + each for each in self._widths()) > _PHONE_WIDTH else "frame"
         table = f"<table>{caption}<thead><tr>{headings}</tr></thead>\n<tbody>\n{rows}\n</tbody></table>"
-        return f'<div class="{kind}">{table}</div>'
+        is_wide = sum(width + len(_COLUMN_GAP) for width in self._widths()) > _PHONE_WIDTH
+        return f'<div class="{"frame wide" if is_wide else "frame"}">{table}</div>'
 
     def shown(self) -> Shown:
         return Shown(self.text(), self.__html__())
 
     def _widths(self) -> list[int]:
-        return [max(1, *(len(str(cell)) for cell in column)) for column in zip(self.headings, *self.rows, strict=True)]
+        """Return the width that each column needs if nothing is wrapped."""
+        columns = zip(self.headings, *self.rows, strict=True)
+        return [max(1, *(len(str(cell)) for cell in column)) for column in columns]
+
+    def _widths_within(self, line_width: int) -> list[int]:
+        """Return the columns' widths, after narrowing the widest until the table fits."""
+        widths = [min(width, line_width) for width in self._widths()]
+        room = line_width - len(_COLUMN_GAP) * (len(widths) - 1)
+        while sum(widths) > room and max(widths) > _NARROWEST_COLUMN:
+            widths[widths.index(max(widths))] -= 1
+        return widths
 
 
-def _as_html(heading: str, cell: Cell) -> str:
-    tags = {"strong": Markup("<b>{}</b>"), "code": Markup("<code>{}</code>")}
-    html = status(cell.text) if cell.style == "status" else tags.get(cell.style, Markup("{}")).format(cell.text)
-    html += Markup(" <small>{}</small>").format(cell.detail) if cell.detail else ""
-    labelled = f'<span data-label="{escape(heading)}">{html}</span>' if str(cell) else ""
-    return f"<td>{labelled}</td>\n"  # the break keeps two cells' words apart when a row is copied
+def _as_cell(value: Cell | str) -> Cell:
+    return value if isinstance(value, Cell) else Cell(value)
 
 
-def _as_markdown(cell: Cell) -> str:
-    is_plain_name = cell.style in ("name", "strong") and not re.search(r"[`|\\]|^$", str(cell))
-    return f"`{cell}`" if is_plain_name else literal(str(cell))
+def _text_lines(row: Sequence[Cell], widths: Sequence[int]) -> list[str]:
+    """Return a row as text. It takes as many lines as its longest cell does once that is wrapped."""
+    wrapped_cells = [textwrap.wrap(scrub(str(cell)), width) for cell, width in zip(row, widths, strict=True)]
+    lines = []
+    for texts in zip_longest(*wrapped_cells, fillvalue=""):
+        padded = (text.ljust(width) for text, width in zip(texts, widths, strict=True))
+        lines.append(_COLUMN_GAP.join(padded).rstrip())
+    return lines
+
+
+def _cell_as_html(heading: str, cell: Cell) -> str:
+    """Return a <td> that carries its heading, so that a phone can wrap a wide row.
+
+    It ends with a line break, which keeps two cells' words apart when a row is copied.
+    """
+    if not str(cell):
+        return "<td></td>\n"
+    if cell.style == "status":
+        html = status(cell.text)
+    elif cell.style == "strong":
+        html = Markup("<b>{}</b>").format(cell.text)
+    elif cell.style == "code":
+        html = Markup("<code>{}</code>").format(cell.text)
+    else:
+        html = escape(cell.text)
+    if cell.detail:
+        html += Markup(" <small>{}</small>").format(cell.detail)
+    return f'<td><span data-label="{escape(heading)}">{html}</span></td>\n'
+
+
+def _markdown_line(texts: Iterable[str]) -> str:
+    return f"| {' | '.join(texts)} |"
+
+
+def _cell_as_markdown(cell: Cell) -> str:
+    text = str(cell)
+    fits_in_backticks = text != "" and not re.search(r"[`|\\]", text)
+    if cell.style in ("name", "strong") and fits_in_backticks:
+        return f"`{text}`"
+    return literal(text)
 
 
 def literal(text: str) -> str:
-    """Markdown that shows the text as it is. On GitHub, the empty comment stops a mention, a link or an emoji."""
-    escaped = re.sub(r"[\\`*_\[\]<>|~&$]|^[#+-]|(?<=^\d)[.)](?!\d)", r"\\\g<0>", " ".join(text.split()))
+    """Return Markdown that shows the text as it is, on one line."""
+    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
+    # On GitHub, the empty comment stops a mention, a link or an emoji.
     return re.sub(r"[@#:](?=[\w/])", r"\g<0><!-- -->", escaped)
 
 
 def status(name: str) -> Markup:
+    """Return a status as a coloured badge."""
     return Markup('<span class="status {}">{}</span>').format(name.replace(" ", "-"), name)
 
 
 def unbroken(text: str) -> str:
-    """A line never ends between a time and its unit."""
+    """Keep a line from ending between a time and its unit."""
     return re.sub(r"(?<=\d) (?=[nµm]?s\b)", "\N{NO-BREAK SPACE}", text)
 
 
@@ -124,10 +184,14 @@ def source_code(code: str) -> Shown:
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("opstudy.show")
-    options: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
-    templates = jinja2.Environment(loader=loader, autoescape=True, **options)
-    templates.globals |= {"wording": wording, "status": status}
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("opstudy.show"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(wording=wording, status=status)
     templates.filters["unbroken"] = unbroken
     return templates
 

@@ -7,7 +7,7 @@ import inspect
 import math
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,63 +20,58 @@ class _CannotBePastedError(Exception):
     pass
 
 
-_UNPASTEABLE = (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError)
+# Besides ours, what inspect and ast raise for a function without source, or for a value that is no literal.
+_PASTING_ERRORS = (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError)
 
 
 def source(*shown: Mapping[str, Variant | Function] | Variant | Function) -> str:
-    functions = {id(function): function for function in _functions(shown)}
-    return "\n".join(map(_source_of, functions.values()))
+    """Return the source of these functions, variants or dicts of them. Each function appears once."""
+    functions = {id(function): function for function in _functions_in(shown)}
+    return "\n".join(_source_of(function) for function in functions.values())
 
 
 def paste(variant: Variant) -> str:
-    """Its functions, with the imports, helpers and numbers that they use. Empty if they need anything else."""
-    snippet = _Snippet()
+    """Return the variant's functions, with the imports, helpers and numbers that they use.
+
+    Return "" if they need anything else.
+    """
+    builder = _SnippetBuilder()
     try:
-        if compiled := getattr(variant.prepare, "compiles", None):
-            name = snippet.add(compiled, "variant")
-            snippet.imports.add("import torch")
-            given = ", ".join([name, *_keywords(getattr(variant.prepare, "options", {}))])
-            snippet.definitions[""] = f"{name} = torch.compile({given})"
+        if uncompiled := getattr(variant.prepare, "compiles", None):
+            builder.add_compiled(uncompiled, getattr(variant.prepare, "options", {}))
         elif variant.function is None:
             return ""
         else:
             if variant.prepare:
-                snippet.add(variant.prepare, "prepare", comment="# Call this once, before the timed calls.\n")
-            snippet.add(variant.function, "variant")
-    except _UNPASTEABLE:
+                builder.add(variant.prepare, "prepare", comment="# Call this once, before the timed calls.\n")
+            builder.add(variant.function, "variant")
+    except _PASTING_ERRORS:
         return ""
     if variant.autocast:
-        snippet.definitions["autocast"] = f"# Call it under torch.autocast(device, torch.{variant.autocast})."
-    return snippet.code()
+        builder.end_with(f"# Call it under torch.autocast(device, torch.{variant.autocast}).")
+    return builder.code()
 
 
 def snippet(*functions: Function) -> str:
-    """Code that defines the functions, with the imports, helpers and numbers that they use. Empty if they need more.
+    """Return code that defines the functions, with the imports, helpers and numbers that they use.
+
+    Return "" if they need anything else.
 
     >>> Variant(prepare=export_gelu, paste=opstudy.snippet(gelu, export_gelu))
     """
-    gathered = _Snippet()
+    builder = _SnippetBuilder()
     try:
         for function in functions:
-            gathered.add(function, "variant")
-    except _UNPASTEABLE:
+            builder.add(function, "variant")
+    except _PASTING_ERRORS:
         return ""
-    return gathered.code()
+    return builder.code()
 
 
-def _literal(value: Any) -> str:
-    ast.literal_eval(repr(value))  # anything else, such as a back end of the user's own, cannot be written out
-    return repr(value)
-
-
-def _keywords(values: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={_literal(value)}" for key, value in values.items()]
-
-
-def _functions(shown: Any) -> Iterator[Function]:
-    for item in shown:
+def _functions_in(items: Iterable[Any]) -> Iterator[Function]:
+    for item in items:
         if isinstance(item, Mapping):
-            yield from _functions(item.values())
+            yield from _functions_in(item.values())
         elif isinstance(item, Variant):
             prepare = getattr(item.prepare, "compiles", item.prepare)
             yield from (function for function in (prepare, item.function) if function is not None)
@@ -91,49 +86,77 @@ def _source_of(function: Function) -> str:
         return f"# {getattr(function, '__name__', type(function).__name__)} has no Python source to show.\n"
 
 
-class _Snippet:
-    def __init__(self) -> None:
-        self.imports: set[str] = set()
-        self.definitions: dict[str, str] = {}
-        self._seen: set[str] = set()
+class _SnippetBuilder:
+    """Gathers functions, and whatever they refer to. Its methods raise one of `_PASTING_ERRORS` if they cannot."""
 
-    def add(self, function: Any, name_if_lambda: str, comment: str = "") -> str:
-        """Returns the name that the function has in the snippet."""
+    def __init__(self) -> None:
+        self._imports: set[str] = set()
+        self._definitions: dict[str, str] = {}  # by the name that each defines, with helpers before their users
+        self._ending: list[str] = []
+        self._seen_names: set[str] = set()
+
+    def add(self, function: Any, default_name: str, comment: str = "") -> str:
+        """Add a callable, and return its name in the snippet. That is `default_name` if it has none, as a lambda."""
         if isinstance(function, functools.partial):
-            name = self.add(function.func, "function")
-            given = [*map(_literal, function.args), *_keywords(function.keywords)]
-            self.imports.add("from functools import partial")
-            self.definitions[name_if_lambda] = f"{comment}{name_if_lambda} = partial({', '.join([name, *given])})"
-            return name_if_lambda
-        if hasattr(function, "named_modules"):  # its weights cannot be pasted
-            lines = textwrap.shorten(repr(function), 300, placeholder=" …")
-            described = textwrap.wrap(f"`module` is your {lines}", 60, initial_indent="# ", subsequent_indent="# ")
-            self.definitions[name_if_lambda] = "\n".join([*described, f"{name_if_lambda} = module"])
-            return name_if_lambda
+            self._add_partial(function, default_name, comment)
+            return default_name
+        if hasattr(function, "named_modules"):
+            self._add_torch_module(function, default_name)
+            return default_name
         if not isinstance(function, FunctionType) or _belongs_to_a_library(function):
             self._import(getattr(function, "__name__", ""), function)
             return function.__name__
-        definition = _definition(function, name_if_lambda)
-        self._seen.add(definition.name)
-        closure = inspect.getclosurevars(function).nonlocals
-        for name in _free_names(definition):
-            if name not in self._seen and (name in closure or name in function.__globals__):
-                self._seen.add(name)
-                self._provide(name, closure[name] if name in closure else function.__globals__[name], function)
-        self.definitions[definition.name] = comment + ast.unparse(definition)
-        return definition.name
+        return self._add_definition(function, default_name, comment)
+
+    def add_compiled(self, function: Any, options: Mapping[str, Any]) -> None:
+        name = self.add(function, "variant")
+        self._imports.add("import torch")
+        self.end_with(f"{name} = torch.compile({_argument_list(name, (), options)})")
+
+    def end_with(self, line: str) -> None:
+        self._ending.append(line)
 
     def code(self) -> str:
-        code = "\n\n".join(filter(None, ["\n".join(sorted(self.imports, reverse=True)), *self.definitions.values()]))
+        """Return the snippet, or "" if it holds a private value."""
+        body = [*self._definitions.values(), *self._ending]
+        imports = set(self._imports)
+        if "import opstudy" in imports and any("opstudy.kernels" in part for part in body):
+            # Where the kernels are installed alone, importing the package does not bring them.
+            imports.remove("import opstudy")
+            imports.add("import opstudy.kernels")
+        code = "\n\n".join(["\n".join(sorted(imports, reverse=True)), *body]).lstrip("\n")
         return code if scrub(code) == code else ""
 
+    def _add_partial(self, partial: functools.partial, name: str, comment: str) -> None:
+        arguments = _argument_list(self.add(partial.func, "function"), partial.args, partial.keywords)
+        self._imports.add("from functools import partial")
+        self._definitions[name] = f"{comment}{name} = partial({arguments})"
+
+    def _add_torch_module(self, module: Any, name: str) -> None:
+        """Describe the module in a comment, since its weights cannot be pasted."""
+        summary = textwrap.shorten(repr(module), 300, placeholder=" …")
+        comment = textwrap.fill(f"`module` is your {summary}", 60, initial_indent="# ", subsequent_indent="# ")
+        self._definitions[name] = f"{comment}\n{name} = module"
+
+    def _add_definition(self, function: FunctionType, default_name: str, comment: str) -> str:
+        definition = _definition(function, default_name)
+        self._seen_names.add(definition.name)
+        visible = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+        for name in _free_names(definition):
+            if name in visible and name not in self._seen_names:
+                self._seen_names.add(name)
+                self._provide(name, visible[name], function)
+        self._definitions[definition.name] = comment + ast.unparse(definition)
+        return definition.name
+
     def _provide(self, name: str, value: Any, user: FunctionType) -> None:
+        """Make `name` stand for `value` in the snippet, since the function `user` refers to it."""
         if isinstance(value, ModuleType):
-            self.imports.add(f"import {value.__name__}" + ("" if value.__name__ == name else f" as {name}"))
+            self._imports.add(f"import {_aliased(value.__name__, name)}")
         elif isinstance(value, float) and not math.isfinite(value):
-            self.definitions[name] = f"{name} = float('{value}')"
+            self._definitions[name] = f"{name} = float('{value}')"
         elif type(value) in (bool, int, float):
-            self.definitions[name] = f"{name} = {value!r}"
+            self._definitions[name] = f"{name} = {value!r}"
         elif isinstance(value, FunctionType) and value.__module__ == user.__module__:
             if value.__name__ not in (name, "<lambda>"):
                 raise _CannotBePastedError
@@ -142,43 +165,79 @@ class _Snippet:
             self._import(name, value)
 
     def _import(self, name: str, value: Any) -> None:
-        module, own_name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
-        if module == "__main__" or getattr(sys.modules.get(module), own_name, None) is not value:
+        module = getattr(value, "__module__", None) or ""
+        name_in_module = getattr(value, "__name__", "")
+        if module == "__main__" or getattr(sys.modules.get(module), name_in_module, None) is not value:
             raise _CannotBePastedError
-        self.imports.add(f"from {module} import {own_name}" + ("" if own_name == name else f" as {name}"))
+        self._imports.add(f"from {module} import {_aliased(name_in_module, name)}")
+
+
+def _aliased(name: str, alias: str) -> str:
+    return name if name == alias else f"{name} as {alias}"
+
+
+def _argument_list(function_name: str, values: Iterable[Any], keywords: Mapping[str, Any]) -> str:
+    """Write the arguments of a call that wraps a function, as `partial` and `torch.compile` do."""
+    keyword_texts = [f"{key}={_literal(value)}" for key, value in keywords.items()]
+    return ", ".join([function_name, *map(_literal, values), *keyword_texts])
+
+
+def _literal(value: Any) -> str:
+    """Write a value as code. Raise if it is no literal, as a user's back end for torch.compile is not."""
+    ast.literal_eval(repr(value))
+    return repr(value)
 
 
 def _belongs_to_a_library(function: FunctionType) -> bool:
-    """The variants of `opstudy.ops` are shown whole instead, since their modules are private."""
+    """Return whether to import the function. Those of `opstudy.ops` are shown whole, as their modules are private."""
     return is_installed(function.__code__.co_filename) and not (function.__module__ or "").startswith("opstudy.ops")
 
 
-def _definition(function: FunctionType, name_if_lambda: str) -> ast.FunctionDef:
-    """Without its annotations and docstring, which a card has no room for."""
-    code, lines = function.__code__, inspect.findsource(function)[0]
-    kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
-    nodes = ast.walk(ast.parse("".join(lines)))
-    # A decorated function, or one of several lambdas on a line, is not found, and so is not shown.
-    (node,) = (copy.deepcopy(node) for node in nodes if isinstance(node, kind) and node.lineno == code.co_firstlineno)
-    (definition,) = ast.parse(f"def {name_if_lambda if kind is ast.Lambda else code.co_name}(): pass").body
-    assert isinstance(definition, ast.FunctionDef) and isinstance(node, ast.Lambda | ast.FunctionDef)
+def _definition(function: FunctionType, default_name: str) -> ast.FunctionDef:
+    """Return a function or a lambda as a `def`, without the annotations and docstring that a card has no room for."""
+    node = _syntax_tree(function)
+    for default in [*node.args.defaults, *node.args.kw_defaults]:
+        if default is not None:
+            ast.literal_eval(default)  # raises for a name, which may have changed since the function was defined
+
+    name = default_name if isinstance(node, ast.Lambda) else function.__code__.co_name
+    (definition,) = ast.parse(f"def {name}(): pass").body
+    assert isinstance(definition, ast.FunctionDef)
     definition.args = node.args
     if isinstance(node, ast.Lambda):
         definition.body = [ast.Return(node.body)]
+    elif ast.get_docstring(node) and len(node.body) > 1:
+        definition.body = node.body[1:]
     else:
-        definition.body = node.body[1:] if ast.get_docstring(node) and node.body[1:] else node.body
-    for part in ast.walk(definition):
-        if isinstance(part, ast.arg):
-            part.annotation = None
-        elif isinstance(part, ast.FunctionDef):
-            part.returns = None
-    for default in filter(None, [*node.args.defaults, *node.args.kw_defaults]):
-        ast.literal_eval(default)  # a name there may have changed since the function was defined
+        definition.body = node.body
+    _remove_annotations(definition)
     return definition
 
 
+def _syntax_tree(function: FunctionType) -> ast.Lambda | ast.FunctionDef:
+    """Return a copy of the function's node. Raise if it is decorated, or is one of several lambdas on a line."""
+    code = function.__code__
+    file_lines, _ = inspect.findsource(function)
+    kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
+    nodes = ast.walk(ast.parse("".join(file_lines)))
+    matches: list[Any] = [node for node in nodes if isinstance(node, kind) and node.lineno == code.co_firstlineno]
+    if len(matches) != 1:
+        raise _CannotBePastedError
+    return copy.deepcopy(matches[0])
+
+
+def _remove_annotations(definition: ast.FunctionDef) -> None:
+    for node in ast.walk(definition):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+
+
 def _free_names(definition: ast.FunctionDef) -> list[str]:
+    """Return the names that the function reads and never binds."""
     nodes = list(ast.walk(definition))
-    local = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    local |= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    return [node.id for node in nodes if isinstance(node, ast.Name) and node.id not in local]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    assigned = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
+    return [name.id for name in names if name.id not in parameters and name.id not in assigned]

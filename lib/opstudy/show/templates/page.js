@@ -1,5 +1,6 @@
 // Three conveniences: a link unfolds what it leads to, code has a Copy button, and a box filters the full tables.
 
+// Open every fold around the target of a link, and return that target.
 function unfold(hash) {
   const target = document.getElementById(decodeURIComponent(hash.slice(1)));
   target?.querySelector(":scope > details.essay")?.setAttribute("open", "");
@@ -17,8 +18,9 @@ function addCopyButton(code) {
   code.before(button);
 }
 
+// Write a text in one standard form, for searching.
 // 1024×1024, 1024x1024 and (1024, 1024) are the same. So are 10,000 and 10000, and dim=0 and dim 0.
-const plain = (text) =>
+const normalised = (text) =>
   text
     .toLowerCase()
     .replace(/[([]\s*(\d+(?:\s*,\s*\d+)+)\s*[)\]]/g, (_, sizes) => sizes.split(/\s*,\s*/).join("x"))
@@ -26,37 +28,45 @@ const plain = (text) =>
     .replace(/(\d),(?=\d{3})/g, "$1")
     .replace(/[\s,=]+/g, " ");
 
-// A number or a shape must match whole, and a number stays with the word before it if that is a case's key.
-function patterns(query, texts) {
+// Split a query into terms. A number stays with the word before it if that is a case's key in one of the rows' texts.
+function searchTerms(query, texts) {
   const terms = [];
-  for (const word of plain(query).split(" ").filter(Boolean)) {
+  for (const word of normalised(query).split(" ").filter(Boolean)) {
     const key = terms.at(-1);
     const isValue = /^-?[\d.]+$/.test(word) && /^[a-z_]+$/.test(key ?? "");
     const isKey = isValue && texts.some((text) => new RegExp(` ${key} -?\\d`).test(text));
     terms.push(isKey ? `${terms.pop()} ${word}` : word);
   }
-  return terms.map((term) => {
-    const edge = /\dx\d/.test(term) ? "[\\d.x]" : "[\\d.]";
-    const escaped = term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
-    return new RegExp((/^\d/.test(term) ? `(?<!${edge})` : "") + escaped + (/\d$/.test(term) ? `(?!${edge})` : ""));
-  });
+  return terms;
 }
 
+// Return a pattern that finds the term. A number or a shape must match whole.
+function termPattern(term) {
+  const partOfNumber = /\dx\d/.test(term) ? "[\\d.x]" : "[\\d.]";
+  let pattern = term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+  if (/^\d/.test(term)) pattern = `(?<!${partOfNumber})${pattern}`;
+  if (/\d$/.test(term)) pattern = `${pattern}(?!${partOfNumber})`;
+  return new RegExp(pattern);
+}
+
+// Hide the rows that do not match the query, and the tables that are left with none.
 function filter(query) {
   const labels = ["case", "variant", "status", "verdict"].map((label) => `[data-label=${label}]`).join();
   const rows = [...document.querySelectorAll("#all-results tbody tr")];
   const texts = rows.map((row) => {
     const cells = [...row.querySelectorAll(labels)].map((cell) => cell.textContent);
-    return [row.closest("details").dataset.name, ...cells].map((text) => ` ${plain(text)}`).join(" ;");
+    return [row.closest("details").dataset.name, ...cells].map((text) => ` ${normalised(text)}`).join(" ;");
   });
-  const wanted = patterns(query, texts);
-  rows.forEach((row, place) => (row.hidden = !wanted.every((pattern) => pattern.test(texts[place]))));
+  const patterns = searchTerms(query, texts).map(termPattern);
+  const isSearching = patterns.length > 0;
+  rows.forEach((row, place) => (row.hidden = !patterns.every((pattern) => pattern.test(texts[place]))));
   for (const part of document.querySelectorAll("#all-results :is(details.table, .results)")) {
-    part.hidden = wanted.length > 0 && !part.querySelector("tbody tr:not([hidden])");
-    part.open = wanted.length > 0;
+    part.hidden = isSearching && !part.querySelector("tbody tr:not([hidden])");
+    part.open = isSearching;
   }
   const total = rows.filter((row) => !row.hidden).length;
-  document.querySelector("#all-results output").value = wanted.length ? `${total} ${total === 1 ? "row" : "rows"}` : "";
+  const count = total === 1 ? "1 row" : `${total} rows`;
+  document.querySelector("#all-results output").value = isSearching ? count : "";
 }
 
 addEventListener("DOMContentLoaded", () => {

@@ -1,0 +1,57 @@
+"""The answer of `opstudy.check`: which variants are right, in one sentence."""
+
+from opstudy.analysis import guard
+from opstudy.analysis.experiment import Experiment
+from opstudy.show import wording
+
+_MOST_NAMES = 10
+
+
+def sentence(experiment: Experiment) -> str:
+    """Say which variants passed, which failed and which were not checked, by the rule of `Results.assert_correct`."""
+    outcomes: dict[str, set[str]] = {variant: set() for variant in experiment.variants}
+    for judgement in guard.correctness([experiment], [], {}):
+        outcomes[judgement.row.variant].add(judgement.outcome)
+
+    passed, failed, partly_checked, unchecked = [], [], [], []
+    for variant, variant_outcomes in outcomes.items():
+        if guard.FAILED in variant_outcomes:
+            failed.append(variant)
+        elif guard.PASSED not in variant_outcomes:
+            unchecked.append(variant)
+        elif guard.INCONCLUSIVE in variant_outcomes:
+            partly_checked.append(variant)
+        else:
+            passed.append(variant)
+
+    clauses = [
+        f"{_passed_clause(experiment, passed)} on {_inputs(experiment)}",
+        _clause(failed, "failed", "failed"),
+        _clause(unchecked, "was not checked", "were not checked"),
+        _clause(partly_checked, "was checked on only some inputs", "were checked on only some inputs"),
+        "nothing was timed.",
+    ]
+    return wording.joined("; ", clauses)
+
+
+def _passed_clause(experiment: Experiment, passed: list[str]) -> str:
+    if experiment.provenance.has_reference:
+        clause = _clause(passed, "is right", "are right")
+    else:  # the baseline is then the standard, and nothing shows that it is right
+        baseline = experiment.variants[0]
+        others = [variant for variant in passed if variant != baseline]
+        clause = _clause(others, f"agrees with {wording.quoted(baseline)}", f"agree with {wording.quoted(baseline)}")
+    return clause or "No variant passed every check"
+
+
+def _clause(variants: list[str], singular: str, plural: str) -> str:
+    """Return the names followed by the verb in its right form, or nothing if there are no names."""
+    if not variants:
+        return ""
+    return f"{wording.named(variants, _MOST_NAMES)} {singular if len(variants) == 1 else plural}"
+
+
+def _inputs(experiment: Experiment) -> str:
+    """Return a phrase such as "3 cases and 1 edge case"."""
+    counts = {"case": len(experiment.cases), "edge case": experiment.checks.edge_case.nunique()}
+    return " and ".join(wording.counted(count, noun) for noun, count in counts.items() if count)
