@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance_support import references as right
+from conformance_support import references
 
 Function = Callable[..., Any]
 
@@ -34,7 +34,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
 
 
 def draw(like: Tensor, name: str, *parameters: Any) -> Tensor:
-    """Numbers from one of torch's random operations, in the shape and dtype of `like`."""
+    """Return numbers from one of torch's random operations, in the shape and dtype of `like`."""
     count = like.numel()
     options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
     if name.endswith("_"):  # it fills a tensor, whose strides matter
@@ -45,8 +45,9 @@ def draw(like: Tensor, name: str, *parameters: Any) -> Tensor:
         return torch.randperm(16 * count, **options)[:count].reshape(like.shape) // count
     if name == "multinomial":  # with replacement, one row gives every number; without, each row gives one
         (replacement,) = parameters
-        weights = torch.arange(1, 5, **options).repeat(1 if replacement else count, 1)
-        return torch.multinomial(weights, count if replacement else 1, replacement).reshape(like.shape)
+        rows, draws_per_row = (1, count) if replacement else (count, 1)
+        weights = torch.arange(1, 5, **options).repeat(rows, 1)
+        return torch.multinomial(weights, draws_per_row, replacement).reshape(like.shape)
     if name == "_sample_dirichlet":
         return torch._sample_dirichlet(torch.full((*like.shape, 2), 2, **options))[..., 0]
     if name == "dropout":
@@ -59,7 +60,9 @@ def once(function: Function, *arguments: Any) -> Any:
 
 
 def twice_from_one_seed(function: Function, *arguments: Any) -> tuple:
-    seed, draws = torch.initial_seed(), []
+    """Return two draws, and two more after the same seed was set again."""
+    seed = torch.initial_seed()
+    draws = []
     for _ in range(2):
         torch.manual_seed(seed)
         draws += [function(*arguments), function(*arguments)]
@@ -68,15 +71,18 @@ def twice_from_one_seed(function: Function, *arguments: Any) -> tuple:
 
 @dataclass(frozen=True)
 class Call:
+    """A function under test, and how it is judged."""
+
     operation: str  # its row in the matrix
     function: Function
     reference: Function
-    check: str | Function
+    check: str | Function  # the name of one of opstudy's checks, or a function
     drive: Function = once  # what happens around the function, and is never compiled
     fixed: tuple = ()  # arguments that follow those of every case
 
 
-# Each name's operation and parameters. An operation that changes its method with its parameters has two names.
+# For each random call: the name of torch's operation, and then its parameters.
+# An operation that changes its method with its parameters is listed twice.
 DRAWS: dict[str, tuple] = {
     "rand": ("rand",),
     "randn": ("randn",),
@@ -104,23 +110,21 @@ DRAWS: dict[str, tuple] = {
     "dirichlet": ("_sample_dirichlet",),
 }
 CALLS = {
-    call.function.__name__: call
-    for call in [
-        Call("softmax", torch.softmax, right.expected_softmax, "relative"),
-        Call("safe softmax", safe_softmax, right.expected_safe_softmax, "relative"),
-        Call("log_softmax", torch.log_softmax, right.expected_log_softmax, "scaled"),
-        Call("cummax", torch.cummax, right.expected_cummax, "exact"),
-        Call("cummin", torch.cummin, right.expected_cummin, "exact"),
-        Call("cumsum", torch.cumsum, right.expected_cumsum, "scaled"),
-        Call("sort", sort, right.expected_sort, "exact"),
-        Call("argsort", argsort, right.expected_argsort, "exact"),
-        Call("topk", topk, right.expected_topk, "exact"),
-        Call("index_select", torch.index_select, right.expected_index_select, "exact"),
-        Call("bmm", torch.bmm, right.expected_bmm, "scaled"),
-        Call("attention", attention, right.expected_attention, "scaled"),
-    ]
-} | {
-    name: Call("random numbers", draw, right.expected_draws, right.check_draws, twice_from_one_seed, fixed)
+    "softmax": Call("softmax", torch.softmax, references.expected_softmax, "relative"),
+    "safe_softmax": Call("safe softmax", safe_softmax, references.expected_safe_softmax, "relative"),
+    "log_softmax": Call("log_softmax", torch.log_softmax, references.expected_log_softmax, "scaled"),
+    "cummax": Call("cummax", torch.cummax, references.expected_cummax, "exact"),
+    "cummin": Call("cummin", torch.cummin, references.expected_cummin, "exact"),
+    "cumsum": Call("cumsum", torch.cumsum, references.expected_cumsum, "scaled"),
+    "sort": Call("sort", sort, references.expected_sort, "exact"),
+    "argsort": Call("argsort", argsort, references.expected_argsort, "exact"),
+    "topk": Call("topk", topk, references.expected_topk, "exact"),
+    "index_select": Call("index_select", torch.index_select, references.expected_index_select, "exact"),
+    "bmm": Call("bmm", torch.bmm, references.expected_bmm, "scaled"),
+    "attention": Call("attention", attention, references.expected_attention, "scaled"),
+}
+CALLS |= {
+    name: Call("random numbers", draw, references.expected_draws, references.check_draws, twice_from_one_seed, fixed)
     for name, fixed in DRAWS.items()
 }
 OPERATIONS = list(dict.fromkeys(call.operation for call in CALLS.values()))

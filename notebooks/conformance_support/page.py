@@ -20,17 +20,22 @@ _TEMPLATES = jinja2.Environment(
 
 
 def matrix(outcomes: pd.DataFrame) -> HTML:
-    """For each variant, how many checks of each operation and dtype had each status."""
+    """Return a table for each variant, which counts the checks of each operation and dtype by their status."""
     return _render("matrix.html", outcomes=_ordered(outcomes))
 
 
 def failures(outcomes: pd.DataFrame, setting: repro.Setting) -> HTML:
-    """An entry for each operation and status, so that the page stays small however many cases fail."""
-    groups = _ordered(outcomes).query("status != 'right'").groupby(["variant", "status", "operation"], observed=True)
+    """Return the list of failures, with their repro scripts.
+
+    It has one entry for each operation and status, so that the page stays small however many cases fail.
+    """
+    not_right = _ordered(outcomes).query("status != 'right'")
+    groups = not_right.groupby(["variant", "status", "operation"], observed=True)
     return _render("failures.html", groups=list(groups), script=lambda rows: repro.script_for(rows, setting))
 
 
 def _ordered(outcomes: pd.DataFrame) -> pd.DataFrame:
+    """Make columns categorical, so that groups come in the study's order and not the alphabet's."""
     order = _ORDER | {"variant": outcomes.variant.unique()}
     return outcomes.astype({column: pd.CategoricalDtype(values, ordered=True) for column, values in order.items()})
 

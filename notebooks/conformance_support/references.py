@@ -1,4 +1,4 @@
-"""The right answers, none by way of the operation that it checks. Repro scripts carry them, so they use torch alone.
+"""The right answers. None calls the operation that it checks. Repro scripts carry them, so they use torch alone.
 
 They get float64 or integer tensors on the CPU. Autograd through them gives the right gradients.
 """
@@ -10,6 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+# What a draw should be like: its shape, its lowest and highest values, some points, and the share that is at most each.
+# It is a plain tuple, since a repro script carries only functions.
 Law = tuple[list[int], float, float, list[float], list[float]]
 
 
@@ -33,7 +35,7 @@ def expected_log_softmax(x: Tensor, dim: int) -> Tensor:
 
 
 def picked(x: Tensor, dim: int, choose: Callable[[list], list[int]]) -> tuple[Tensor, Tensor]:
-    """The values and indices that `choose` picks, in plain Python, from each line along dim."""
+    """Return the values and indices that `choose` picks, in plain Python, from each line along dim."""
     if x.numel() <= 1:
         return x.clone(), torch.zeros(x.shape, dtype=torch.int64)
     moved = x.movedim(dim, -1)
@@ -44,35 +46,41 @@ def picked(x: Tensor, dim: int, choose: Callable[[list], list[int]]) -> tuple[Te
     return values.reshape(shape).movedim(-1, dim), indices.reshape(shape).movedim(-1, dim)
 
 
-def records(line: list, sign: int) -> list[int]:
-    """Where the running maximum of sign * line stands. A tie takes the later index, and a NaN beats any number."""
+def running_argmax(line: list, sign: int) -> list[int]:
+    """Return the index of each running maximum of sign * line. A tie takes the later one, and NaN beats any number."""
     best, indices = 0, []
     for index, value in enumerate(line):
-        if value != value or sign * value >= sign * line[best]:
+        if math.isnan(value) or sign * value >= sign * line[best]:
             best = index
         indices.append(best)
     return indices
 
 
 def ranking(line: list, descending: bool) -> list[int]:
-    """A stable order, in which NaN is the largest."""
-    keys = [(1, 0) if value != value else (0, value) for value in line]
+    """Return the indices in a stable order, in which NaN is the largest."""
+    keys = [(1, 0) if math.isnan(value) else (0, value) for value in line]
     return sorted(range(len(line)), key=keys.__getitem__, reverse=descending)
 
 
 def expected_cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return picked(x, dim, lambda line: records(line, 1))
+    return picked(x, dim, lambda line: running_argmax(line, 1))
 
 
 def expected_cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return picked(x, dim, lambda line: records(line, -1))
+    return picked(x, dim, lambda line: running_argmax(line, -1))
 
 
 def expected_cumsum(x: Tensor, dim: int) -> Tensor:
-    sums, step = x.clone() if x.is_floating_point() else x.long(), 1
-    while x.ndim and step < x.shape[dim]:
+    """Add to each value the one that lies 1, 2, 4, ... places before it."""
+    sums = x.clone() if x.is_floating_point() else x.long()
+    if x.ndim == 0:
+        return sums
+    step = 1
+    while step < x.shape[dim]:
+        zeros = torch.zeros_like(sums.narrow(dim, 0, step))
         earlier = sums.narrow(dim, 0, x.shape[dim] - step)
-        sums, step = sums + torch.cat([torch.zeros_like(sums.narrow(dim, 0, step)), earlier], dim), 2 * step
+        sums = sums + torch.cat([zeros, earlier], dim)
+        step *= 2
     return sums
 
 
@@ -106,15 +114,28 @@ def expected_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = No
 
 
 def expected_draws(like: Tensor, name: str, a: float = 0, b: float = 1) -> Law:
-    """A draw's shape, its range, and the share of it that is at most each of some points, given its parameters."""
+    """Return what the draws of a random operation should be like, given its parameters `a` and `b`."""
+    low, high, cdf = distribution(name, a, b)
+    # Every dtype holds these exactly. Those between whole numbers show a count that is not a whole number.
+    candidates = [i / 16 for i in range(-64, 64)] + [i / 2 for i in range(8, 64)]
+    points = [x for x in candidates if low <= x < high]
+    return list(like.shape), low, high, points, [cdf(x) for x in points]
+
+
+def distribution(name: str, a: float, b: float) -> tuple[float, float, Callable[[float], float]]:
+    """Return a random operation's lowest value, its highest value, and its cumulative distribution function."""
     inf, floor = math.inf, math.floor
 
     def normal(x: float) -> float:
         return math.erfc(-(x - a) / b / math.sqrt(2)) / 2
 
+    def gamma(x: float) -> float:
+        return sum(x ** (a + k) / math.gamma(a + k + 1) for k in range(120)) / math.exp(x)
+
     def summed(probability: Callable[[int], float]) -> Callable[[float], float]:
         return lambda x: sum(map(probability, range(floor(x) + 1)))
 
+    # Every entry is built, whatever the operation, so `or 1` keeps another's parameter from dividing by zero.
     laws: dict[str, tuple[float, float, Callable[[float], float]]] = {
         "rand": (0, math.nextafter(1, 0), lambda x: x),
         "uniform": (a, b, lambda x: (x - a) / (b - a)),
@@ -122,11 +143,7 @@ def expected_draws(like: Tensor, name: str, a: float = 0, b: float = 1) -> Law:
         "log_normal": (0, math.exp(a + 9 * b), lambda x: normal(math.log(x)) if x else 0),
         "exponential": (0, 45 / (a or 1), lambda x: 1 - math.exp(-a * x)),
         "cauchy": (-inf, inf, lambda x: 0.5 + math.atan((x - a) / b) / math.pi),
-        "standard_gamma": (
-            0,
-            50,
-            lambda x: sum(x ** (a + k) / math.gamma(a + k + 1) for k in range(120)) / math.exp(x),
-        ),
+        "standard_gamma": (0, 50, gamma),
         "sample_dirichlet": (0, 1, lambda x: 3 * x**2 - 2 * x**3),
         "randint": (0, a - 1, summed(lambda k: 1 / a)),
         "randperm": (0, 15, summed(lambda k: 1 / 16)),
@@ -137,32 +154,39 @@ def expected_draws(like: Tensor, name: str, a: float = 0, b: float = 1) -> Law:
         "poisson": (0, inf, summed(lambda k: math.exp(-a) * a**k / math.factorial(k))),
         "binomial": (0, a, summed(lambda k: math.comb(int(a), k) * b**k * (1 - b) ** (a - k))),
     }
-    low, high, cdf = laws[{"randn": "normal", "random_": "randint"}.get(name, name.strip("_"))]
-    # Every dtype holds these exactly. Those between whole numbers show a count that is not one.
-    points = [x for x in [i / 16 for i in range(-64, 64)] + [i / 2 for i in range(8, 64)] if low <= x < high]
-    return list(like.shape), low, high, points, list(map(cdf, points))
+    aliases = {"randn": "normal", "random_": "randint"}
+    return laws[aliases.get(name, name.strip("_"))]
 
 
 def check_draws(draws: tuple[Tensor, ...], expected: Law) -> None:
-    """Two draws, and two more from the same seed."""
-
-    def require(holds: object, problem: str) -> None:
-        if not holds:
-            raise AssertionError(problem)
-
+    """Raise AssertionError unless two draws differ and follow their law, and the same seed gives both again."""
     first, second, first_again, second_again = draws
     shape, low, high, points, shares = expected
-    require(list(first.shape) == shape, f"shape is {list(first.shape)}, expected {shape}")
+    if list(first.shape) != shape:
+        raise AssertionError(f"shape is {list(first.shape)}, expected {shape}")
     values = torch.cat([first.flatten(), second.flatten()]).double()
     outside = values[~((values >= low) & (values <= high))].tolist()
-    require(not outside, f"got {outside[:3]}, expected values from {low} to {high}")
-    require(not first.equal(second), f"two draws in a row are the same: both start {first.flatten()[:3].tolist()}")
-    require(first.equal(first_again) and second.equal(second_again), "the same seed gave other numbers")
+    if outside:
+        raise AssertionError(f"got {outside[:3]}, expected values from {low} to {high}")
+    if first.equal(second):
+        raise AssertionError(f"two draws in a row are the same: both start {first.flatten()[:3].tolist()}")
+    if not (first.equal(first_again) and second.equal(second_again)):
+        raise AssertionError("the same seed gave other numbers")
+    check_shares(values, points, shares)
+
+
+def check_shares(values: Tensor, points: list[float], shares: list[float]) -> None:
+    """Raise AssertionError unless about the expected share of the values is at most each point."""
     # By the Dvoretzky-Kiefer-Wolfowitz bound, a correct generator strays further once in 10^9 tries.
     margin = math.sqrt(math.log(2e9) / (2 * len(values)))
     # A value that was rounded onto a point may have come from either side of it.
-    places = (torch.bucketize(values, torch.tensor(points).double(), right=side) for side in (True, False))
-    below, up_to = (accumulate((each.bincount(minlength=len(points)) / len(values)).tolist()) for each in places)
+    below = shares_below(values, points, inclusive=False)
+    up_to = shares_below(values, points, inclusive=True)
     for point, share, least, most in zip(points, shares, below, up_to, strict=False):
-        problem = f"{most:.3f} of the values are at most {point:g}, expected {share:.3f} ± {margin:.3f}"
-        require(least - margin <= share <= most + margin, problem)
+        if not least - margin <= share <= most + margin:
+            raise AssertionError(f"{most:.3f} of the values are at most {point:g}, expected {share:.3f} ± {margin:.3f}")
+
+
+def shares_below(values: Tensor, points: list[float], inclusive: bool) -> list[float]:
+    buckets = torch.bucketize(values, torch.tensor(points).double(), right=not inclusive)
+    return list(accumulate((buckets.bincount(minlength=len(points)) / len(values)).tolist()))

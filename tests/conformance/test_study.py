@@ -13,6 +13,7 @@ import conformance_support as conformance
 from conformance_support import Case, calls, page, references, repro, standalone
 from conformance_support.cases import FLOATS, OUT_OF_RANGE
 from opstudy import Results, UsageError, store
+from opstudy.checking import tolerances
 from opstudy.system import machine
 
 SETTING = repro.Setting("cpu", "eager", 0, 1, "a test")
@@ -40,12 +41,12 @@ def test_quick_has_each_operation_on_both_sides_of_each_edge_strided_and_with_gr
     assert len({case.name for case in cases}) == len(cases)
     assert len(calls.OPERATIONS) == 13
     for operation in calls.OPERATIONS:
-        own = [case for case in cases if case.operation == operation]
-        lengths = {int(found[1]) for case in own if (found := re.match(r"length (\d+)", case.label))}
+        its_cases = [case for case in cases if case.operation == operation]
+        lengths = {int(found[1]) for case in its_cases if (found := re.match(r"length (\d+)", case.label))}
         assert lengths >= {edge + step for edge in (16, 256, 1024, 4096) for step in (-1, 1)}
-        assert {case.dtype for case in own} >= {"float32", "bfloat16", "float16", "float64"}
-        assert any(not case.build()[1].is_contiguous() for case in own)
-        assert any(case.backward for case in own) == (operation not in ("argsort", "random numbers"))
+        assert {case.dtype for case in its_cases} >= {"float32", "bfloat16", "float16", "float64"}
+        assert any(not case.build()[1].is_contiguous() for case in its_cases)
+        assert any(case.backward for case in its_cases) == (operation not in ("argsort", "random numbers"))
     assert cases[-1] == OUT_OF_RANGE
 
 
@@ -211,6 +212,6 @@ def test_the_page_stays_small_and_linked_when_hundreds_of_checks_fail():
 
 def test_scripts_have_the_tolerances_of_the_study():
     assert set(repro.TOLERANCES) == set(FLOATS)
-    for dtype, tolerances in repro.TOLERANCES.items():
+    for dtype, in_scripts in repro.TOLERANCES.items():
         precision = tolerances._PRECISIONS[dtype]
-        assert tolerances == (precision.relative, precision.scaled, precision.floor)
+        assert in_scripts == (precision.relative, precision.scaled, precision.floor)

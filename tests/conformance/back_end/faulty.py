@@ -172,8 +172,8 @@ def random_numbers_repeat(op, *args, **options):
 
 
 @fault("randn", "randn, float32, length 17, contiguous")
-def seed_is_ignored(op, shape, own=torch.Generator(), **options):  # noqa: B008 - it must outlive the call
-    return torch.randn(shape, generator=own, **options)
+def seed_is_ignored(op, shape, unseeded=torch.Generator(), **options):  # noqa: B008 - it must outlive the call
+    return torch.randn(shape, generator=unseeded, **options)
 
 
 @fault("randn", "randn, float32, distribution")
