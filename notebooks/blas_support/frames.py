@@ -10,114 +10,153 @@ from blas_support.libraries import ALL_THREADS, ONE_THREAD, THREADS
 from opstudy import Results, interval
 
 FACTORS = ["gap", "threads", "kernel", "library"]
-_ENDS = {"value": "", "low": "_low", "high": "_high"}
 
 
 def with_libraries(rows: pd.DataFrame) -> pd.DataFrame:
-    """Add the two halves of each variant's name as columns."""
-    halves = [name.partition(", ") for name in rows.variant]
-    return rows.assign(library=[half[0] for half in halves], setting=[half[2] for half in halves])
+    """Add the two halves of each variant's name, as the columns `library` and `setting`."""
+    libraries = [_library_of(name) for name in rows.variant]
+    settings = [_setting_of(name) for name in rows.variant]
+    return rows.assign(library=libraries, setting=settings)
+
+
+def _library_of(variant: str) -> str:
+    return variant.partition(", ")[0]
+
+
+def _setting_of(variant: str) -> str:
+    return variant.partition(", ")[2]
 
 
 def as_read(results: Results, experiment: str) -> pd.DataFrame:
-    """For each variant: the `kernel` that its workers read, and a `note` with the version and threads too.
+    """Return a row for each variant: the `kernel` that its workers reported, and a `note` with version and threads.
 
     The note of a variant that never ran says why.
     """
-    rows = results.select(experiment).drop_duplicates("variant").set_index("variant")
+    messages = results.select(experiment).drop_duplicates("variant").set_index("variant").message
+    variants = messages.index
+
     readings = results.readings.query("experiment == @experiment")
     probed = readings.reindex(columns=["variant", "probe_kernel", "probe_note"]).dropna()
-    read = probed.groupby("variant").agg(lambda texts: " or ".join(texts.unique())).reindex(rows.index).astype(object)
-    notes = [message if pd.isna(note) else note for note, message in zip(read.probe_note, rows.message, strict=True)]
-    return pd.DataFrame({"kernel": read.probe_kernel.dropna(), "note": pd.Series(notes, rows.index)}, rows.index)
+    reported = probed.groupby("variant").agg(lambda texts: " or ".join(texts.unique()))
+    reported = reported.reindex(variants).astype(object)
+
+    notes = [message if pd.isna(note) else note for note, message in zip(reported.probe_note, messages, strict=True)]
+    return pd.DataFrame({"kernel": reported.probe_kernel.dropna(), "note": pd.Series(notes, variants)}, variants)
 
 
 def by_case(rows: pd.DataFrame, column: str) -> pd.DataFrame:
-    """A row for each variant, and for each case a figure with its interval, or else the status."""
+    """Return a row for each variant, which holds for each case a figure with its interval, or else the status."""
     table = pd.DataFrame(index=pd.Index(rows.variant.unique(), name="variant"))
-    for label, own in rows.set_index("variant").groupby("label", sort=False):
-        table[label] = own[column].astype(object).where(own.status == "ok", own.status)
-        table[[f"{label}_low", f"{label}_high"]] = own[[f"{column}_low", f"{column}_high"]]
+    for label, case_rows in rows.set_index("variant").groupby("label", sort=False):
+        table[label] = case_rows[column].astype(object).where(case_rows.status == "ok", case_rows.status)
+        table[[f"{label}_low", f"{label}_high"]] = case_rows[[f"{column}_low", f"{column}_high"]]
     return table.reset_index()
 
 
 def gaps(results: Results, experiments: Sequence[str]) -> pd.DataFrame:
-    """Each library against each other one, in every case in which both were right, on equal threads."""
-    parts = []
+    """Compare each library with each other one on equal threads, in every case in which both were right."""
+    comparisons = []
     for experiment, setting in itertools.product(experiments, THREADS):
-        rivals = [name for name in results.select(experiment).variant.unique() if name.endswith(f", {setting}")]
-        parts += [results.against(over, experiment, variants=rivals).assign(experiment=experiment) for over in rivals]
-    pairs = with_libraries(pd.concat(parts, ignore_index=True))
-    pairs["over_library"] = [name.partition(", ")[0] for name in pairs.over]
+        rivals = [name for name in results.select(experiment).variant.unique() if _setting_of(name) == setting]
+        for baseline in rivals:
+            comparisons.append(results.against(baseline, experiment, variants=rivals).assign(experiment=experiment))
+    pairs = with_libraries(pd.concat(comparisons, ignore_index=True))
+    pairs["over_library"] = [_library_of(name) for name in pairs.over]
     return pairs.query("status == 'ok' and over_status == 'ok' and variant != over")
 
 
 def widest(pairs: pd.DataFrame) -> pd.Series:
-    """The greatest speed-up. A case that has no verdict counts only if no case has one."""
+    """Return the row with the greatest speed-up. A case that has no verdict counts only if no case has one."""
     return pairs.sort_values(["is_evidence", "speedup"]).iloc[-1]
 
 
 def best_case_for(published: float, pairs: pd.DataFrame) -> pd.Series:
-    """The row that settles a claim about "some" case: one that bears it out, or one that might, or the widest."""
-    bar = published**0.5  # what `Study.claim` asks of an interval
-    bears_out = pairs[(pairs.verdict == "faster") & (pairs.speedup_low >= bar)]
-    might = pairs[pairs.speedup_high >= bar]
-    return widest(next(rows for rows in (bears_out, might, pairs) if len(rows)))
+    """Return the row that settles a claim about "some" case: one that bears it out, or that might, or the widest."""
+    threshold = published**0.5  # what `Study.claim` asks of an interval
+    bears_it_out = pairs[(pairs.verdict == "faster") & (pairs.speedup_low >= threshold)]
+    if len(bears_it_out):
+        return widest(bears_it_out)
+    might_bear_it_out = pairs[pairs.speedup_high >= threshold]
+    if len(might_bear_it_out):
+        return widest(might_bear_it_out)
+    return widest(pairs)
 
 
 def split(results: Results, experiment: str) -> pd.DataFrame:
-    """The fastest library's lead over each other one, as the product of three factors. The experiment has one case.
+    """Split the fastest library's lead over each other one into three factors. The experiment has one case.
 
-    Each factor is taken within a worker, so that it has an interval of its own.
+    Each factor is taken within a worker, so that it has an interval too.
     """
-    rows = results.select(experiment).query("status == 'ok'")
-    seconds = results.readings.query("experiment == @experiment").pivot(index="worker", columns="variant").seconds
-    right = with_libraries(rows).groupby("library", sort=False).setting.agg(set)
-    usable = [library for library, settings in right.items() if settings >= set(THREADS)]
-    if len(usable) < 2:
+    right_rows = results.select(experiment).query("status == 'ok'")
+    right_settings = with_libraries(right_rows).groupby("library", sort=False).setting.agg(set)
+    libraries = [library for library, settings in right_settings.items() if settings >= set(THREADS)]
+    if len(libraries) < 2:
         return pd.DataFrame()
-    fastest = min(usable, key=lambda library: rows.set_index("variant").seconds[f"{library}, {ALL_THREADS}"])
+    seconds = right_rows.set_index("variant").seconds
+    fastest = min(libraries, key=lambda library: seconds[f"{library}, {ALL_THREADS}"])
+    by_worker = results.readings.query("experiment == @experiment").pivot(index="worker", columns="variant").seconds
 
-    def steps(library: str) -> list[pd.Series]:
-        held = AVX2 if AVX2 in right[library] else ONE_THREAD
-        return [seconds[f"{library}, {setting}"] for setting in (ALL_THREADS, ONE_THREAD, held)]
+    def worker_seconds(library: str) -> pd.DataFrame:
+        """Return its times as the differences between libraries are taken away, one after the other."""
+        same_kernel = AVX2 if AVX2 in right_settings[library] else ONE_THREAD
+        settings = {"as_is": ALL_THREADS, "same_threads": ONE_THREAD, "same_kernel": same_kernel}
+        return pd.DataFrame({step: by_worker[f"{library}, {setting}"] for step, setting in settings.items()})
 
-    table = {}
-    for library in (name for name in usable if name != fastest):
-        whole, serial, level = (slow / fast for slow, fast in zip(steps(library), steps(fastest), strict=True))
-        ratios = dict(zip(FACTORS, [whole, whole / serial, serial / level, level], strict=True))
-        row = {name + _ENDS[end]: value for name in FACTORS for end, value in interval(ratios[name]).items()}
-        unheld = " and ".join(name for name in (fastest, library) if AVX2 not in right[name])
-        table[f"{fastest} over {library}"] = row | {"not held to AVX2": unheld or None}
-    return pd.DataFrame.from_dict(table, orient="index").reset_index(names="libraries")
+    rows = []
+    for library in libraries:
+        if library == fastest:
+            continue
+        factors = _factors(worker_seconds(library) / worker_seconds(fastest))
+        not_held = " and ".join(name for name in (fastest, library) if AVX2 not in right_settings[name])
+        rows.append({"libraries": f"{fastest} over {library}", **factors, "not held to AVX2": not_held or None})
+    return pd.DataFrame(rows)
+
+
+def _factors(leads: pd.DataFrame) -> dict[str, float]:
+    """Return the gap and its three factors, each with its interval, from one library's leads in each worker."""
+    ratios_by_factor = {
+        "gap": leads.as_is,
+        "threads": leads.as_is / leads.same_threads,
+        "kernel": leads.same_threads / leads.same_kernel,
+        "library": leads.same_kernel,
+    }
+    columns = {}
+    for factor, ratios in ratios_by_factor.items():
+        value, low, high = interval(ratios)
+        columns |= {factor: value, f"{factor}_low": low, f"{factor}_high": high}
+    return columns
 
 
 def width_gains(results: Results, experiments: dict[str, str]) -> pd.DataFrame:
-    """What each step up in width gains, in each library. `experiments` gives each experiment's operation."""
-    parts = []
+    """Return what each step up in vector width gains, in each library. `experiments` names each one's operation."""
+    comparisons = []
     for experiment, operation in experiments.items():
-        kernel = as_read(results, experiment).kernel
+        kernel_of = as_read(results, experiment).kernel
         for library in with_libraries(results.select(experiment)).library.unique():
             for narrow, wide in itertools.pairwise([NO_AVX, AVX2, AVX512]):
-                over, variant = f"{library}, {narrow}", f"{library}, {wide}"
-                pair = results.against(over, experiment, variants=[variant])
-                about = {"operation": f"{operation} in {library}", "step": f"{wide} over {narrow}"}
-                parts.append(pair.assign(**about, kernels=f"{kernel[variant]} over {kernel[over]}"))
-    return pd.concat(parts, ignore_index=True)
+                baseline, variant = f"{library}, {narrow}", f"{library}, {wide}"
+                comparison = results.against(baseline, experiment, variants=[variant]).assign(
+                    operation=f"{operation} in {library}",
+                    step=f"{wide} over {narrow}",
+                    kernels=f"{kernel_of[variant]} over {kernel_of[baseline]}",
+                )
+                comparisons.append(comparison)
+    return pd.concat(comparisons, ignore_index=True)
 
 
 def withheld(rows: pd.DataFrame) -> str:
-    """For a caption: why some of these figures cannot be trusted. It is empty if all can."""
+    """Return a caption's sentence on why some of these figures cannot be trusted. It is empty if all can."""
     timed = rows[rows.status == "ok"]
     reasons = timed.reason_withheld[timed.reason_withheld != ""]
     if reasons.empty:
         return ""
-    return f"Do not rely on {'these' if len(reasons) == len(timed) else 'all of these'} figures ({reasons.iloc[0]})."
+    which = "these" if len(reasons) == len(timed) else "all of these"
+    return f"Do not rely on {which} figures ({reasons.iloc[0]})."
 
 
 def cautions(results: Results, experiment: str) -> str:
-    """For a caption: whether an experiment's times can be trusted, and which variants have none."""
+    """Return a caption's sentences on whether an experiment's times can be trusted, and which variants have none."""
     rows = results.select(experiment)
     untimed = rows.query("status != 'ok'").groupby("status").variant.unique()
-    missing = [f"Not drawn, with the status {status}: {'; '.join(names)}." for status, names in untimed.items()]
-    return " ".join([withheld(rows), *missing]).strip()
+    not_drawn = [f"Not drawn, with the status {status}: {'; '.join(names)}." for status, names in untimed.items()]
+    return " ".join([withheld(rows), *not_drawn]).strip()

@@ -15,6 +15,7 @@ ALL_THREADS, ONE_THREAD = "all threads", "1 thread"
 THREADS = (ALL_THREADS, ONE_THREAD)
 WIDTHS = (AVX2, AVX512, NO_AVX)
 
+# The variable that holds each library to a width, and its value for each width.
 _SWITCHES = {
     "OPENBLAS_CORETYPE": {NO_AVX: "Prescott", AVX2: "Haswell", AVX512: "SkylakeX"},
     "BLIS_ARCH_TYPE": {NO_AVX: "generic", AVX2: "haswell", AVX512: "skx"},
@@ -43,61 +44,86 @@ class Library:
     takes_tensors: bool = False  # arrays become tensors before the call, untimed
 
     def variant(self, function: Callable, setting: str) -> Variant:
-        """`setting` is one of THREADS, or one of WIDTHS, which run on one thread."""
+        """Return the function as a variant in this library.
+
+        `setting` is one of THREADS, or one of WIDTHS, which run on one thread.
+        """
+        if setting in WIDTHS and not _NEEDED_FLAGS[setting] <= cpu_flags():
+            instructions = "SSE4.2" if setting == NO_AVX else setting
+            return environments.unavailable(f"this CPU has no {instructions}")
+        make_variant = self.environment.variant if self.environment else Variant
+        return make_variant(
+            function,
+            prepare=self._confirmation(function, setting),
+            probe=self.probe,
+            env=self._variables(setting),
+            paste=self._paste(setting),
+        )
+
+    def _variables(self, setting: str) -> dict[str, str | None]:
+        """Return the environment variables for a setting. None clears one."""
         variables: dict[str, str | None] = dict.fromkeys(OVERRIDES)
         if setting != ALL_THREADS:
             variables["OMP_NUM_THREADS"] = "1"
         if setting in WIDTHS:
-            if not _NEEDED_FLAGS[setting] <= cpu_flags():
-                return environments.unavailable(f"this CPU has no {'SSE4.2' if setting == NO_AVX else setting}")
             variables |= {name: values[setting] for name, values in _SWITCHES.items()}
-            variables["NPY_DISABLE_CPU_FEATURES"] = None if self.environment else _wider_numpy_features(setting)
-        make = self.environment.variant if self.environment else Variant
-        prepare = self._confirmation(function, setting)
-        return make(function, prepare=prepare, probe=self.probe, env=variables, paste=self._paste(setting))
+            if not self.environment:  # another NumPy build may have other features than the one that is asked here
+                variables["NPY_DISABLE_CPU_FEATURES"] = _wider_numpy_features(setting)
+        return variables
 
     def _confirmation(self, function: Callable, setting: str) -> Callable:
-        """A prepare step that declines unless the worker has the library and the width that its name promises."""
+        """Return a prepare step that declines unless it finds the library and the width that the variant promises."""
         # The step must not hold `self`, or a worker would have to import this module's dependencies.
-        name, probe, takes_tensors, is_numpy_build = self.name, self.probe, self.takes_tensors, bool(self.environment)
+        name, probe, takes_tensors = self.name, self.probe, self.takes_tensors
+        is_numpy_build = self.environment is not None
 
         def confirm(*arguments: Any) -> tuple:
             if takes_tensors:
                 import torch
 
                 arguments = tuple(map(torch.from_numpy, arguments))
-            found = probe(function, *arguments)
-            if setting in WIDTHS and set(map(kernels.width_of, found["kernel"].split(" and "))) != {setting}:
-                raise NotImplementedError(f"not measured: the switch to {setting} was not confirmed ({found['note']})")
-            if is_numpy_build and found["library"] != name:
-                raise NotImplementedError(f"not measured: NumPy loaded {found['library']} in place of {name}")
+            reading = probe(function, *arguments)
+            widths = {kernels.width_of(kernel) for kernel in reading["kernel"].split(" and ")}
+            if setting in WIDTHS and widths != {setting}:
+                note = reading["note"]
+                raise NotImplementedError(f"not measured: the switch to {setting} was not confirmed ({note})")
+            if is_numpy_build and reading["library"] != name:
+                raise NotImplementedError(f"not measured: NumPy loaded {reading['library']} in place of {name}")
             return arguments
 
         return confirm
 
     def _paste(self, setting: str) -> str:
-        """Shell commands for a NumPy build, and Python for torch."""
+        """Return what a reader pastes to get this variant: shell commands for a NumPy build, and Python for torch."""
+        lines = []
         if self.install:
-            return self.install + ("\nexport OMP_NUM_THREADS=1" if setting == ONE_THREAD else "")
-        if self.takes_tensors:
-            threads = "torch.set_num_threads(1)\n" if setting == ONE_THREAD else ""
-            return (
-                f"import torch\n\n{threads}# Call torch on tensors: torch.from_numpy(array) makes one without a copy."
-            )
-        return ""
+            lines.append(self.install)
+            if setting == ONE_THREAD:
+                lines.append("export OMP_NUM_THREADS=1")
+        elif self.takes_tensors:
+            lines += ["import torch", ""]
+            if setting == ONE_THREAD:
+                lines.append("torch.set_num_threads(1)")
+            lines.append("# Call torch on tensors: torch.from_numpy(array) makes one without a copy.")
+        return "\n".join(lines)
 
 
 def across(libraries: Iterable[Library], function: Callable, settings: tuple[str, ...]) -> dict[str, Variant]:
-    """A variant for each library and setting, with a name such as "MKL, 1 thread"."""
-    return {f"{each.name}, {setting}": each.variant(function, setting) for each in libraries for setting in settings}
+    """Return a variant for each library and setting, with a name such as "MKL, 1 thread"."""
+    variants = {}
+    for library in libraries:
+        for setting in settings:
+            variants[f"{library.name}, {setting}"] = library.variant(function, setting)
+    return variants
 
 
 def cpu_flags() -> set[str]:
-    """Outside Linux there are none, so no width is forced."""
+    """Return the CPU's feature flags. Outside Linux there are none, so no width is forced."""
     return set(machine.identity()["cpu_flags"])
 
 
 def _wider_numpy_features(width: str) -> str:
+    """Return the features that this NumPy must do without to stay at a width."""
     features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
     wider = {AVX512: (), AVX2: (AVX512,), NO_AVX: (AVX512, AVX2)}[width]
     return " ".join(feature for feature in features if kernels.width_of(feature) in wider)

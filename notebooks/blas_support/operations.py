@@ -7,12 +7,12 @@ import numpy as np
 from opstudy import Op
 from opstudy.errors import require_choice, require_whole_number
 
-# Those of opstudy's `scaled` rule, which a check of one's own does not get.
+# These repeat opstudy's `scaled` check, which does not apply where the check is a function.
 TOLERANCES = {"float32": 2.0**-15, "float64": 2.0**-40}
 
 
 def noise(*shape: int, dtype: str) -> np.ndarray:
-    """Uniform, with mean 0 and variance 1."""
+    """Return uniform noise with mean 0 and variance 1."""
     return ((np.random.random_sample(shape) - 0.5) * 12**0.5).astype(dtype)
 
 
@@ -25,7 +25,7 @@ def matrix_and_vector(n: int, dtype: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def positive_definite(n: int, dtype: str) -> tuple[np.ndarray]:
-    """The noise's eigenvalues lie within 2√(2n) of zero."""
+    """Return symmetric noise, whose eigenvalues lie within 2√(2n) of zero, with twice that added to its diagonal."""
     half = noise(n, n, dtype=dtype)
     return (half + half.T + 4 * (2 * n) ** 0.5 * np.eye(n, dtype=dtype),)
 
@@ -39,7 +39,7 @@ def softmax_by_definition(x: np.ndarray) -> np.ndarray:
 
 
 def times(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """By einsum's own loop, in float64."""
+    """Multiply each vector by the matrix, in float64. einsum does that in a loop, and calls no BLAS."""
     return np.einsum("ij,...j->...i", matrix.astype(np.float64, copy=False), vectors)
 
 
@@ -58,10 +58,12 @@ def matrix_on_signs(a: np.ndarray) -> np.ndarray:
 
 
 def is_the_product(output: Any, expected: np.ndarray) -> None:
+    """Raise AssertionError unless the output does to the signs what the true product does."""
     _require_close(matrix_on_signs(_square_matrix(output, expected)), expected)
 
 
 def is_the_factor(output: Any, expected: np.ndarray) -> None:
+    """Raise AssertionError unless the output is lower triangular, and gives the matrix when multiplied out."""
     lower = _square_matrix(output, expected)
     if np.triu(lower, 1).any():
         raise AssertionError("the factor is not lower triangular")
@@ -69,7 +71,10 @@ def is_the_factor(output: Any, expected: np.ndarray) -> None:
 
 
 def _square_matrix(output: Any, expected: np.ndarray) -> np.ndarray:
-    matrix, shape = np.asarray(output), (expected.shape[-1],) * 2
+    """Return the output as an array. Raise AssertionError if its dtype or its shape is wrong."""
+    matrix = np.asarray(output)
+    side = expected.shape[-1]
+    shape = (side, side)
     if (matrix.dtype, matrix.shape) != (expected.dtype, shape):
         raise AssertionError(f"got {matrix.dtype} {matrix.shape}, expected {expected.dtype} {shape}")
     return matrix
@@ -78,10 +83,11 @@ def _square_matrix(output: Any, expected: np.ndarray) -> np.ndarray:
 def _require_close(actual: np.ndarray, expected: np.ndarray) -> None:
     tolerance = TOLERANCES[expected.dtype.name]
     floor = tolerance * np.sqrt(np.mean(expected**2))
-    np.testing.assert_allclose(actual, expected, tolerance, floor, err_msg="applied to random signs")
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=floor, err_msg="applied to random signs")
 
 
 def _footprint(n: int, dtype: str) -> float:
+    """Return the bytes that a case needs. Raise UsageError if the case is not valid."""
     require_whole_number("a matrix's side", n, least=8)
     require_choice("dtype", dtype, TOLERANCES)
     return 64 * n**2

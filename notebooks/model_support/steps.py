@@ -15,23 +15,30 @@ Inputs = list[Any] | dict[str, Any]  # positional arguments, or keywords
 
 
 def require_builder(name: str) -> None:
-    """Refuse a name that leads nowhere. The module is not imported, since that might open a device."""
+    """Raise UsageError if a builder's name leads nowhere. Nothing is imported, since that might open a device."""
     if not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", name):
-        raise UsageError(f"builder names a module and a function, such as my_models:build, not {name!r}")
+        raise UsageError(f"builder must name a module and a function, such as my_models:build, not {name!r}")
     package = re.split("[.:]", name)[0]
     if not importlib.util.find_spec(package):
         raise UsageError(f"builder: there is no module {package} in this folder or on Python's path")
 
 
 def arguments_from(builder: Callable[[], Any] | str) -> tuple[nn.Module, Inputs]:
-    """The arguments of a step, from a function that returns a module and its inputs, or from that function's name."""
-    built = (pkgutil.resolve_name(builder) if isinstance(builder, str) else builder)()
+    """Return a step's arguments. The builder is a function that returns a module and its inputs, or is its name."""
+    build = pkgutil.resolve_name(builder) if isinstance(builder, str) else builder
+    built = build()
     if not (isinstance(built, tuple) and len(built) == 2 and isinstance(built[0], nn.Module)):
         raise UsageError("the builder must return two things, an nn.Module and its inputs: `return model, (x, mask)`")
     model, inputs = built
+    return model.eval(), _as_inputs(inputs)
+
+
+def _as_inputs(inputs: Any) -> Inputs:
     if isinstance(inputs, Mapping):
-        return model.eval(), dict(inputs)
-    return model.eval(), list(inputs) if type(inputs) is tuple else [inputs]
+        return dict(inputs)
+    if type(inputs) is tuple:  # a named tuple, such as a PackedSequence, is one argument
+        return list(inputs)
+    return [inputs]
 
 
 def forward(model: nn.Module, inputs: Inputs) -> Any:

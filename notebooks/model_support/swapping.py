@@ -28,24 +28,27 @@ class Call(NamedTuple):
 
 @contextlib.contextmanager
 def rerouted(choose: Callable[[Call, Function], Function]) -> Iterator[None]:
-    """Give each call to the function of (x, dim) that `choose` returns for it. `choose` is offered torch's own.
+    """Give each call to the function of (x, dim) that `choose` returns for it. `choose` also gets torch's.
 
     >>> with rerouted(lambda call, stock: print(call) or stock):
     ...     torch.ones(2).softmax(0)
     """
-    inside: list[Call] = []  # a variant may call torch's own function
+    running: list[Call] = []  # holds a call while its variant runs, since the variant may call torch's function
 
     def replacement(operation: str, stock: Function) -> Function:
         def routed(*arguments: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_compiling() or inside or not (bound := _bind(*arguments, **keywords)):
+            if torch.compiler.is_compiling() or running:
                 return stock(*arguments, **keywords)
-            x, dim = bound
-            dtype, needs_gradient = str(x.dtype).removeprefix("torch."), x.requires_grad and torch.is_grad_enabled()
-            inside.append(Call(operation, "x".join(map(str, x.shape)), dtype, dim % x.ndim - x.ndim, needs_gradient))
+            tensor_and_dim = _tensor_and_dim(*arguments, **keywords)
+            if tensor_and_dim is None:
+                return stock(*arguments, **keywords)
+
+            call = _describe_call(operation, *tensor_and_dim)
+            running.append(call)
             try:
-                result = choose(inside[0], stock)(x, dim)
+                result = choose(call, stock)(*tensor_and_dim)
             finally:
-                inside.clear()
+                running.clear()
             return torch.return_types.cummax(result) if operation == "cummax" else result
 
         return routed
@@ -61,7 +64,7 @@ def rerouted(choose: Callable[[Call, Function], Function]) -> Iterator[None]:
 
 
 def swapped(step: Function, swaps: Mapping[Call, Function]) -> Function:
-    """The step, with these calls given to these functions. Every other call is left to torch."""
+    """Return the step, with these calls given to these functions. Every other call is left to torch."""
 
     def swapped_step(*arguments: Any) -> Any:
         with rerouted(swaps.get):
@@ -70,10 +73,25 @@ def swapped(step: Function, swaps: Mapping[Call, Function]) -> Function:
     return swapped_step
 
 
-def _bind(input: Any = None, dim: Any = None, dtype: Any = None, **others: Any) -> tuple[Tensor, int] | None:
-    """A call's tensor and dim, or None for a call that no variant could take, such as one with out=."""
+def _tensor_and_dim(input: Any = None, dim: Any = None, dtype: Any = None, **others: Any) -> tuple[Tensor, int] | None:
+    """Return a call's tensor and dim, or None for a call that no variant could take, such as one with out=.
+
+    The parameters have torch's names, since a model may give them as keywords.
+    """
     if others or not isinstance(input, Tensor) or input.is_nested or input.layout != torch.strided:
         return None
     if type(dim) is not int or not -input.ndim <= dim < input.ndim or not input.numel():
         return None
-    return input if dtype is None else input.to(dtype), dim
+    if dtype is not None:
+        input = input.to(dtype)
+    return input, dim
+
+
+def _describe_call(operation: str, x: Tensor, dim: int) -> Call:
+    return Call(
+        operation,
+        shape="x".join(map(str, x.shape)),
+        dtype=str(x.dtype).removeprefix("torch."),
+        dim=dim % x.ndim - x.ndim,
+        backward=x.requires_grad and torch.is_grad_enabled(),
+    )

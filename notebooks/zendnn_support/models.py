@@ -24,8 +24,10 @@ Case = dict[str, Any]
 
 @dataclass(frozen=True)
 class Model:
+    """A pretrained model on Hugging Face."""
+
     hub_name: str
-    loader: str
+    loader: str  # the class of transformers that loads it
     # On a CPU without bfloat16 instructions, a call on more tokens than this takes many seconds.
     emulated_tokens: int
     sees_images: bool = False
@@ -39,9 +41,10 @@ MODELS = {
 }
 # Stock bfloat16 is off by up to 5% (distilgpt2), and stock float32 by under 0.001%.
 MOST_ERROR = {torch.float32: 1e-4, torch.bfloat16: 0.1}
-_PATCH, TRAINED_SIDE = 16, 224  # pixels
+_PATCH_SIDE = 16  # in pixels
+TRAINED_SIDE = 224  # of the images that ViT was trained on, in pixels
 _MOST_TOKENS = 512
-_attention_calls: Counter[str] = Counter()
+_attention_calls: Counter[str] = Counter()  # by the way's name, to prove that a model used its attention function
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ class Limits:
     missing: Mapping[str, str] = field(default_factory=dict)  # why each of these models could not be loaded
 
     def require(self, way: Way, sample: Sample) -> None:
-        if reason := self.missing.get(sample.model):
+        """Raise NotImplementedError, with the reason, if this way is not to be measured on this sample."""
+        reason = self.missing.get(sample.model)
+        if reason:
             raise NotImplementedError(f"not measured: {sample.model} could not be loaded: {reason}")
         most = MODELS[sample.model].emulated_tokens
         if self.emulated_bfloat16 and way.dtype == "bfloat16" and sample.batch * sample.tokens > most:
@@ -82,37 +87,46 @@ class Limits:
 
 
 class _Network(torch.nn.Module):
-    """Tensors in and one tensor out, as torch.export wants."""
+    """A model that takes only tensors and returns one tensor, as torch.export wants."""
 
     def __init__(self, name: str, dtype: torch.dtype, implementation: str, *, download: bool = False) -> None:
         super().__init__()
         transformers = importlib.import_module("transformers")
         transformers.logging.disable_progress_bar()
-        self.model = getattr(transformers, MODELS[name].loader).from_pretrained(
+        loader = getattr(transformers, MODELS[name].loader)
+        self.model = loader.from_pretrained(
             MODELS[name].hub_name, dtype=dtype, attn_implementation=implementation, local_files_only=not download
         )
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if len(inputs) == 1:
-            return self.model(pixel_values=inputs[0], interpolate_pos_encoding=inputs[0].shape[-1] != TRAINED_SIDE)[0]
-        return self.model(input_ids=inputs[0], attention_mask=inputs[1], use_cache=False)[0]
+            (pixels,) = inputs
+            return self.model(pixel_values=pixels, interpolate_pos_encoding=pixels.shape[-1] != TRAINED_SIDE)[0]
+        ids, mask = inputs
+        return self.model(input_ids=ids, attention_mask=mask, use_cache=False)[0]
 
 
 def fetch(cases: list[Case]) -> dict[str, str]:
-    """Download the models, and store each case's inputs. Returns the reason for each model that failed."""
+    """Download the models, and store each case's inputs. Return the reason for each model that failed."""
     failures = {}
-    for sample in (Sample(**case) for case in cases):
+    for case in cases:
+        sample = Sample(**case)
         try:
             _Network(sample.model, torch.float32, "sdpa", download=True)
-            torch.save(_photographs(sample) if MODELS[sample.model].sees_images else _prose(sample), sample.file)
+            inputs = _photographs(sample) if MODELS[sample.model].sees_images else _prose(sample)
+            torch.save(inputs, sample.file)
         except Exception as error:
-            failures[sample.model] = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+            message = " ".join(str(error).split())
+            failures[sample.model] = f"{type(error).__name__}: {message}"[:300]
     return failures
 
 
 def _prose(sample: Sample) -> tuple[Tensor, ...]:
-    """Python's language reference, since random tokens give untypical errors. A batch's last row is padded."""
+    """Return token ids and their mask, in which a batch's last row is padded.
+
+    The text is Python's language reference, since random tokens give untypical errors.
+    """
     tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(MODELS[sample.model].hub_name)
     words = importlib.import_module("pydoc_data.topics").topics["objects"].split()
     rows = [" ".join(np.resize(np.roll(words, -row * sample.tokens), sample.tokens)) for row in range(sample.batch)]
@@ -124,75 +138,83 @@ def _prose(sample: Sample) -> tuple[Tensor, ...]:
 
 
 def _photographs(sample: Sample) -> tuple[Tensor, ...]:
-    """The photograph that comes with matplotlib, shifted a little for each row."""
+    """Return the photograph that comes with matplotlib, shifted a little for each row."""
     from matplotlib import cbook, image
 
     photograph = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     pixels = torch.tensor(photograph).permute(2, 0, 1)[None] / 127.5 - 1
-    side = _PATCH * math.isqrt(sample.tokens - 1)
+    side = _PATCH_SIDE * math.isqrt(sample.tokens - 1)
     pixels = torch.nn.functional.interpolate(pixels, (side, side), mode="bilinear", antialias=True)
     return (torch.cat([pixels.roll(8 * row, -1) for row in range(sample.batch)]).contiguous(),)
 
 
 def setup(model: str, batch: int, tokens: int) -> tuple:
-    """A model that could not be loaded has no inputs. Its variants decline, and give the reason."""
+    """Return the sample and its tensors. A model that could not be loaded has none, and its variants say why."""
     ways.start_case()
     sample = Sample(model, batch, tokens)
-    return (sample, *torch.load(sample.file)) if sample.file.exists() else (sample,)
+    if not sample.file.exists():
+        return (sample,)
+    return (sample, *torch.load(sample.file))
 
 
 def reference(sample: Sample, *inputs: Tensor) -> Tensor:
-    """The model in float64. Where it cannot be loaded, every variant declines."""
-    can_load = inputs and importlib.util.find_spec("transformers")
-    return _Network(sample.model, torch.float64, "sdpa")(*inputs).float() if can_load else torch.empty(0)
+    """Return the model's output in float64. It is empty if the model cannot be loaded, when every variant declines."""
+    if not inputs or not importlib.util.find_spec("transformers"):
+        return torch.empty(0)
+    return _Network(sample.model, torch.float64, "sdpa")(*inputs).float()
 
 
 def prepare(way: Way, limits: Limits, sample: Sample, *inputs: Tensor) -> Function:
-    """The function to time. It declines unless a call runs the code that the variant is named for."""
+    """Return the function to time. Decline unless a call runs the code that the variant is named for."""
     dtype = getattr(torch, way.dtype)
     if way.is_zentorch:
         fallbacks = {"eager": proof.ATTENTION_FALLBACK, "compile": proof.BACK_END_FALLBACK, "export": ""}
         proof.require_cpu(dtype, fallbacks[way.mode])
     limits.require(way, sample)
-    ready = ways.made_ready(
-        way, partial(_Network, sample.model, dtype, _registered_attention(way)), inputs, sample.name
-    )
+    build = partial(_Network, sample.model, dtype, _registered_attention(way))
+    network = ways.made_ready(way, build, inputs, sample.name)
 
     def call(_: Sample, *inputs: Tensor) -> Tensor:
-        return ready(*inputs)
+        return network(*inputs)
 
-    has_own_attention = callable(way.attention) and way.mode == "eager"
-    if way.is_zentorch or has_own_attention:
+    counts_attention_calls = callable(way.attention) and way.mode == "eager"
+    if way.is_zentorch or counts_attention_calls:
         reading = probe(way, call, sample, *inputs)
         if way.is_zentorch:
             proof.require_zentorch_ops(reading)
-        if has_own_attention and not reading["attention_calls"]:
+        if counts_attention_calls and not reading["attention_calls"]:
             raise NotImplementedError("not measured: the model never called this attention function")
     return call
 
 
 def _registered_attention(way: Way) -> str:
-    """The name by which transformers knows the way's attention."""
-    if isinstance(function := way.attention, str):
+    """Register the way's attention function with transformers, and return the name by which that knows it."""
+    function = way.attention
+    if isinstance(function, str):
         return function
 
     def counted(*arguments: Any, **options: Any) -> Any:
         _attention_calls[way.name] += 1
         return function(*arguments, **options)
 
-    transformers, name = importlib.import_module("transformers"), re.sub(r"\W", "_", way.name)
+    transformers = importlib.import_module("transformers")
+    name = re.sub(r"\W", "_", way.name)
     transformers.AttentionInterface.register(name, counted if way.mode == "eager" else function)
     transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()[way.masks])
     return name
 
 
 def relative_error(output: Tensor, answer: Tensor) -> float:
-    """Also taken about each row's mean, since GPT-2's logits share an offset that would hide most errors."""
+    """Return the larger of two relative errors: the plain one, and the one about each row's mean.
+
+    GPT-2's logits share an offset, which would hide most errors from the first.
+    """
     error = output.float() - answer
     return float(torch.maximum(error.norm() / answer.norm(), _centred(error).norm() / _centred(answer).norm()))
 
 
 def same_predictions(output: Tensor, answer: Tensor) -> float:
+    """Return the share of rows whose largest logit is the right one."""
     return float((output.argmax(-1) == answer.argmax(-1)).double().mean())
 
 
@@ -201,6 +223,7 @@ def _centred(values: Tensor) -> Tensor:
 
 
 def check(output: Tensor, answer: Tensor) -> None:
+    """Raise AssertionError if the output is further from the answer than its dtype allows."""
     if output.shape != answer.shape:
         raise AssertionError(f"shape is {tuple(output.shape)}, expected {tuple(answer.shape)}")
     error, most = relative_error(output, answer), MOST_ERROR[output.dtype]
@@ -209,38 +232,41 @@ def check(output: Tensor, answer: Tensor) -> None:
 
 
 def probe(way: Way, function: Function, sample: Sample, *inputs: Tensor) -> dict[str, Any]:
+    """Profile one call, and add how often it used the way's attention function."""
     _attention_calls.clear()
-    seen = proof.profiled(function, sample, *inputs)
+    reading = proof.profiled(function, sample, *inputs)
     if way.mode == "export":
-        seen["zentorch_ops"] |= proof.ops_in_package(ways.package(way, sample.name))
-    return seen | {"attention_calls": _attention_calls[way.name]}
+        reading["zentorch_ops"] |= proof.ops_in_package(ways.package(way, sample.name))
+    return reading | {"attention_calls": _attention_calls[way.name]}
 
 
 def cases(names: list[str], batch: int, tokens: int, side: int = TRAINED_SIDE) -> list[Case]:
+    """Return a case for each model. Text has `tokens` tokens, and an image's count follows from its `side`."""
     for name in names:
         require_choice("model", name, MODELS)
     if not names:
         raise UsageError(f"models is empty; choose from: {', '.join(MODELS)}")
     require_whole_number("batch", batch)
     require_whole_number("tokens", tokens, least=4, most=_MOST_TOKENS)
-    patches = (side // _PATCH) ** 2 + 1  # and the class token
+    patches = (side // _PATCH_SIDE) ** 2 + 1  # and the class token
     return [
         {"model": name, "batch": batch, "tokens": patches if MODELS[name].sees_images else tokens} for name in names
     ]
 
 
-def with_short_cases(given: list[Case]) -> list[Case]:
-    """After each case that is too long for emulated bfloat16, one that is not."""
-    chosen = []
-    for case in given:
+def with_short_cases(model_cases: list[Case]) -> list[Case]:
+    """Add a short case after each one that is too long for emulated bfloat16."""
+    extended = []
+    for case in model_cases:
+        extended.append(case)
         most = MODELS[case["model"]].emulated_tokens
-        short = case | {"batch": 1, "tokens": min(most, case["tokens"])}
-        chosen += [case, short] if case["batch"] * case["tokens"] > most else [case]
-    return chosen
+        if case["batch"] * case["tokens"] > most:
+            extended.append(case | {"batch": 1, "tokens": min(most, case["tokens"])})
+    return extended
 
 
 def _footprint(model: str, batch: int, tokens: int) -> float:
-    """Outputs, the copies that checking makes, and attention's scores; the weights come on top."""
+    """Return the bytes of the outputs, the copies that checking makes, and attention's scores, without the weights."""
     width = 50257 if model == "distilgpt2" else 3072
     return batch * tokens * (24 * width + 144 * tokens)
 

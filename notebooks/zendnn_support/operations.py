@@ -17,6 +17,8 @@ KINDS = {"bmm": ["bmm"], "attention": ["attention", "causal attention"]}
 
 
 class _Module(torch.nn.Module):
+    """A function as a module, which is what torch.export takes."""
+
     def __init__(self, function: Function) -> None:
         super().__init__()
         self.function = function
@@ -26,13 +28,12 @@ class _Module(torch.nn.Module):
 
 
 def prepare(way: Way, op: str, *tensors: Tensor) -> Function:
-    """The function to time. It declines if the variant bears zentorch's name and ZenDNN's code does not run."""
+    """Return the function to time. Decline if the variant bears zentorch's name and ZenDNN's code does not run."""
     function = way.bmm if op == "bmm" else way.attention
     if not callable(function):
         raise NotImplementedError(f"not measured: it has no function for {op}")
     if way.is_zentorch:
-        fallback = "" if op == "bmm" else proof.ATTENTION_FALLBACK
-        proof.require_cpu(tensors[0].dtype, proof.BACK_END_FALLBACK if way.compile else fallback)
+        proof.require_cpu(tensors[0].dtype, _fallback_without_avx512(way, op))
     ready = partial(function, causal=True) if op == "causal attention" else function
     if way.mode != "eager":
         layouts = [(x.dtype, *x.shape, *x.stride()) for x in tensors[:2]]
@@ -42,21 +43,38 @@ def prepare(way: Way, op: str, *tensors: Tensor) -> Function:
     return lambda _, *tensors: ready(*tensors)
 
 
+def _fallback_without_avx512(way: Way, op: str) -> str:
+    if way.compile:
+        return proof.BACK_END_FALLBACK
+    if op != "bmm":
+        return proof.ATTENTION_FALLBACK
+    return ""
+
+
 def probe(function: Function, *arguments: Any) -> dict[str, Any]:
+    """Return how often one call ran each of zentorch's ops."""
     return {"zentorch_ops": proof.profiled(function, *arguments)["zentorch_ops"]}
 
 
 def setup(op: str, shape: str, layout: str, dtype: str) -> tuple:
-    """Strided inputs are as a transformer makes them: keys transposed, and heads interleaved in memory."""
+    """Return the op's name and its tensors.
+
+    Strided inputs are as a transformer makes them: keys transposed, and heads interleaved in memory.
+    """
     ways.start_case()
-    strided, noise = layout == "strided", partial(torch.randn, dtype=getattr(torch, dtype))
+    noise = partial(torch.randn, dtype=getattr(torch, dtype))
     if op == "bmm":
         batch, rows, inner, cols = _sizes(op, shape)
-        if strided:
+        if layout == "strided":
             return op, noise(rows, batch, inner).transpose(0, 1), noise(batch, cols, inner).mT
         return op, noise(batch, rows, inner), noise(batch, inner, cols)
-    batch, heads, tokens, width = sizes = _sizes(op, shape)
-    return op, *(noise(batch, tokens, heads, width).transpose(1, 2) if strided else noise(sizes) for _ in "qkv")
+
+    batch, heads, tokens, width = _sizes(op, shape)
+    if layout == "strided":
+        query, key, value = (noise(batch, tokens, heads, width).transpose(1, 2) for _ in range(3))
+    else:
+        query, key, value = (noise(batch, heads, tokens, width) for _ in range(3))
+    return op, query, key, value
 
 
 def reference(op: str, *tensors: Tensor) -> Tensor:
@@ -70,12 +88,14 @@ def reference(op: str, *tensors: Tensor) -> Tensor:
 
 
 def cases(bmm_shapes: list[str], attention_shapes: list[str], *, varied: bool) -> list[dict[str, Any]]:
-    """Every shape in both dtypes. `varied` adds the first of each kind strided, and causal attention."""
-    chosen = grid(op="bmm", shape=bmm_shapes, layout="contiguous")
-    chosen += grid(op="bmm", shape=bmm_shapes[:varied], layout="strided")
-    chosen += grid(op="attention", shape=attention_shapes, layout="contiguous")
-    chosen += grid(op=["attention", "causal attention"], shape=attention_shapes[:varied], layout="strided")
-    return [case | {"dtype": dtype} for case in chosen for dtype in DTYPES]
+    """Return every shape in both dtypes. `varied` adds the first of each kind strided, and causal attention."""
+    shaped = grid(op="bmm", shape=bmm_shapes, layout="contiguous")
+    if varied:
+        shaped += grid(op="bmm", shape=bmm_shapes[:1], layout="strided")
+    shaped += grid(op="attention", shape=attention_shapes, layout="contiguous")
+    if varied:
+        shaped += grid(op=["attention", "causal attention"], shape=attention_shapes[:1], layout="strided")
+    return [case | {"dtype": dtype} for case in shaped for dtype in DTYPES]
 
 
 def _sizes(op: str, shape: str) -> list[int]:
@@ -86,8 +106,14 @@ def _sizes(op: str, shape: str) -> list[int]:
 
 
 def _footprint(op: str, shape: str, **_: Any) -> float:
-    a, b, c, d = _sizes(op, shape)
-    return 32 * (a * (b * c + c * d + b * d) if op == "bmm" else a * b * c * (c + 4 * d))
+    """Return the bytes that a case needs. Raise UsageError if its shape is not valid."""
+    if op == "bmm":
+        batch, rows, inner, cols = _sizes(op, shape)
+        elements = batch * (rows * inner + inner * cols + rows * cols)
+    else:
+        batch, heads, tokens, width = _sizes(op, shape)
+        elements = batch * heads * tokens * (tokens + 4 * width)
+    return 32 * elements
 
 
 OP = Op("bmm and attention", reference=reference, setup=setup, footprint=_footprint)

@@ -1,4 +1,4 @@
-"""Whether ZenDNN's code ran. zentorch falls back on stock code without a word, so nothing is taken on trust."""
+"""Prove that ZenDNN's code ran. zentorch falls back on stock code without a word, so nothing is taken on trust."""
 
 import importlib
 import re
@@ -19,7 +19,7 @@ _WHOLE_CALL = "opstudy: whole call"
 
 
 def cpu_support() -> dict[str, bool]:
-    """What zentorch's own checks say of this CPU."""
+    """Return what zentorch's checks say of this CPU."""
     checks = importlib.import_module("zentorch")._C
     return {"AVX-512": bool(checks.is_avx512_supported()), "bfloat16": bool(checks.is_bf16_supported())}
 
@@ -29,7 +29,10 @@ def version_and_support() -> tuple[str, dict[str, bool]]:
 
 
 def require_cpu(dtype: torch.dtype, without_avx512: str = "") -> None:
-    """`without_avx512` is what this part of zentorch does on other CPUs. It is empty if the part still runs there."""
+    """Raise NotImplementedError if zentorch's checks say that ZenDNN's code would not run on this CPU.
+
+    `without_avx512` is what this part of zentorch does on a CPU that lacks AVX-512. It is empty if it still runs there.
+    """
     supported = cpu_support()
     if without_avx512 and not supported["AVX-512"]:
         raise NotImplementedError(f"not measured: zentorch's check finds no AVX-512 with BF16, so {without_avx512}")
@@ -43,22 +46,26 @@ def require_zentorch_ops(reading: dict[str, Any]) -> None:
 
 
 def ops_in_package(package: Path) -> dict[str, int]:
-    """zentorch's export pass makes direct C calls, which the profiler cannot see. The generated code has no branch."""
+    """Count the calls of each of zentorch's ops in the code of an exported program.
+
+    They are direct C calls, which the profiler cannot see. The generated code has no branch, so each of them runs.
+    """
     with zipfile.ZipFile(package) as archive:
         code = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".cpp")).decode()
     return dict(Counter(re.findall(r"aoti_torch_cpu_(zentorch_\w+)\(", code)))
 
 
 def profiled(function: Function, *arguments: Any) -> dict[str, Any]:
-    """What the profiler saw of one call."""
+    """Profile one call. Return how often it ran each of zentorch's ops, and softmax's share of its time."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler, record_function(_WHOLE_CALL):
         function(*arguments)
-    calls: Counter[str] = Counter()
-    times: Counter[str] = Counter()
+    zentorch_calls: Counter[str] = Counter()
+    microseconds: Counter[str] = Counter()
     for event in profiler.events():
-        calls[event.name] += 1
-        times[event.name] += event.cpu_time_total
+        microseconds[event.name] += event.cpu_time_total
+        if event.name.startswith("zentorch::"):
+            zentorch_calls[event.name.rpartition(":")[2]] += 1
     return {
-        "zentorch_ops": {name.rpartition(":")[2]: n for name, n in calls.items() if name.startswith("zentorch::")},
-        "softmax_share": times["aten::_softmax"] / times[_WHOLE_CALL],
+        "zentorch_ops": dict(zentorch_calls),
+        "softmax_share": microseconds["aten::_softmax"] / microseconds[_WHOLE_CALL],
     }

@@ -33,22 +33,33 @@ class Way:
 
     @property
     def mode(self) -> str:
-        return "export" if self.export else "compile" if self.compile else "eager"
+        if self.export:
+            return "export"
+        if self.compile:
+            return "compile"
+        return "eager"
+
+    @property
+    def is_for_models(self) -> bool:
+        """Whether it runs whole models, and not bmm and attention alone."""
+        return bool(self.dtype)
 
     @property
     def is_zentorch(self) -> bool:
-        """It goes by the name, so that nothing is timed under that name without proof."""
+        """Whether its name says zentorch. The name decides, so that nothing is timed under it without proof."""
         return self.name.startswith("zentorch")
 
 
 def folder() -> Path:
+    """Return the temporary folder that the notebook shares with its workers."""
     return Path(os.environ[FOLDER_VARIABLE])
 
 
 def start_case() -> None:
     """Turn gradients off, and drop the last case's compiled graphs with the weights that were frozen into them."""
     torch.set_grad_enabled(False)
-    if cache := os.environ.get(CACHE_VARIABLE):
+    cache = os.environ.get(CACHE_VARIABLE)
+    if cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder() / cache)
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
@@ -56,23 +67,24 @@ def start_case() -> None:
 
 
 def package(way: Way, inputs_name: str) -> Path:
-    """Where an exported program is kept."""
+    """Return the file that holds the way's exported program for these inputs."""
     return folder() / f"{way.name.replace('/', ' ')} {inputs_name}.pt2"
 
 
 def made_ready(
     way: Way, build: Callable[[], torch.nn.Module], inputs: tuple[Tensor, ...], inputs_name: str
 ) -> Function:
-    """The module that `build` returns, in the way's mode, with nothing left to compile."""
-    if way.mode != "eager" and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++"])):
+    """Return the module that `build` returns, in the way's mode, with nothing left to compile."""
+    if way.mode != "eager" and not _has_cpp_compiler():
         raise NotImplementedError(f"torch.{way.mode} needs a C++ compiler on the CPU")
     if way.export:
         from torch._inductor import aoti_load_package
 
-        # The first worker builds the package, and the others load it, as a deployment would.
+        # The first process builds the package, and the others load it, as a deployment would.
         path = package(way, inputs_name)
         if not path.exists():
-            unfinished = path.with_name(f"unfinished {path.name}")
+            # Cases are checked side by side, and two whose inputs are laid out alike have the same package.
+            unfinished = path.with_name(f"unfinished {os.getpid()} {path.name}")
             way.export(build(), inputs, str(unfinished))
             unfinished.rename(path)
         return aoti_load_package(str(path))
@@ -81,3 +93,7 @@ def made_ready(
         compiled(*inputs)
         return compiled
     return build()
+
+
+def _has_cpp_compiler() -> bool:
+    return any(shutil.which(compiler) for compiler in (os.environ.get("CXX", "g++"), "clang++"))

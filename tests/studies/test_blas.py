@@ -84,8 +84,8 @@ def lopsided(made_up):
         "torch": {},
     }
     timings = {
-        f"{library}, {setting}": [own[setting]] * 2 if setting in own else "unsupported"
-        for library, own in seconds.items()
+        f"{library}, {setting}": [by_setting[setting]] * 2 if setting in by_setting else "unsupported"
+        for library, by_setting in seconds.items()
         for setting in seconds["BLIS"]
     }
     tables = made_up({8: timings}).tables

@@ -121,7 +121,7 @@ def test_shares_have_the_librarys_interval():
 def test_the_answer_claims_no_more_than_was_measured(most, step, rivals, is_evidence, start):
     ratio = dict.fromkeys(["speedup", "speedup_low", "speedup_high"], most)
     ceiling = pd.DataFrame([ratio | {"share": 0.1}] if most else [])
-    gain = step and pd.DataFrame([ratio | {"status": "ok", "over_status": "ok"} | step])
+    gain = pd.DataFrame([ratio | {"status": "ok", "over_status": "ok"} | step]) if step else None
     races = pd.DataFrame({"verdict": rivals})
     assert answers.answer(ceiling, gain, races, is_evidence).startswith(start)
 

@@ -308,7 +308,8 @@ def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1), control=1.0):
                 place = {"case": json.dumps(case), "variant": variant, "worker": worker, "group": 0}
                 outcome = {"status": status, "message": message, "busy": busy, "other_cpu": 1.0}
                 outcome["checked_against"] = "reference"
-                outcomes.append(place | outcome | {"metrics": json.dumps({"error": 0.02 * ("bfloat16" in variant)})})
+                outcome["metrics"] = json.dumps({"error": 0.02 if "bfloat16" in variant else 0.0})
+                outcomes.append(place | outcome)
                 if status == "ok":
                     scaled = seconds if variant.startswith("stock") else seconds * factor
                     samples.append(place | {"round": 0, "calls": 1, "seconds": scaled})
@@ -316,8 +317,9 @@ def results_of(timings, *, busy=False, noise=(1, 1.001, 0.999, 1), control=1.0):
                         samples.append(samples[-1] | {"variant": "(control)", "seconds": seconds * control**worker})
                     values = {"zentorch_ops": {"zentorch_sdpa": 6} if "zen" in variant else {}}
                     readings.append(place | {"values": values})
+    advice = {name: "Use zentorch" if "zen" in name else "" for name in timings[0][1]}
     facts = {
-        "variants": [{"name": name, "paste": "", "advice": "Use zentorch" * ("zen" in name)} for name in timings[0][1]],
+        "variants": [{"name": name, "paste": "", "advice": advice[name]} for name in advice],
         "cases": [json.dumps(case) for case, _ in timings],
         "readings": readings,
         "processes": {},
@@ -349,7 +351,7 @@ def test_models_are_held_against_stock_in_the_same_mode_and_every_regression_is_
     whole = model_results([0.25, 1.25, 1.6])
     speed, regressions, headline = concluded(whole)
     assert speed["outcome"] == regressions["outcome"] == "analogue only"
-    assert speed["measured"] == "In compile mode, 1.26× (1.26 to 1.26) as a geometric mean of 3 cases."
+    assert speed["measured"] == "In compile mode, 1.26× (1.26–1.26) as a geometric mean of 3 cases."
     assert regressions["measured"] == "Slower: distilgpt2 1×128, bfloat16, compile; ViT 1×197, bfloat16, compile."
     assert "1.26×" in headline
     row = findings.model_table(whole).query("variant == 'zentorch compile, bfloat16'").iloc[0]

@@ -217,9 +217,9 @@ def test_both_studies_run_on_a_file_and_show_only_what_was_asked_for(write, tmp_
     assert (done.returncode, done.stdout) == (0, "reports/r/index.html\n"), done.stderr
     assert done.stderr.count("Dropped: 'Zebra Day', 'Zebra Town'.") == 1
 
-    own = opstudy.load(tmp_path / "data/results/r").summary.query("experiment.str.contains('your')")
-    assert own.groupby("experiment").size().tolist() == [4, 4, 10]
-    assert own.query("status != 'ok'")[["variant", "message"]].to_numpy().tolist() == [
+    yours = opstudy.load(tmp_path / "data/results/r").summary.query("experiment.str.contains('your')")
+    assert yours.groupby("experiment").size().tolist() == [4, 4, 10]
+    assert yours.query("status != 'ok'")[["variant", "message"]].to_numpy().tolist() == [
         ["torch.cummax, gaps ignored", "it does not pass the check; the details are private"]
     ]
     index = (tmp_path / "reports/r/index.html").read_text()
