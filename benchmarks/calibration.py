@@ -22,6 +22,7 @@ WORKLOADS = {
     "python": (lambda n: list(range(n)), lambda x: sum(value * value for value in x)),
 }
 SIZES = [4, 32, 256, 1024, 4096]
+VERDICTS = ["faster", "slower", "same", "unclear"]
 
 
 def repeated(times):
@@ -48,12 +49,12 @@ def measure(calls, threads, preset, times):
 
 def describe(rows, times):
     for variant, true_speedup in {"identical": 1.0, "more work": times / (times + 1)}.items():
-        own = rows[rows.variant == variant]
-        shares = ", ".join(f"{v} {(own.verdict == v).sum()}" for v in ("faster", "slower", "same", "unclear"))
-        covered = ((own.speedup_low <= true_speedup) & (true_speedup <= own.speedup_high)).mean()
-        excludes = ((own.speedup_low > 1) | (own.speedup_high < 1)).mean()
-        error = (own.speedup / true_speedup - 1).abs()
-        print(f"  {variant}, {len(own)} comparisons: {shares}")
+        compared = rows[rows.variant == variant]
+        counts = ", ".join(f"{verdict} {(compared.verdict == verdict).sum()}" for verdict in VERDICTS)
+        covered = ((compared.speedup_low <= true_speedup) & (true_speedup <= compared.speedup_high)).mean()
+        excludes = ((compared.speedup_low > 1) | (compared.speedup_high < 1)).mean()
+        error = (compared.speedup / true_speedup - 1).abs()
+        print(f"  {variant}, {len(compared)} comparisons: {counts}")
         print(f"    the interval holds the true ratio in {covered:.0%}, and excludes 1 in {excludes:.0%}; ", end="")
         print(f"the estimate is off by {error.median():.1%} at the median and {error.max():.1%} at worst")
     print(f"  flagged busy: {rows.busy.mean():.0%}; calls of {rows.seconds.min():.1e} to {rows.seconds.max():.1e} s")
@@ -69,7 +70,8 @@ def main():
     parser.add_argument("--csv", help="also write each comparison's row to this file")
     arguments = parser.parse_args()
     measured = {}
-    for condition in [arguments.only] if arguments.only else ["quiet", "busy"]:
+    conditions = [arguments.only] if arguments.only else ["quiet", "busy"]
+    for condition in conditions:
         spinner = guarded([sys.executable, "-c", "while True: pass"])
         with spinner if condition == "busy" else contextlib.nullcontext():
             measured[condition] = measure(arguments.calls, arguments.threads, arguments.preset, arguments.times)

@@ -65,7 +65,7 @@ def measure(study: str, run: str, settings: list[str]) -> None:
 
 
 def judge(pair: Sequence[str], fail_on: str) -> tuple[int, dict]:
-    """The command's exit code and JSON. It runs in this process, to spare two seconds of imports a pair."""
+    """Return the exit code and JSON of `opstudy diff`. It runs here, to spare two seconds of imports a pair."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         code = cli.main(["diff", *pair, "--json", "--fail-on", fail_on])
     return code, json.loads(printed.getvalue())
@@ -92,21 +92,28 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(arguments.folder)
     study = arguments.study or write_notebook()
-    name, settings = Path(study).stem, [f"threads={arguments.threads}"] if arguments.threads else []
+    name = Path(study).stem
+    settings = [f"threads={arguments.threads}"] if arguments.threads else []
     repeats = [f"{name}-repeat-{number}" for number in range(arguments.runs)]
     planted = {} if arguments.study else {f"{name}-planted-{i}": slowed for i, slowed in enumerate(VARIANTS)}
     # The planted runs lie among the repeats, so that both meet the same drift.
     for run in filter(None, itertools.chain(*itertools.zip_longest(repeats, planted))):
-        measure(study, run, settings + ([f"slowed={planted[run]}"] if run in planted else []))
+        if run in planted:
+            measure(study, run, [*settings, f"slowed={planted[run]}"])
+        else:
+            measure(study, run, settings)
     groups = {
         "the first run against each repeat": [(repeats[0], run) for run in repeats[1:]],
         "every ordered pair of repeats": list(itertools.permutations(repeats, 2)),
     }
     for run, slowed in planted.items():
-        title = f"25% more work in “{slowed}”" + (", the baseline" if slowed == VARIANTS[0] else "")
+        title = f"25% more work in “{slowed}”"
+        if slowed == VARIANTS[0]:
+            title += ", the baseline"
         groups[title] = [(before, run) for before in repeats]
     rows = [table_row(title, pairs, arguments.fail_on) for title, pairs in groups.items()]
-    print(f"\n| {name} | pairs | {' | '.join(f'{cli.DIFF_CODES[name]}: {name}' for name in OUTCOMES)} |")
+    headings = " | ".join(f"{cli.DIFF_CODES[outcome]}: {outcome}" for outcome in OUTCOMES)
+    print(f"\n| {name} | pairs | {headings} |")
     print("| --- " * (2 + len(OUTCOMES)) + "|", *rows, sep="\n")
 
 

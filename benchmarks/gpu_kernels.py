@@ -61,7 +61,7 @@ def noise(shape: str, dtype: str = "float32") -> Tensor:
 
 
 def copy_of(moved_bytes: int) -> Call:
-    """A copy that reads and writes this many bytes in all."""
+    """Return a copy that reads and writes this many bytes in all."""
     source = torch.randn(moved_bytes // 8, device="cuda")
     return functools.partial(torch.empty_like(source).copy_, source)
 
@@ -72,7 +72,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def time_on_card(calls: dict[str, Call], rounds: int) -> pd.DataFrame:
-    """Microseconds between two events around each call, from a cold L2. A round runs every call, in a new order."""
+    """Return the microseconds between events around each call, from a cold L2. Each round takes a new order."""
     flush = torch.empty(FLUSH_BYTES // 4, device="cuda")
     events = {name: [] for name in calls}
     for _ in range(rounds + 1):
@@ -89,7 +89,7 @@ def time_on_card(calls: dict[str, Call], rounds: int) -> pd.DataFrame:
 
 
 def time_on_host(calls: dict[str, Call], rounds: int, repeats: int = 10) -> pd.DataFrame:
-    """Microseconds a call in a loop, by the wall clock, so that the cost of launching counts."""
+    """Return the microseconds a call in a loop, by the wall clock, so that the cost of launching counts."""
     times = {name: [] for name in calls}
     for _ in range(rounds + 1):
         for name in random.sample(list(calls), len(calls)):
@@ -104,7 +104,12 @@ def time_on_host(calls: dict[str, Call], rounds: int, repeats: int = 10) -> pd.D
 
 def with_spread(ratios: pd.Series) -> str:
     low, median, high = ratios.quantile([0.1, 0.5, 0.9])
-    digits = 2 if median < 10 else 1 if median < 100 else 0
+    if median < 10:
+        digits = 2
+    elif median < 100:
+        digits = 1
+    else:
+        digits = 0
     return f"{median:.{digits}f}× ({low:.{digits}f}–{high:.{digits}f})"
 
 
@@ -128,8 +133,14 @@ def compare(label: str, calls: dict[str, Call], moved_bytes: int, rounds: int) -
 
 
 def describe(shape: str, dim: int, dtype: str, is_masked: bool = False) -> str:
-    details = {f"dim {dim}": dim != -1, dtype: dtype != "float32", "mask and scale": is_masked}
-    return ", ".join([shape, *(detail for detail, applies in details.items() if applies)])
+    details = [shape]
+    if dim != -1:
+        details.append(f"dim {dim}")
+    if dtype != "float32":
+        details.append(dtype)
+    if is_masked:
+        details.append("mask and scale")
+    return ", ".join(details)
 
 
 def softmax_variants(x: Tensor, dim: int, is_masked: bool) -> dict[str, Callable[[Tensor], Tensor]]:

@@ -46,7 +46,11 @@ class Figure:
 
 
 def three_digits(ratio: float) -> str:
-    return f"{ratio:.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}"
+    if ratio < 10:
+        return f"{ratio:.2f}"
+    if ratio < 100:
+        return f"{ratio:.1f}"
+    return f"{ratio:.0f}"
 
 
 def shaped(shape: str) -> tuple[int, ...]:
@@ -68,7 +72,7 @@ def random_walk(shape: str, dim: int, dtype: str = "float32") -> tuple[Tensor, i
 
 
 def table_and_batches(shape: str, batch: int, order: str) -> tuple[np.ndarray, Pool]:
-    """The batches together reach more rows than a cache holds."""
+    """Return a table and a pool of batches, which together reach more rows than a cache holds."""
     generator = np.random.default_rng(0)
     table = generator.random(math.prod(shaped(shape))).reshape(shaped(shape), order=order)
     return table, Pool(generator.integers(len(table), size=(320, batch)))
@@ -96,7 +100,7 @@ def onnx_softmax(example: Tensor, dim: int) -> Callable[..., np.ndarray]:
 
 
 def openvino_softmax(example: Tensor, dim: int) -> Callable[..., np.ndarray]:
-    """It copies neither its input nor its output, and writes every result to the same buffer."""
+    """Return OpenVINO's softmax, which copies neither input nor output, and writes every result to one buffer."""
     # Without this, importing OpenVINO reports that to Intel. `needs` would import it too early.
     sys.modules["openvino_telemetry"] = None
     try:
@@ -126,7 +130,7 @@ def take_transposed(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def direct(name: str) -> Variant:
-    """A kernel without a wrapper function, whose call would count against it on tiny inputs."""
+    """Return a kernel without a wrapper function, whose call would count against it on tiny inputs."""
     return Variant(prepare=lambda *_: getattr(opstudy.kernels, name))
 
 
@@ -160,13 +164,14 @@ def measure(title: str, variants: dict[str, Any], preset: str, **options: Any) -
     }
     shown = summary.filter(like="case_").rename(columns=lambda name: name.removeprefix("case_")).assign(**columns)
     print(f"\n## {title}\n{shown.to_string(index=False, na_rep='')}", flush=True)
-    if (failed := summary[(summary.variant == OURS) & (summary.status != "ok")]).size:
+    failed = summary[(summary.variant == OURS) & (summary.status != "ok")]
+    if len(failed):
         raise SystemExit(f"the kernel failed: {failed.message.iloc[0]}")
     return results
 
 
 def speedup(results: Results, work: str, rival: str, ours: str = OURS, **where: Any) -> Figure:
-    """The geometric mean over the cases that match `where`."""
+    """Return the geometric mean over the cases that match `where`."""
     mean = results.against(rival, where=where, variants=[ours], mean=True)
     return Figure(
         work, f"speed-up over {rival}", *mean[["speedup", "speedup_low", "speedup_high"]].astype(float).iloc[0]
@@ -174,7 +179,7 @@ def speedup(results: Results, work: str, rival: str, ours: str = OURS, **where: 
 
 
 def take_turns(first: Callable[[], object], second: Callable[[], object], turns: int, seconds: float) -> list[float]:
-    """For each turn, the second's mean time over the first's. Each is called for `seconds`, and at least once."""
+    """Return the second's mean time over the first's in each turn. Each is called for `seconds`, and at least once."""
 
     def mean(function: Callable[[], object]) -> float:
         calls, start = 0, time.perf_counter()
@@ -193,7 +198,7 @@ def over_turns(work: str, meaning: str, ratios: list[float]) -> Figure:
 
 
 def in_copies(name: str, x: Tensor, *arguments: Any, **options: Any) -> Figure:
-    """A kernel beside a copy of its input. In turns the copy stays in the cache, and beats that of `compare`."""
+    """Time a kernel beside a copy of its input. In turns the copy stays in the cache, and beats that of `compare`."""
     kernel = partial(getattr(opstudy.kernels, name), x, *arguments, **options)
     ratios = take_turns(partial(torch.empty_like(x).copy_, x), kernel, 8, 0.02)
     return over_turns(f"{name} of {'×'.join(map(str, x.shape))}, {x.dtype}", "time, in copies", ratios)
@@ -261,7 +266,7 @@ def cummax(preset: str, nearby: bool) -> list[Figure]:
 
 
 def training(preset: str, nearby: bool) -> list[Figure]:
-    """Forward and backward together."""
+    """Time forward and backward together."""
     work, scores = "safe_softmax, training", "1×10×280×280" if nearby else "1×12×256×256"
     variants = {OURS: direct("safe_softmax"), "aten._safe_softmax": stock_softmax, "torch.softmax": torch.softmax}
     inputs = opstudy.grid(shape=[*softmax_shapes(nearby), scores], dim=-1)
@@ -316,7 +321,7 @@ def take_rows(preset: str, nearby: bool) -> list[Figure]:
 
 
 def small_inputs(preset: str, nearby: bool) -> list[Figure]:
-    """Where most of a call is Python."""
+    """Time inputs so small that most of a call is Python."""
     shapes = ["3×4", "10×50", "10×400"] if nearby else ["2×3", "8×64", "8×512"]
     variants = {
         OURS: direct("safe_softmax"),
@@ -339,36 +344,38 @@ def small_inputs(preset: str, nearby: bool) -> list[Figure]:
 
 
 def busy_core(preset: str, nearby: bool) -> list[Figure]:
-    """While other processes leave one core free. It takes means, since a median would hide the stalls."""
+    """Time while other processes leave one core free. It takes means, since a median would hide the stalls."""
     table, pool = table_and_batches(*(("500000×60", 800) if nearby else ("600000×50", 1000)), "C")
     batches, kernels = itertools.cycle(pool), opstudy.kernels
     pairs = {
         "take_rows, C order": (lambda: kernels.take_rows(table, next(batches)), lambda: table.take(next(batches), 0))
     }
-    for shape in ["300×450", "1100×900", "3500001"] if nearby else ["256×512", "1024×1024", "4000000"]:
+    shapes = ["300×450", "1100×900", "3500001"] if nearby else ["256×512", "1024×1024", "4000000"]
+    for shape in shapes:
         arguments = random_walk(shape, -1)
         pairs[f"cummax of {shape}"] = partial(kernels.cummax, *arguments), partial(torch.cummax, *arguments)
     turns, seconds = {"smoke": (2, 0.02), "quick": (5, 0.4), "full": (8, 1)}[preset]
     spin = [sys.executable, "-c", "import time\nend = time.time() + 120\nwhile time.time() < end: pass"]
     others = [subprocess.Popen(spin) for _ in range((os.cpu_count() or 2) - 1)]
     try:
-        ratios = {work: take_turns(*pair, turns, seconds) for work, pair in pairs.items()}
+        ratios_by_work = {work: take_turns(*pair, turns, seconds) for work, pair in pairs.items()}
     finally:
         for process in others:
             process.kill()
             process.wait()
-    return [over_turns(f"{work}, busy core", "speed-up over the stock op", each) for work, each in ratios.items()]
+    meaning = "speed-up over the stock op"
+    return [over_turns(f"{work}, busy core", meaning, ratios) for work, ratios in ratios_by_work.items()]
 
 
 def drop_tail(logits: Tensor, top_p: float = TOP_P) -> Tensor:
-    """The probabilities, by the steps that Hugging Face takes."""
+    """Return the probabilities, by the steps that Hugging Face takes."""
     ranked, order = logits.sort()
     dropped = ranked.softmax(-1).cumsum(-1) <= 1 - top_p
     return logits.masked_fill(dropped.scatter(-1, order, dropped), -math.inf).softmax(-1)
 
 
 def sampling(preset: str, nearby: bool) -> list[Figure]:
-    """Top-p on normal logits, where the nucleus holds most tokens. Rounding may move its edge by a token."""
+    """Time top-p on normal logits, where the nucleus holds most tokens. Rounding may move its edge by a token."""
     shapes = ["2×64000", "12×128256"] if nearby else ["1×50257", "16×50257", "1×151936", "16×151936"]
     variants = {
         OURS: lambda x: opstudy.kernels.sample(x, top_p=TOP_P),
@@ -401,7 +408,8 @@ def generate(preset: str, nearby: bool) -> list[Figure]:
         return [Figure(work, f"it needs transformers and the model ({error!r:.100})", math.nan)]
     model.generation_config = transformers.GenerationConfig(max_new_tokens=16)
     figures, processor = [], opstudy.kernels.SamplingProcessor(top_p=TOP_P)
-    for batch in (2, 12) if nearby else (1, 16):
+    batches = (2, 12) if nearby else (1, 16)
+    for batch in batches:
         write = partial(model.generate, torch.randint(1000, (batch, 8)))
         ours = partial(write, do_sample=False, logits_processor=[processor])
         stock = partial(write, do_sample=True, top_k=0, top_p=TOP_P)
@@ -411,8 +419,9 @@ def generate(preset: str, nearby: bool) -> list[Figure]:
 
 
 def other_inputs(preset: str, nearby: bool) -> list[Figure]:
-    """The lowest speed-up among other dtypes and dims."""
-    figures, shape = [], "900×600" if nearby else "1000×500"
+    """Return the lowest speed-up among other dtypes and dims."""
+    figures = []
+    shape = "900×600" if nearby else "1000×500"
     inputs = [{"shape": shape, "dim": 0, "dtype": "float32"}]
     inputs += opstudy.grid(shape=shape, dim=[-1, 0], dtype=["bfloat16", "float16", "float64"])
     for name, rival, stock, options in [
@@ -420,8 +429,8 @@ def other_inputs(preset: str, nearby: bool) -> list[Figure]:
         ("cummax", "torch.cummax", torch.cummax, CUMMAX),
     ]:
         results = measure(f"{name}, other inputs", {OURS: direct(name), rival: stock}, preset, cases=inputs, **options)
-        each = [speedup(results, f"{name}, worst other dtype or dim", rival, **case) for case in inputs]
-        figures.append(min(each, key=lambda figure: figure.ratio))
+        speedups = [speedup(results, f"{name}, worst other dtype or dim", rival, **case) for case in inputs]
+        figures.append(min(speedups, key=lambda figure: figure.ratio))
     return figures
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import repeats
 import torch
 
 import opstudy
@@ -50,7 +51,7 @@ def compare_once(seed, threads):
 
 
 def time_steadily(_, threads):
-    """Without opstudy: each variant by itself, in a long loop."""
+    """Time each variant by itself in a long loop, without opstudy, and return the speed-ups."""
     torch.set_num_threads(threads)
 
     def steady_seconds(function, x):
@@ -60,16 +61,17 @@ def time_steadily(_, threads):
             times.append(time.perf_counter() - start)
         return statistics.median(times[len(times) // 4 :])
 
-    found = []
+    speedups = []
     for rows in ROWS * STEADY_ROUNDS:
         x = torch.randn(rows, COLUMNS)
         seconds = {name: steady_seconds(function, x) for name, function in VARIANTS.items()}
-        found += [(rows, name, seconds[BASELINE] / seconds[name]) for name in VARIANTS if name != BASELINE]
-    return pd.DataFrame(found, columns=["case_rows", "variant", "speedup"])
+        speedups += [(rows, name, seconds[BASELINE] / seconds[name]) for name in VARIANTS if name != BASELINE]
+    return pd.DataFrame(speedups, columns=["case_rows", "variant", "speedup"])
 
 
 def in_new_interpreter(function, seed, threads, checkout):
-    from opstudy.stages.supervisor import PINNED_ALLOCATOR
+    """Run one of this file's functions on a checkout's opstudy, and return its rows."""
+    from opstudy.stages.supervisor import PINNED_ALLOCATOR  # not at the top: the other checkout may lack it
 
     variables = os.environ | PINNED_ALLOCATOR | {"PYTHONPATH": str(checkout / "lib")}
     command = [sys.executable, __file__, "--call", function.__name__, "--seed", str(seed), "--threads", str(threads)]
@@ -79,8 +81,7 @@ def in_new_interpreter(function, seed, threads, checkout):
 def describe(runs, steady):
     keys = [runs.case_rows, runs.variant]
     logs = np.log(runs.speedup)
-    others = np.exp((logs.groupby(keys).transform("sum") - logs) / (runs.seed.nunique() - 1))
-    margins = np.sqrt(runs.speedup_high / runs.speedup_low) - 1
+    margins = repeats.margins(runs)
     steady_logs = np.log(steady.speedup).groupby([steady.case_rows, steady.variant])
     gaps = (logs.groupby(keys).mean() - steady_logs.mean()).abs()
     noise = np.hypot(logs.groupby(keys).sem(), steady_logs.sem())
@@ -88,7 +89,7 @@ def describe(runs, steady):
         "seconds": f"{runs.elapsed.median():.1f}",
         "median interval": f"±{margins.median():.1%}",
         "90th percentile": f"±{margins.quantile(0.9):.1%}",
-        "holds the mean of the other runs": f"{others.between(runs.speedup_low, runs.speedup_high).mean():.0%}",
+        "holds the mean of the other runs": repeats.coverage(runs, ["case_rows", "variant"]),
         "intervals": len(runs),
         "spread between runs": f"{logs.groupby(keys).std().median():.1%}",
         "from a steady timing, at the median": f"{np.expm1(gaps.median()):.1%}",
@@ -112,8 +113,11 @@ def main():
 
     threads = arguments.threads or default_threads()
     here = Path(__file__).parents[1]
-    checkouts = {"this checkout": here} | ({"the other": arguments.against} if arguments.against else {})
-    runs, steady = {name: [] for name in checkouts}, []
+    checkouts = {"this checkout": here}
+    if arguments.against:
+        checkouts["the other"] = arguments.against
+    runs = {name: [] for name in checkouts}
+    steady = []
     for seed in range(arguments.runs):
         for name, checkout in checkouts.items():
             runs[name].append(in_new_interpreter(compare_once, seed, threads, checkout))

@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+import repeats
 
 KEYS = ["study", "experiment", "case", "variant"]
 SUMMARY = "import opstudy, sys; opstudy.load(sys.argv[1]).summary.to_csv(sys.stdout)"
@@ -34,7 +34,7 @@ def python(checkout, folder, *arguments):
 
 
 def report(checkout, folder, run):
-    """Its ratios, as that checkout works them out, with the seconds that it took."""
+    """Run a report. Return its ratios, as that checkout works them out, with the seconds that it took."""
     start = time.perf_counter()
     python(checkout, folder, "-m", "opstudy", "report", "--run", run)
     seconds = time.perf_counter() - start
@@ -42,18 +42,30 @@ def report(checkout, folder, run):
     return rows[rows.verdict.notna() & (rows.verdict != "baseline")].assign(run=run, elapsed=seconds)
 
 
-def describe_reports(rows):
-    margins = np.sqrt(rows.speedup_high / rows.speedup_low) - 1
-    logs = np.log(rows.speedup).groupby([rows[key] for key in KEYS])
-    others = np.exp((logs.transform("sum") - np.log(rows.speedup)) / (logs.transform("size") - 1))
-    held = others.between(rows.speedup_low, rows.speedup_high)[others.notna()]
+def describe_reports(runs):
+    if not runs:
+        return {}
+    rows = pd.concat(runs, ignore_index=True)
+    margins = repeats.margins(rows)
     return {
-        "report, seconds": " ".join(f"{each:.0f}" for each in rows.groupby("run").elapsed.first()),
+        "report, seconds": " ".join(f"{seconds:.0f}" for seconds in rows.groupby("run").elapsed.first()),
         "ratios in a run": len(rows) // rows.run.nunique(),
         "median interval": f"±{margins.median():.0%}",
         "90th percentile": f"±{margins.quantile(0.9):.0%}",
         "unclear": f"{rows.verdict.eq('unclear').mean():.1%}",
-        "holds the mean of the other runs": f"{held.mean():.0%}" if len(held) else "",
+        "holds the mean of the other runs": repeats.coverage(rows, KEYS),
+    }
+
+
+def describe_examples(runs):
+    """Summarise runs of the example. Each is a list of the seconds that its calls took."""
+    if not runs:
+        return {}
+    first_calls = [run[0] for run in runs]
+    later_calls = [seconds for run in runs for seconds in run[1:]]
+    return {
+        "example, first call": f"{statistics.median(first_calls):.1f} s",
+        "example, later calls": f"{statistics.median(later_calls):.1f} s",
     }
 
 
@@ -64,8 +76,11 @@ def main():
     parser.add_argument("--examples", type=int, default=3, help="of each checkout, each from a new interpreter")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the runs there")
     arguments = parser.parse_args()
-    checkouts = {"this": Path(__file__).parents[1]} | ({"other": arguments.against} if arguments.against else {})
-    reports, examples = {name: [] for name in checkouts}, {name: [] for name in checkouts}
+    checkouts = {"this": Path(__file__).parents[1]}
+    if arguments.against:
+        checkouts["other"] = arguments.against
+    reports = {name: [] for name in checkouts}
+    examples = {name: [] for name in checkouts}
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.keep or temporary
         for number in range(max(arguments.reports, arguments.examples)):
@@ -74,14 +89,8 @@ def main():
                     examples[name].append(list(map(float, python(checkout, folder, "-c", EXAMPLE).split())))
                 if number < arguments.reports:
                     reports[name].append(report(checkout, folder, f"{name}-{number}"))
-    found = {
-        name: describe_reports(pd.concat(runs, ignore_index=True)) if runs else {} for name, runs in reports.items()
-    }
-    for name, calls in examples.items():
-        if calls:
-            found[name]["example, first call"] = f"{statistics.median(each[0] for each in calls):.1f} s"
-            found[name]["example, later calls"] = f"{statistics.median(x for each in calls for x in each[1:]):.1f} s"
-    print(pd.DataFrame(found).to_string())
+    columns = {name: describe_reports(reports[name]) | describe_examples(examples[name]) for name in checkouts}
+    print(pd.DataFrame(columns).to_string())
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ print(time.process_time() - start, status("VmHWM") - before)
 
 
 def write_files(folder: Path, rows: int) -> list[Path]:
-    """The last column is a target of zeros and ones."""
+    """Write one random table in each format, and return the paths. Its last column is a target of zeros and ones."""
     columns = np.random.default_rng(0).random((COLUMNS, rows))
     columns[-1] = columns[-1].round()
     table = pa.table({f"x{position}": column for position, column in enumerate(columns)})
@@ -47,7 +47,7 @@ def write_files(folder: Path, rows: int) -> list[Path]:
 
 
 def time_reading(path: Path) -> tuple[float, float]:
-    """The processor time and peak bytes of the median of three reads, each in a fresh process, without imports."""
+    """Return the processor time and peak bytes of the median of three reads in fresh processes, without imports."""
     outputs = [subprocess.check_output([sys.executable, "-c", READ, path]).split() for _ in range(3)]
     return sorted((float(seconds), float(peak)) for seconds, peak in outputs)[1]
 
@@ -57,20 +57,22 @@ def describe(seconds: float, peak: float) -> str:
 
 
 def time_study(path: Path, preset: str) -> str:
-    """The whole command. Memory is that of all its processes together, read five times a second."""
+    """Time the whole command. Its memory is that of all its processes together, read five times a second."""
     command = [sys.executable, "-m", "opstudy", "report", "layout", "--run", "r", "--preset", preset]
     command += ["--params", f"table={path.name} target=-1 iterations=1 memory_gib=10"]
     start, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as log, psutil.Popen(command, cwd=path.parent, stdout=log, stderr=log) as child:
         while child.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in [child, *child.children(recursive=True)]))
+                processes = [child, *child.children(recursive=True)]
+                peak = max(peak, sum(process.memory_info().rss for process in processes))
             time.sleep(0.2)
         if child.returncode:
             log.seek(0)
             sys.exit(log.read().decode())
     seconds = time.perf_counter() - start
-    if len(failed := opstudy.load(path.parent / "data/results/r").summary.query("status != 'ok'")):
+    failed = opstudy.load(path.parent / "data/results/r").summary.query("status != 'ok'")
+    if len(failed):
         sys.exit(f"a study that drops variants is no measure of the whole: {set(failed.message)}")
     return describe(seconds, peak)
 
@@ -87,7 +89,9 @@ def main() -> None:
     for rows in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
             paths = write_files(Path(folder), rows)
-            cells = [describe(*time_reading(path)) for path in paths] + [wording.MISSING] * (rows > LARGEST_CSV)
+            cells = [describe(*time_reading(path)) for path in paths]
+            if rows > LARGEST_CSV:
+                cells.append(wording.MISSING)
             study_file = Path(folder, f"table.{arguments.study_on}")
             cells.append(wording.MISSING if arguments.no_study else time_study(study_file, arguments.preset))
         print(f"| {rows:,} | {wording.size(8 * COLUMNS * rows)} | {' | '.join(cells)} |", flush=True)

@@ -12,7 +12,7 @@ TARGETS = {study: ROOT / f"lib/opstudy/ops/_from_{study}.py" for study in ("soft
 
 
 def exported(study: str) -> str:
-    """The cells' imports and functions. Whatever else they do stays in the notebook."""
+    """Return a module with the cells' imports and functions. Whatever else they do stays in the notebook."""
     parts = [f'"""Written by `make export` from notebooks/{study}.ipynb. Edit the notebook, and not this file."""']
     for cell in nbformat.read(ROOT / f"notebooks/{study}.ipynb", as_version=4).cells:
         if "export" in cell.metadata.get("tags", []):

@@ -15,26 +15,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-OWN_ENVIRONMENT = ROOT / ".venv"
+PROJECT_VENV = ROOT / ".venv"
 PYTHON = f"{sys.executable} is {sys.version.split()[0]}"
 NEWEST_PYTHON = (3, 14)  # that torch, Numba and pyarrow all have wheels for
 COMPILED = "llvmlite,numba,pyarrow,scipy"  # pip would try to build these, and fail after pages of output
 
 
 def constraints() -> list[str]:
+    """Return the versions that pip must keep to in this environment."""
     pins = (ROOT / "constraints.txt").read_text().splitlines()
-    if Path(sys.prefix).resolve() == OWN_ENVIRONMENT.resolve() and sys.version_info >= (3, 11):
+    can_use_pins = sys.version_info >= (3, 11)
+    if can_use_pins and Path(sys.prefix).resolve() == PROJECT_VENV.resolve():
         return pins
     # Someone else's environment: a vendor's torch works only with the versions that it came with.
-    kept = []
+    versions = []
     for name in ("torch", "numpy"):
         try:
-            kept.append(f"{name}=={importlib.metadata.version(name)}")
+            versions.append(f"{name}=={importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:
-            kept += [pin for pin in pins if pin.startswith(f"{name}==") and sys.version_info >= (3, 11)]
-    if any(pin.startswith("numpy==1.") for pin in kept):
-        kept.append("pyarrow<26")  # later ones cannot be imported beside NumPy 1, and do not tell pip so
-    return kept
+            if can_use_pins:
+                versions += [pin for pin in pins if pin.startswith(f"{name}==")]
+    if any(pin.startswith("numpy==1.") for pin in versions):
+        versions.append("pyarrow<26")  # later ones cannot be imported beside NumPy 1, and do not tell pip so
+    return versions
 
 
 def would_download_unused_cuda() -> bool:
@@ -47,7 +50,7 @@ def is_this_checkout() -> bool:
 
 
 def requirements(without: Sequence[str]) -> list[str]:
-    """What pyproject.toml requires, as the installed opstudy states it. Python 3.10 cannot read TOML."""
+    """Return what pyproject.toml requires, as the installed opstudy states it. Python 3.10 cannot read TOML."""
     code = "import importlib.metadata; print(*importlib.metadata.requires('opstudy'), sep='\\n')"
     stated = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     by_name = {re.split(r"[^\w.-]", line)[0]: line for line in stated if "extra ==" not in line}
@@ -68,13 +71,20 @@ def pip_install(*arguments: str) -> None:
             sys.exit("pip failed; its reason is above")
 
 
+def stamp_file() -> Path:
+    """Return the file whose presence says that this Python has today's requirements."""
+    digest = hashlib.sha256(sys.prefix.encode())
+    for name in ("pyproject.toml", "constraints.txt"):
+        digest.update((ROOT / name).read_bytes())
+    return ROOT / "build" / f"installed-{digest.hexdigest()[:16]}"
+
+
 def main(without: Sequence[str] = ()) -> None:
     if sys.platform == "win32":
         sys.exit("opstudy cannot measure on Windows itself: run it in WSL")
     if sys.version_info < (3, 10):  # noqa: UP036 - this script is how an older Python is told
         sys.exit(f"opstudy needs Python 3.10 or newer, and {PYTHON}")
-    wanted = [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
-    stamp = ROOT / "build" / f"installed-{hashlib.sha256(b''.join([sys.prefix.encode(), *wanted])).hexdigest()[:16]}"
+    stamp = stamp_file()
     if stamp.exists() and is_this_checkout():
         return
     print(f"Installing opstudy into {sys.prefix}. This takes a few minutes, once.", file=sys.stderr)
