@@ -120,7 +120,7 @@ def _factors(leads: pd.DataFrame) -> dict[str, float]:
         "kernel": leads.same_threads / leads.same_kernel,
         "library": leads.same_kernel,
     }
-    columns = {}
+    columns: dict[str, float] = {}
     for factor, ratios in ratios_by_factor.items():
         value, low, high = interval(ratios)
         columns |= {factor: value, f"{factor}_low": low, f"{factor}_high": high}
