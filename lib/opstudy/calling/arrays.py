@@ -1,4 +1,7 @@
-"""Read one array, whichever library it comes from, and whatever its layout and dtype."""
+"""Read one array, whichever library it comes from, and whatever its layout and dtype.
+
+A worker may lack torch, pandas or SciPy, so none is imported here: a value can only come from a library that is loaded.
+"""
 
 import array
 import re
@@ -8,162 +11,246 @@ from typing import Any
 
 import numpy as np
 
-_PACKED = re.compile(r"bits.*|float4_.*|u?int[1-7]")  # dtypes whose values torch itself cannot read
-_ARROW = ("__arrow_c_stream__", "__arrow_c_array__")
+_PACKED_DTYPE = re.compile(r"bits.*|float4_.*|u?int[1-7]")  # torch itself cannot read the values of these
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_BUFFER_TYPES = (array.array, memoryview)
+_MOST_VALUES_SHOWN = 12
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """Without importing the module, which a worker may lack."""
+    """Return whether the value is of one of the module's classes, without importing the module."""
     loaded = sys.modules.get(module)
     return loaded is not None and any(isinstance(value, getattr(loaded, name)) for name in classes)
 
 
 def is_tensor(value: object) -> bool:
+    """Return whether it is a torch tensor. A lazy module's weight does not count, since it has no values yet."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
 def is_module(value: object) -> bool:
-    return is_instance(value, "torch.nn", "Module")
+    """Return whether it is a `torch.nn.Module`."""
+    nn = sys.modules.get("torch.nn")
+    return nn is not None and isinstance(value, nn.Module)
 
 
 def is_parameter(value: object) -> bool:
-    return is_tensor(value) and is_instance(value, "torch.nn", "Parameter")
+    return is_tensor(value) and isinstance(value, sys.modules["torch"].nn.Parameter)
+
+
+def is_nested_tensor(value: Any) -> bool:
+    return is_tensor(value) and value.is_nested
 
 
 def is_pandas(value: object) -> bool:
     return is_instance(value, "pandas", "Series", "DataFrame", "Index")
 
 
+def is_arrow(value: object) -> bool:
+    """Return whether it is read through Arrow's interface. pandas offers that too, but is read directly."""
+    return _has_arrow_interface(type(value)) and not is_pandas(value)
+
+
 def is_sparse(value: Any) -> bool:
     if is_tensor(value):
         return "sparse" in str(value.layout)
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+    return _is_scipy_sparse(value)
+
+
+def is_dense(value: Any) -> bool:
+    """Return whether it is a NumPy array, or a tensor that is neither sparse nor nested."""
+    if is_tensor(value):
+        return not is_sparse(value) and not value.is_nested
+    return isinstance(value, np.ndarray)
 
 
 def is_native(value: object) -> bool:
-    """Whether it is one of the arrays that opstudy can convert and write to."""
-    return is_tensor(value) or isinstance(value, np.ndarray | np.generic) or is_sparse(value)
+    """Return whether it is an array of torch, NumPy or SciPy, which opstudy can convert and write to."""
+    return is_tensor(value) or isinstance(value, _NUMPY_TYPES) or _is_scipy_sparse(value)
 
 
 def is_array(value: object) -> bool:
-    if is_native(value) or isinstance(value, array.array | memoryview):
+    """Return whether it is a native array, a buffer, or any object with NumPy's interface or Arrow's."""
+    if is_native(value) or isinstance(value, _BUFFER_TYPES):
         return True
-    has_interface = any(hasattr(type(value), name) for name in ("__array__", "__array_interface__", *_ARROW))
+    kind = type(value)
+    has_interface = hasattr(kind, "__array__") or hasattr(kind, "__array_interface__") or _has_arrow_interface(kind)
     return has_interface and not is_instance(value, "torch", "Tensor")  # a lazy module's, which has no values yet
 
 
 def is_floating(leaf: Any) -> bool:
-    dtype = dtype_name(leaf) if is_native(leaf) else ""
-    return dtype.startswith(("float", "bfloat", "complex")) and not _PACKED.fullmatch(dtype)
+    """Return whether it is a native array of real or complex floats whose values can be read."""
+    if not is_native(leaf):
+        return False
+    dtype = dtype_name(leaf)
+    return dtype.startswith(("float", "bfloat", "complex")) and not _PACKED_DTYPE.fullmatch(dtype)
+
+
+def _is_scipy_sparse(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(value)
+
+
+def _has_arrow_interface(kind: type) -> bool:
+    return hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
 
 
 def dtype_name(leaf: Any) -> str:
-    return str(leaf.dtype if is_native(leaf) else to_numpy(leaf).dtype).removeprefix("torch.")
+    """Return a name such as "float32", which is the same for NumPy and torch."""
+    dtype = leaf.dtype if is_native(leaf) else to_numpy(leaf).dtype
+    return str(dtype).removeprefix("torch.")
 
 
 @np.errstate(over="ignore")
 def cast(leaf: Any, dtype: str) -> Any:
+    """Return a native array in another dtype. A NumPy array becomes a tensor if only torch has that dtype."""
     if not is_tensor(leaf) and hasattr(np, dtype):
         return leaf.astype(dtype, copy=False)
     torch = sys.modules["torch"]
     return torch.as_tensor(leaf).to(getattr(torch, dtype))
 
 
+def fill(leaf: Any, values: np.ndarray) -> None:
+    """Overwrite the values of a dense array or a list in place."""
+    if is_tensor(leaf):
+        leaf.detach().copy_(sys.modules["torch"].as_tensor(values))
+    elif isinstance(leaf, list):
+        leaf[:] = values.tolist()
+    else:
+        np.copyto(leaf, values)
+
+
 def to_numpy(leaf: Any) -> np.ndarray:
-    """A dense array's values on the CPU, masked where it has none. A type that NumPy lacks widens without loss."""
-    if is_pandas(leaf) and leaf.ndim == 1 and leaf.hasnans and getattr(leaf.dtype, "char", "O") == "O":
-        return _with_gaps(np.asarray(leaf.dropna()), np.asarray(leaf.isna()))
-    if (column := _arrow(leaf)) is not None and not pieces(leaf):
-        return _with_gaps(column.drop_null().to_numpy(), column.is_null().to_numpy())
-    if not is_tensor(leaf):
-        return leaf if np.ma.isMaskedArray(leaf) else np.asarray(leaf)
-    torch, tensor, dtype = sys.modules["torch"], leaf.detach().cpu(), dtype_name(leaf)
+    """Return a dense array's values on the CPU, with a mask where some are missing."""
+    if is_tensor(leaf):
+        return _tensor_to_numpy(leaf)
+    if is_pandas(leaf) and leaf.ndim == 1 and leaf.hasnans and not _is_plain_numpy_dtype(leaf.dtype):
+        return _masked(np.asarray(leaf.dropna()), np.asarray(leaf.isna()))
+    if is_arrow(leaf) and not pieces(leaf):
+        column = _to_arrow(leaf)
+        return _masked(column.drop_null().to_numpy(), column.is_null().to_numpy())
+    if np.ma.isMaskedArray(leaf):
+        return leaf
+    return np.asarray(leaf)
+
+
+def _tensor_to_numpy(leaf: Any) -> np.ndarray:
+    """Return a tensor's values. A dtype that NumPy lacks is widened without loss, or else read as raw bits."""
+    torch = sys.modules["torch"]
+    tensor = leaf.detach().cpu()
+    dtype = dtype_name(leaf)
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    elif _PACKED.fullmatch(dtype):
+    elif _PACKED_DTYPE.fullmatch(dtype):
         tensor = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
     elif dtype.startswith(("bfloat", "float8", "complex32", "bcomplex")):
         tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     return tensor.to_dense().numpy(force=True)
 
 
-def _with_gaps(present: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-    """NumPy alone would turn integers with gaps into floats."""
-    values = np.zeros(gaps.shape, present.dtype)
-    values[~gaps] = present
-    return np.ma.masked_array(values, gaps)
+def _is_plain_numpy_dtype(dtype: Any) -> bool:
+    """Return whether a pandas column's dtype is one of NumPy's, other than `object`."""
+    return getattr(dtype, "char", "O") != "O"
 
 
-def is_arrow(value: object) -> bool:
-    return any(hasattr(type(value), name) for name in _ARROW) and not is_pandas(value)
+def _masked(present_values: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
+    """Return a column with its missing values masked. NumPy alone would turn integers with gaps into floats."""
+    values = np.zeros(is_missing.shape, present_values.dtype)
+    values[~is_missing] = present_values
+    return np.ma.masked_array(values, is_missing)
 
 
-def _arrow(leaf: Any) -> Any:
-    if not is_arrow(leaf):
-        return None
+def _to_arrow(leaf: Any) -> Any:
     import pyarrow
 
     return pyarrow.chunked_array(leaf)
 
 
 def pieces(leaf: Any) -> list[tuple[Any, Any]] | None:
-    """A table's columns by name, or a nested tensor's rows. None for any other array."""
+    """Return a table's columns with their names, or a nested tensor's rows with their positions. Otherwise None."""
     if is_tensor(leaf):
         return list(enumerate(leaf.unbind())) if leaf.is_nested else None
     if is_pandas(leaf):
         return list(leaf.items()) if leaf.ndim == 2 else None
     if isinstance(leaf, np.ndarray):
         return [(name, leaf[name]) for name in leaf.dtype.names] if leaf.dtype.names else None
-    table = _arrow(leaf)
-    if table is None or not sys.modules["pyarrow"].types.is_struct(table.type):
+    if not is_arrow(leaf):
+        return None
+    table = _to_arrow(leaf)
+    if not sys.modules["pyarrow"].types.is_struct(table.type):
         return None
     return [(field.name, column) for field, column in zip(table.type, table.flatten(), strict=True)]
 
 
 def nonzeros(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The coordinates, a row for each dimension, and the values. A sparse array is never made dense."""
+    """Return the coordinates of the values that are not zero, with a row for each dimension, and those values.
+
+    A sparse array is never made dense.
+    """
+    indices, entries = _stored_entries(leaf)
+    # An entry may be a dense block, and a sparse array may store zeros.
+    places = np.nonzero(entries)
+    entry_numbers, *indices_in_entry = places
+    return np.vstack([indices[:, entry_numbers], *indices_in_entry]), entries[places]
+
+
+def _stored_entries(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return an array in coordinate form, without duplicates. A dense array is one entry that has no coordinates."""
     if not is_sparse(leaf):
-        indices, values = np.empty((0, 1), np.int64), to_numpy(leaf)[np.newaxis]
-    elif is_tensor(leaf):
+        return np.empty((0, 1), np.int64), to_numpy(leaf)[np.newaxis]
+    if is_tensor(leaf):
         tensor = leaf.detach().cpu().to_sparse_coo().coalesce()
-        indices, values = tensor.indices().numpy(), to_numpy(tensor.values())
-    else:
-        matrix = leaf.tocoo(copy=True)
-        matrix.sum_duplicates()
-        indices, values = np.array(getattr(matrix, "coords", None) or (matrix.row, matrix.col)), matrix.data
-    entry, *dense_indices = np.nonzero(values)
-    places = (entry, *dense_indices)
-    return np.vstack([indices[:, entry], *dense_indices]), values[places]
+        return tensor.indices().numpy(), to_numpy(tensor.values())
+    matrix = leaf.tocoo(copy=True)
+    matrix.sum_duplicates()
+    coordinates = getattr(matrix, "coords", None) or (matrix.row, matrix.col)
+    return np.array(coordinates), matrix.data
 
 
 def dense_parts(leaf: Any) -> Iterator[Any]:
-    """The dense arrays that hold its data."""
+    """Yield the dense arrays that hold an array's data."""
     if is_sparse(leaf):
         yield from nonzeros(leaf)
-    elif _is_one_block(leaf) or (found := pieces(leaf)) is None:
+        return
+    if _is_table_of_one_dtype(leaf):  # it may be one block in C order, which would be slow to read by its columns
         yield leaf
-    else:
-        yield from (part for _, piece in found for part in dense_parts(piece))
+        return
+    named_pieces = pieces(leaf)
+    if named_pieces is None:
+        yield leaf
+        return
+    for _, piece in named_pieces:
+        yield from dense_parts(piece)
 
 
-def _is_one_block(leaf: Any) -> bool:
-    """A table in C order would be slow to read by its columns."""
-    dtypes = set(leaf.dtypes) if is_pandas(leaf) and leaf.ndim == 2 else set()
-    return len(dtypes) == 1 and getattr(dtypes.pop(), "char", "O") != "O"
+def _is_table_of_one_dtype(leaf: Any) -> bool:
+    if not is_pandas(leaf) or leaf.ndim != 2:
+        return False
+    dtypes = set(leaf.dtypes)
+    return len(dtypes) == 1 and _is_plain_numpy_dtype(dtypes.pop())
 
 
 def describe(leaf: Any) -> str:
-    """A small array in full, and a large one by its shape."""
+    """Return a text that shows a small array in full, and a large one by its shape."""
     if not is_array(leaf):
         return repr(leaf)[:80]
     if is_sparse(leaf):
         return f"shape {tuple(leaf.shape)} ({dtype_name(leaf)}, sparse)"
-    if found := pieces(leaf):
-        return "; ".join(describe(piece) for _, piece in found)
+    named_pieces = pieces(leaf)
+    if named_pieces:
+        return "; ".join(describe(piece) for _, piece in named_pieces)
     values = to_numpy(leaf)
-    order = "" if values.flags.c_contiguous else ", Fortran order" if values.flags.f_contiguous else ", strided"
-    if not 0 < values.size <= 12:
-        return f"shape {values.shape} ({dtype_name(leaf)}{order})"
-    shown = np.array2string(values, separator=", ", formatter={"all": str}).replace("\n", "")
-    return f"{shown} ({dtype_name(leaf)}{order})"
+    if 0 < values.size <= _MOST_VALUES_SHOWN:
+        shown = np.array2string(values, separator=", ", formatter={"all": str}).replace("\n", "")
+    else:
+        shown = f"shape {values.shape}"
+    return f"{shown} ({dtype_name(leaf)}{_layout_note(values)})"
+
+
+def _layout_note(values: np.ndarray) -> str:
+    if values.flags.c_contiguous:
+        return ""
+    if values.flags.f_contiguous:
+        return ", Fortran order"
+    return ", strided"

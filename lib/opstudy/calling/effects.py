@@ -1,47 +1,40 @@
-"""Observe all that a call does: what it returns, and what it changes in its arguments and in what it holds."""
+"""Observe all that a call does: what it returns, and what it changes in its arguments and in what it holds.
+
+What happens to a change depends on where it is, and on whether the variant has `mutates=True`:
+
+    where the change is                 without mutates             with mutates
+    an argument's values                refused                     part of the result; each call gets a copy
+    a buffer or a gradient              part of the result          part of the result
+    a cache on an argument              undone before each call     on the copy
+    an array that the function holds    its workspace               part of the result; undone before each call
+
+A cache or a workspace is refused too if a second call changes it again, since no two calls then do the same work.
+"""
 
 import contextlib
 import copy
 import functools
-import inspect
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from opstudy.calling import arrays, calls, trees
+from opstudy.calling import arrays, opening, snapshots, trees
 from opstudy.calling.calls import Call
 from opstudy.calling.gradients import Backward, WithGradients
+from opstudy.calling.snapshots import REMEDY, InputChanged, Snapshot, is_buffer_or_gradient, is_in_arguments
 from opstudy.calling.trees import Path
-
-ARGUMENTS, HELD = 0, 1  # how a path of a snapshot starts
-REMEDY = "If it is meant to, give it mutates=True"
-
-
-class InputChanged(Exception):
-    """A variant wrote to what the others share, so that must be built again."""
-
-    def __init__(self, what: str, remedy: str) -> None:
-        super().__init__(what, remedy)
-        self.what = what  # such as "changed its input `x`"
-        self.remedy = remedy
-
-    def __str__(self) -> str:
-        return f"{self.what}. {self.remedy}"
 
 
 @dataclass
 class Result:
-    """All that one call did."""
+    """All that one call did. The paths are those of a `Snapshot`."""
 
     output: Any
     gradients: tuple = ()  # of the inputs
-    parameters: dict[str, Any] = field(default_factory=dict)  # their gradients
-    changed: dict[Path, Any] = field(default_factory=dict)  # as the call left them; None for one that it removed
-    names: dict[Path, str] = field(default_factory=dict)  # of what it changed
-    unchanged: dict[Path, Any] = field(default_factory=dict)
+    parameters: dict[str, Any] = field(default_factory=dict)  # their gradients, by name
+    changed: dict[Path, Any] = field(default_factory=dict)  # leaves as the call left them; None for one that it removed
+    names: dict[Path, str] = field(default_factory=dict)  # of the changed leaves, for messages
+    unchanged: dict[Path, Any] = field(default_factory=dict)  # all the other leaves
     lasting: set[Path] = field(default_factory=set)  # what a second call changes further
     returned: set[Path] = field(default_factory=set)  # what it changed and also gives as its output
     mutates: bool = False
@@ -50,194 +43,248 @@ class Result:
 
     @classmethod
     def of(cls, returned: Any) -> "Result":
-        return cls(*returned) if isinstance(returned, WithGradients) else cls(returned)
+        """Return the result of a call of which only the return value is known."""
+        if isinstance(returned, WithGradients):
+            return cls(returned.output, returned.gradients, returned.parameters)
+        return cls(returned)
 
     @property
     def signature(self) -> int | None:
-        """Equal for two results that are the same bit for bit. None if part of one cannot be read."""
-        changed = [leaf for path, leaf in self.changed.items() if path[0] == ARGUMENTS and self.mutates]
-        parts = (self.output, self.gradients, self.parameters, changed)
-        return trees.fingerprint(parts) if all(map(trees.is_plain, trees.leaves(parts))) else None
+        """A hash that is equal for two results that are the same bit for bit. None if a part cannot be read."""
+        changed_arguments = []
+        if self.mutates:
+            changed_arguments = [leaf for path, leaf in self.changed.items() if is_in_arguments(path)]
+        parts = (self.output, self.gradients, self.parameters, changed_arguments)
+        if not all(map(opening.is_readable, trees.leaves(parts))):
+            return None
+        return trees.fingerprint(parts)
 
 
-class Snapshot:
-    """Arguments, and what a function holds, at one moment."""
+@dataclass(frozen=True)
+class _Changes:
+    """Where one call changed something."""
 
-    def __init__(self, arguments: tuple, function: Any = None) -> None:
-        nodes = trees.walk((arguments, function), closed=inspect.isbuiltin)
-        self.leaves = {node.path: node.value for node in nodes if node.is_leaf and node.value is not None}
-        self._holders = {node.path: node.value for node in nodes if not node.is_leaf}
-        for path, tensor in [(path, leaf) for path, leaf in self.leaves.items() if arrays.is_parameter(leaf)]:
-            self._holders[path] = tensor
-            self.leaves |= {} if tensor.grad is None else {(*path, "grad"): tensor.grad}
-        marks = {key: _mark(leaf) for key, leaf in {id(leaf): leaf for leaf in self.leaves.values()}.items()}
-        self._marks: dict[Path, int | None] = {
-            path: len(each) for path, each in self._holders.items() if isinstance(each, list | dict)
-        }
-        self._marks |= {path: marks[id(leaf)] for path, leaf in self.leaves.items()}
-        self._undoers: dict[Path, Callable[[], object]] = {}
+    before: Snapshot
+    after: Snapshot
+    in_copies: list[Path]  # leaves of the copy of its arguments that a mutating call gets, which no other call sees
+    left_behind: list[Path]  # all that the next call would see
 
-    def differences(self, later: "Snapshot") -> list[Path]:
-        return [path for path in later._marks | self._marks if self._marks.get(path) != later._marks.get(path)]
+    @classmethod
+    def between(cls, before: Snapshot, after: Snapshot, mutates: bool) -> "_Changes":
+        in_copies, left_behind = [], []
+        for path in before.differences(after):
+            if not (mutates and is_in_arguments(path)):
+                left_behind.append(path)
+            elif path in before.leaves or path in after.leaves:
+                in_copies.append(path)
+        return cls(before, after, in_copies, left_behind)
 
-    def require_intact(self, later: "Snapshot", function: Any, remedy: str = REMEDY) -> None:
-        """An argument may gain an attribute, as a cache, and a module may update all but its parameters."""
-        for path in (path for path in self.differences(later) if path[0] == ARGUMENTS and path in self._marks):
-            is_cache = path not in self.leaves and any(isinstance(key, trees.Attribute) for key in path)
-            is_free = is_cache or self.is_in_module(path) or _is_module_state(path)
-            if isinstance(self.leaves.get(path), Iterator):
-                raise InputChanged(f"used up its input `{_name(function, path)}`", "Return a list from setup")
-            if arrays.is_parameter(self.leaves.get(path)) or not is_free:
-                raise InputChanged(f"changed its input `{_name(function, path[:2])}`", remedy)
+    @property
+    def left_in_arrays(self) -> list[Path]:
+        return [path for path in self.left_behind if self.after.has_array_at(path)]
 
-    def is_in_module(self, path: Path) -> bool:
-        return any(arrays.is_module(self._holders.get(path[:end])) for end in range(len(path)))
+    @property
+    def left_in_arguments(self) -> list[Path]:
+        return [path for path in self.left_behind if is_in_arguments(path)]
 
-    def save(self, mutates: bool) -> None:
-        """Keep what `restorer` will need: what each container holds, and the values that a call may change."""
-        for path, each in (self._holders | self.leaves).items():
-            if undo := _undoer(each, with_values=_is_module_state(path) or (mutates and path[:1] == (HELD,))):
-                self._undoers[path] = undo
+    @property
+    def overwritten_arrays(self) -> list[Path]:
+        """The arrays that were there before the call, and that it left changed or removed."""
+        return [path for path in self.left_behind if self.before.has_array_at(path)]
 
-    def restorer(self, paths: Iterable[Path]) -> Callable[[], None]:
-        """A function that puts these back in place, with what holds them."""
-        places = dict.fromkeys(path[:end] for path in paths for end in range(len(path) + 1))
-        return functools.partial(_call_each, [self._undoers[path] for path in places if path in self._undoers])
+    @property
+    def caches_on_arguments(self) -> list[Path]:
+        """What it left on its arguments, such as `x.sorted = ...`, other than gradients and a module's layers."""
+        module_state = {*trees.MODULE_KEYS, "grad"}
+        return [path for path in self.left_in_arguments if module_state.isdisjoint(path)]
+
+    @property
+    def used_up_an_iterator(self) -> bool:
+        """Whether it read an iterator among its copied arguments. A generator or a file cannot be copied."""
+        return any(isinstance(self.before.leaves.get(path), Iterator) for path in self.in_copies)
 
 
 def observe(call: Call, given: tuple, run: Callable[[tuple], Any]) -> Result:
-    """Make one call on the given arguments, or on a copy, and then undo what would reach the next call."""
+    """Make one call, return all that it did, and undo what would reach the next call.
+
+    `run` makes the call, on the `given` arguments or on a copy of them. The first time that a call leaves something
+    behind, it is made twice, and `call` is amended so that later calls start as the first did. This raises
+    InputChanged for a change that the variant may not make.
+    """
     call.undo()
-    arguments = call.fresh(given) if call.fresh else given
+    arguments = _arguments_for(call, given)
     before = Snapshot(arguments, call.own)
     before.save(call.mutates)
     result = Result.of(run(arguments))
-    after = Snapshot(arguments, call.own)
+    changes = _Changes.between(before, Snapshot(arguments, call.own), call.mutates)
+    _require_allowed(call, changes)
+
+    # These come first, since the second call and the undoing both overwrite what this call left.
+    _record_output(result, call, arguments, changes)
+    arrays_left = {path: frozen(changes.after.leaves[path]) for path in changes.left_in_arrays}
+
+    if call.lasting is None and _may_affect_next_call(call, changes):
+        run(_arguments_for(call, given))
+        changed_again = changes.after.differences(Snapshot(arguments, call.own))
+        call.lasting = set(changed_again) & set(changes.left_behind)
+        if not call.mutates:
+            _refuse_lasting_changes(call, changes, call.lasting)
+        _make_repeatable(call, changes, call.lasting)
+    result.lasting = call.lasting or set()
+
+    _undo(call, changes, result.lasting)
+    _record_changes(result, call, changes, arrays_left)
+    return result
+
+
+def _arguments_for(call: Call, arguments: tuple) -> tuple:
+    return call.fresh(arguments) if call.fresh else arguments
+
+
+def _require_allowed(call: Call, changes: _Changes) -> None:
+    """Raise if the call changed its upstream gradient, or arguments that other calls share."""
     if isinstance(call.function, Backward):
         call.function.require_upstream_intact()
-    changed = before.differences(after)
-    leaves = after.leaves.keys() | before.leaves.keys()
-    copies = [path for path in changed if path[0] == ARGUMENTS and call.mutates and path in leaves]
-    if not call.mutates or any(isinstance(before.leaves.get(path), Iterator) for path in copies):
-        before.require_intact(after, call.own)
-    left = [path for path in changed if not (path[0] == ARGUMENTS and call.mutates)]  # and would reach the next call
-    in_arrays = [path for path in left if arrays.is_array(after.leaves.get(path))]
-    outputs = set(map(id, trees.leaves(result.output)))
-    result.returned = {path for path in copies if id(after.leaves.get(path)) in outputs}
-    result.was_prepared = call.was_prepared and not call.mutates
-    result.mutates, result.returns_nothing = call.mutates, result.output is None
-    if call.mutates and result.returns_nothing and (copies or (arguments and not in_arrays)):
-        result.output = _in_place(arguments, copies, after)
-    elif in_arrays:
-        result.output = frozen(result.output)
-    values = {path: frozen(after.leaves[path]) for path in in_arrays}
+    if not call.mutates or changes.used_up_an_iterator:
+        changes.before.require_intact(changes.after, call.own)
 
-    shared = [path for path in left if path[0] == ARGUMENTS]
-    if call.lasting is None and (in_arrays or shared or (call.mutates and left)):
-        run(call.fresh(given) if call.fresh else given)
-        call.lasting = set(after.differences(Snapshot(arguments, call.own))) & set(left)
-        _adapt(call, before, left)
-    result.lasting = call.lasting or set()
-    before.restorer([*shared, *result.lasting, *in_arrays * call.mutates])()
 
-    is_result = call.mutates or result.returns_nothing  # otherwise an array that it overwrites is its own workspace
-    result.changed = {path: after.leaves.get(path) for path in copies if not _is_setting(path, after)}
-    result.changed |= {path: value for path, value in values.items() if is_result or _is_module_state(path)}
-    result.names = {path: _name(call.own, path) for path in result.changed}
+def _record_output(result: Result, call: Call, arguments: tuple, changes: _Changes) -> None:
+    """Note how the output relates to what the call changed, and keep it safe from later calls."""
+    output_ids = set(map(id, trees.leaves(result.output)))
+    result.returned = {path for path in changes.in_copies if id(changes.after.leaves.get(path)) in output_ids}
+    result.returns_nothing = result.output is None
+    if call.mutates and result.returns_nothing and _works_on_its_arguments(arguments, changes):
+        result.output = _stand_in_for_output(arguments, changes)
+    elif changes.left_in_arrays:
+        result.output = frozen(result.output)  # it may be one of those arrays
+
+
+def _works_on_its_arguments(arguments: tuple, changes: _Changes) -> bool:
+    """Return whether a mutating call's work shows in its arguments, and not in arrays that it holds.
+
+    That is assumed of a call that changed neither, as `x.sort()` does when `x` is sorted already.
+    """
+    if changes.in_copies:
+        return True
+    return bool(arguments) and not changes.left_in_arrays
+
+
+def _stand_in_for_output(arguments: tuple, changes: _Changes) -> Any:
+    """Return what stands for the output of a function that returns None.
+
+    That is the weights that it changed, as in `optimizer.step()`, or else the arguments that it changed, as in
+    `x.sort()`, or else its first argument.
+    """
+    changed_leaves = [changes.after.leaves.get(path) for path in changes.in_copies]
+    weights = trees.distinct(filter(arrays.is_parameter, changed_leaves))
+    if weights:
+        return weights
+    positions = list(dict.fromkeys(map(snapshots.argument_position, changes.in_copies)))
+    if not positions:
+        return arguments[0]
+    if len(positions) == 1:
+        return arguments[positions[0]]
+    return tuple(arguments[position] for position in positions)
+
+
+def _may_affect_next_call(call: Call, changes: _Changes) -> bool:
+    """Return whether a call left behind something that matters.
+
+    Without `mutates=True`, a function may keep notes that are not arrays, such as a count of its calls.
+    """
+    if call.mutates:
+        return bool(changes.left_behind)
+    return bool(changes.left_in_arrays or changes.left_in_arguments)
+
+
+def _refuse_lasting_changes(call: Call, changes: _Changes, lasting: set[Path]) -> None:
+    """Raise InputChanged if each call leaves the next one another task.
+
+    `torch.add(x, 1, out=workspace)` is fine, since a second call leaves the workspace as the first did. `total.add_(x)`
+    is not. Buffers and gradients are expected to move on.
+    """
+    for path in changes.caches_on_arguments:
+        if path in lasting and not is_buffer_or_gradient(path):
+            raise InputChanged(f"changed its input `{snapshots.name_of_argument(call.own, path)}`", REMEDY)
+    for path in changes.overwritten_arrays:
+        if path in lasting and not is_buffer_or_gradient(path):
+            raise InputChanged(f"changed `{snapshots.name_of(call.own, path)}`, which it holds or closes over", REMEDY)
+
+
+def _make_repeatable(call: Call, changes: _Changes, lasting: set[Path]) -> None:
+    """Amend `call`, so that each later call starts as the first did.
+
+    `call.undo` runs before each observed call. `call.fresh` runs before timed calls too, which is needed where they
+    would otherwise find their work done, or have other work to do.
+    """
+    caches = changes.caches_on_arguments
+    paths = [*lasting, *caches]
+    if call.mutates:
+        paths += changes.overwritten_arrays
+    call.undo = changes.before.restorer(paths)
+    if call.mutates or caches:
+        call.fresh = functools.partial(_undo_then_copy, call.undo, call.fresh)
+
+
+def _undo_then_copy(undo: snapshots.Undo, fresh: Callable[[tuple], tuple] | None, arguments: tuple) -> tuple:
+    undo()
+    return fresh(arguments) if fresh else arguments
+
+
+def _undo(call: Call, changes: _Changes, lasting: set[Path]) -> None:
+    """Put back what this call left behind. A workspace stays, as does whatever a first call sets up for good."""
+    paths = [*changes.left_in_arguments, *lasting]
+    if call.mutates:
+        paths += changes.left_in_arrays
+    restore = changes.before.restorer(paths)
+    restore()
+
+
+def _record_changes(result: Result, call: Call, changes: _Changes, arrays_left: dict[Path, Any]) -> None:
+    """Add to the result those changes that are part of the call's work."""
+    after = changes.after
+    for path in changes.in_copies:
+        if not _is_module_bookkeeping(path, after):
+            result.changed[path] = after.leaves.get(path)
+    # A function that returns a result and does not mutate only uses the arrays that it overwrites as its workspace.
+    works_by_changing = call.mutates or result.returns_nothing
+    for path, values in arrays_left.items():
+        if works_by_changing or is_buffer_or_gradient(path):
+            result.changed[path] = values
+    result.names = {path: snapshots.name_of(call.own, path) for path in result.changed}
     result.unchanged = {path: leaf for path, leaf in after.leaves.items() if path not in result.changed}
-    return result
+    result.mutates = call.mutates
+    result.was_prepared = call.was_prepared and not call.mutates
+
+
+def _is_module_bookkeeping(path: Path, snapshot: Snapshot) -> bool:
+    """Return whether it is something other than an array that a module notes about itself, such as `training`."""
+    return snapshot.is_in_module(path) and path[-1] != "grad" and not snapshot.has_array_at(path)
 
 
 @contextlib.contextmanager
 def undone(call: Call) -> Iterator[None]:
-    """The calls made inside leave no mark on the state that a checked call starts from."""
+    """Undo what the calls made inside do to arrays, so that a checked call starts from the state before them."""
     before = Snapshot(call.argument_sets[0], call.own)
     before.save(call.mutates)
     yield
     after = Snapshot(call.argument_sets[0], call.own)
-    before.restorer(path for path in before.differences(after) if arrays.is_array(after.leaves.get(path)))()
-
-
-def _name(function: Any, path: Path) -> str:
-    return trees.name((calls.argument_name(function, int(path[1])), *path[2:]) if path[0] == ARGUMENTS else path[1:])
-
-
-def _adapt(call: Call, before: Snapshot, left: list[Path]) -> None:
-    """Refuse a call that leaves the next another task, or else have each call start as the first did."""
-    lasting = call.lasting or set()
-    in_arrays = [path for path in left if arrays.is_array(before.leaves.get(path))]
-    cached = [path for path in left if path[0] == ARGUMENTS and not set(path) & {*trees.MODULE_KEYS, "grad"}]
-    for path in () if call.mutates else [*cached, *in_arrays]:
-        if path in lasting and not _is_module_state(path):
-            if path in cached:
-                raise InputChanged(f"changed its input `{_name(call.own, path[:2])}`", REMEDY)
-            raise InputChanged(f"changed `{_name(call.own, path)}`, which it holds or closes over", REMEDY)
-    undo = call.undo = before.restorer([*lasting, *cached, *in_arrays * call.mutates])
-    if call.mutates or cached:
-        fresh = call.fresh or tuple
-        call.fresh = lambda arguments: (undo(), fresh(arguments))[1]
-
-
-def _in_place(arguments: tuple, changed: list[Path], after: Snapshot) -> Any:
-    """What stands for the output of a function that returns None: the weights or the arguments that it changed."""
-    if weights := {id(leaf): leaf for leaf in map(after.leaves.get, changed) if arrays.is_parameter(leaf)}:
-        return list(weights.values())
-    found = tuple(arguments[int(position)] for position in dict.fromkeys(path[1] for path in changed))
-    return found if len(found) > 1 else (found or arguments)[0]
-
-
-def _is_module_state(path: Path) -> bool:
-    """A forward pass may update buffers, and a backward pass gradients, without being said to mutate."""
-    return "_buffers" in path or (path[-1:] == ("grad",) and not isinstance(path[-1], trees.Attribute))
-
-
-def _is_setting(path: Path, snapshot: Snapshot) -> bool:
-    """What a module notes about itself, other than in arrays, is no part of a result."""
-    return snapshot.is_in_module(path) and path[-1] != "grad" and not arrays.is_array(snapshot.leaves.get(path))
+    restore = before.restorer(filter(after.has_array_at, before.differences(after)))
+    restore()
 
 
 def frozen(tree: Any) -> Any:
-    """A copy on the host, since variants may share an output buffer, and would then agree with anything."""
-
-    def copy_of(leaf: Any) -> Any:
-        with contextlib.suppress(Exception):
-            if arrays.is_tensor(leaf):
-                return leaf.detach().cpu().clone()
-            return leaf.copy() if arrays.is_native(leaf) else copy.deepcopy(leaf)
-        return leaf
-
-    return trees.rebuilt(tree, copy_of)
+    """Return a copy on the host. Variants may share an output buffer, and would then agree with anything."""
+    return trees.rebuilt(tree, _copy_if_possible)
 
 
-def _mark(leaf: Any) -> int | None:
+def _copy_if_possible(leaf: Any) -> Any:
     try:
-        return trees.mark(leaf)
-    except Exception:  # such as a tensor that holds no values
-        return None
-
-
-def _undoer(value: Any, with_values: bool) -> Callable[[], object] | None:
-    if arrays.is_tensor(value):
-        gradient = value.grad if arrays.is_parameter(value) else None
-        return functools.partial(_restore_tensor, value, value.detach().clone() if with_values else None, gradient)
-    if isinstance(value, np.ndarray):
-        return functools.partial(np.copyto, value, value.copy()) if with_values and value.flags.writeable else None
-    if isinstance(value, list):
-        return functools.partial(value.__setitem__, slice(None), list(value))
-    items = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    if not isinstance(items, dict) or inspect.ismodule(value):
-        return None
-    return functools.partial(_call_each, [items.clear, functools.partial(items.update, dict(items))])
-
-
-def _restore_tensor(tensor: Any, values: Any, gradient: Any) -> None:
-    if values is not None:
-        with sys.modules["torch"].inference_mode():  # in which any tensor may be written to
-            tensor.copy_(values)
-    if arrays.is_parameter(tensor):
-        tensor.grad = gradient
-
-
-def _call_each(functions: list[Callable[[], object]]) -> None:
-    for function in functions:
-        function()
+        if arrays.is_tensor(leaf):
+            return leaf.detach().cpu().clone()
+        if arrays.is_native(leaf):
+            return leaf.copy()
+        return copy.deepcopy(leaf)
+    except Exception:
+        return leaf
