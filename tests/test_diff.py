@@ -12,8 +12,9 @@ import scipy.stats
 
 from opstudy import cli, load, store
 from opstudy.analysis.experiment import Run
-from opstudy.diff import changes
-from opstudy.diff.comparing import Gate, compare
+from opstudy.diff.comparing import compare
+from opstudy.diff.gate import Gate
+from opstudy.diff.rule import STEPS
 from opstudy.diff.view import DiffView
 from opstudy.results import Results
 from opstudy.system import machine
@@ -155,7 +156,7 @@ def documented(heading):
 
 
 def test_the_docs_have_an_example_of_each_step():
-    assert {row[-2] for row in documented("Worked examples")} == {"none", *changes.STEPS}
+    assert {row[-2] for row in documented("Worked examples")} == {"none", *STEPS}
 
 
 @pytest.mark.parametrize(("mine", "rivals", "platform", "noise", "step", "outcome"), documented("Worked examples"))
@@ -316,6 +317,31 @@ def test_what_differs_is_listed(run):
         ("parameter", "cols", "8", "9"),
         ("source", "notebook", "aa", "bb"),
     ]
+
+
+def with_digests(results, digest, **facts):
+    results = with_facts(results, modules={"mine": digest}, **facts)
+    return with_facts(results, "", notebook_digest=digest, private_digest=digest, library_digest=digest, **facts)
+
+
+def test_a_key_that_one_run_lacks_is_no_difference(run):
+    plain, with_all = run({"base": 1}), with_digests(run({"base": 1}), "aa")
+    assert differences(judged(plain, with_all)) == differences(judged(with_all, plain)) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "are_comparable"),
+    [
+        ({}, {}, True),
+        ({"digest_key": "one"}, {"digest_key": "one"}, True),
+        ({"digest_key": "one"}, {"digest_key": "two"}, False),
+        ({}, {"digest_key": "one"}, False),
+    ],
+)
+def test_keyed_digests_are_compared_only_under_one_key(run, before, after, are_comparable):
+    found = judged(with_digests(run({"base": 1}), "aa", **before), with_digests(run({"base": 1}), "bb", **after))
+    keyed = {"notebook", "private inputs", "module mine"} if are_comparable else set()
+    assert {name for _, name, *_ in differences(found)} == {"opstudy’s source", *keyed}
 
 
 def test_two_cpus_are_compared_and_neither_is_a_regression(run):

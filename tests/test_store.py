@@ -91,8 +91,9 @@ def test_tables_that_do_not_belong_together_are_refused(results, made_up, tmp_pa
     results.save("run")
     # An older run has only its rows to go by. A new one refuses even a table with the very same rows.
     (made_up({7: {"base": [1.0, 1.1]}}) if is_old else results).save("other")
-    for path in Path().glob("*/study/*") if is_old else []:
-        rewritten(lambda rows: rows.replace_schema_metadata({"opstudy_format": "1"}))(path)
+    if is_old:
+        for path in Path().glob("*/study/*"):
+            rewritten(lambda rows: rows.replace_schema_metadata({"opstudy_format": "1"}))(path)
     path = Path(f"run/study/{table}.parquet")
     if damage == "emptied":
         rewritten(lambda rows: rows.slice(0, 0))(path)

@@ -25,24 +25,90 @@ if TYPE_CHECKING:
 
 Where = Mapping[str, Any] | None
 
-# The public selections from the frame.
-_RATIO = ["speedup", "speedup_low", "speedup_high", "verdict", "advice", "is_evidence"]
+# The public columns of `summary`, `against` and `readings`, in order. docs/api.md says what each means.
 _SUMMARY = [
-    *("study", "experiment", "case", "variant", "status", "message", "seconds", *_RATIO, "seconds_low"),
-    *("seconds_high", "workers", "threads", "checked_against", "fallback", "prepare_seconds", "first_call_seconds"),
-    *("peak_bytes", "bytes", "copy_seconds", "other_cpu", "page_faults", "bytes_per_second", "control", "busy"),
-    *("device_seconds", "device_seconds_low", "device_seconds_high", "device_speedup", "device_speedup_low"),
-    *("device_speedup_high", "device_verdict", "launch_bound", "records_graph", "compile_seconds", "graph_breaks"),
-    *("graph_break_reasons", "recompiles", "ran_eagerly", "max_error", "reason_withheld"),
+    "study",
+    "experiment",
+    "case",
+    "variant",
+    "status",
+    "message",
+    "seconds",
+    "speedup",
+    "speedup_low",
+    "speedup_high",
+    "verdict",
+    "advice",
+    "is_evidence",
+    "seconds_low",
+    "seconds_high",
+    "workers",
+    "threads",
+    "checked_against",
+    "fallback",
+    "prepare_seconds",
+    "first_call_seconds",
+    "peak_bytes",
+    "bytes",
+    "copy_seconds",
+    "other_cpu",
+    "page_faults",
+    "bytes_per_second",
+    "control",
+    "busy",
+    "device_seconds",
+    "device_seconds_low",
+    "device_seconds_high",
+    "device_speedup",
+    "device_speedup_low",
+    "device_speedup_high",
+    "device_verdict",
+    "launch_bound",
+    "records_graph",
+    "compile_seconds",
+    "graph_breaks",
+    "graph_break_reasons",
+    "recompiles",
+    "ran_eagerly",
+    "max_error",
+    "reason_withheld",
 ]
-_AGAINST = ["case", "variant", "over", "status", "over_status", "message", "seconds", "seconds_low", "seconds_high"]
-_AGAINST += ["over_seconds", *_RATIO, "reason_withheld"]
-_READINGS = ["study", "experiment", "case", "variant", "worker", "status", "prepare_seconds", "first_call_seconds"]
-_READINGS += ["threads", "seconds", "versions"]
+_AGAINST = [
+    "case",
+    "variant",
+    "over",
+    "status",
+    "over_status",
+    "message",
+    "seconds",
+    "seconds_low",
+    "seconds_high",
+    "over_seconds",
+    "speedup",
+    "speedup_low",
+    "speedup_high",
+    "verdict",
+    "advice",
+    "is_evidence",
+    "reason_withheld",
+]
+_READINGS = [
+    "study",
+    "experiment",
+    "case",
+    "variant",
+    "worker",
+    "status",
+    "prepare_seconds",
+    "first_call_seconds",
+    "threads",
+    "seconds",
+    "versions",
+]
 
 
 class Results:
-    """What `compare` and `load` return.
+    """What `compare`, `check` and `load` return. The results of `check` have statuses, and no times.
 
     >>> results = opstudy.load("example")
     >>> results.summary.query("status == 'wrong'")
@@ -61,7 +127,9 @@ class Results:
         >>> results.summary[["case_shape", "variant", "seconds", "verdict"]]
         """
         parts = [_summary(experiment.rows) for experiment in self.experiments if experiment.cases]
-        return _with_case_columns(pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_SUMMARY))
+        if not parts:
+            return _with_case_columns(pd.DataFrame(columns=_SUMMARY))
+        return _with_case_columns(pd.concat(parts, ignore_index=True))
 
     @property
     def answer(self) -> str:
@@ -86,7 +154,9 @@ class Results:
         >>> results.readings.groupby("variant").first_call_seconds.median()
         """
         rows = [row for experiment in self.experiments for row in _readings(experiment)]
-        return _with_case_columns(pd.DataFrame(rows, columns=None if rows else _READINGS))
+        if not rows:
+            return _with_case_columns(pd.DataFrame([], columns=_READINGS))
+        return _with_case_columns(pd.DataFrame(rows))
 
     @property
     def checks(self) -> pd.DataFrame:
@@ -120,12 +190,13 @@ class Results:
         variants: Sequence[str] | None = None,
         study: str | None = None,
     ) -> pd.DataFrame:
-        """The summary's rows for one experiment, with a short `label` for each case.
+        """Return the summary's rows for one experiment, with a short `label` for each case.
 
         >>> results.select("scans", where={"dim": 0}, variants=["torch.cummax", "opstudy"])
         """
         chosen = self._experiment(experiment, study)
-        cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
+        cases = _chosen_cases(chosen, where)
+        names = _chosen_variants(chosen, variants)
         rows = chosen.rows[chosen.rows["case"].isin(cases) & chosen.rows.variant.isin(names)]
         return _labelled(_summary(rows), chosen)
 
@@ -139,21 +210,22 @@ class Results:
         mean: bool = False,
         study: str | None = None,
     ) -> pd.DataFrame:
-        """Each variant's speed-up over the variant `over`, with its interval and verdict, and both times.
+        """Return each variant's speed-up over the variant `over`, with its interval and verdict, and both times.
 
         There is a row for each case and variant. With `mean`, there is one for each variant, over all the cases.
 
         >>> results.against("aten._safe_softmax", "sizes", variants=["opstudy"])
         """
         chosen = self._experiment(experiment, study)
-        rows, names = chosen.against(label(over)), _chosen_variants(chosen, variants)
-        rows = rows[rows["case"].isin(chosen.find(**where or {}))]
+        rows = chosen.against(label(over))
+        names = _chosen_variants(chosen, variants)
+        rows = rows[rows["case"].isin(_chosen_cases(chosen, where))]
         if mean:
-            judged = rows[rows.verdict.notna()]
-            means = [{"variant": name, "over": over} | frame.mean(judged[judged.variant == name]) for name in names]
-            return pd.DataFrame(means)
+            return _means(rows, names, over)
         rows = pd.concat([rows[rows.variant == name] for name in names])
-        rows["message"] = rows.message.mask(rows.status.eq("ok") & rows.over_status.ne("ok"), rows.over_message)
+        # Where only the rival failed, its message explains why the row has no verdict.
+        only_rival_failed = rows.status.eq("ok") & rows.over_status.ne("ok")
+        rows["message"] = rows.message.mask(only_rival_failed, rows.over_message)
         return _labelled(rows[_AGAINST], chosen)
 
     def plot(
@@ -180,7 +252,8 @@ class Results:
 
         chosen = self._experiment(experiment, study)
         styles = plots.styles(self.studies[chosen.study].experiments)
-        cases, names = chosen.find(**where or {}), _chosen_variants(chosen, variants)
+        cases = _chosen_cases(chosen, where)
+        names = _chosen_variants(chosen, variants)
         return plots.plot(chosen, styles, cases, names, x=x, y=y, title=title, col=col, ax=ax)
 
     def assert_correct(
@@ -194,9 +267,10 @@ class Results:
         """
         __tracebackhide__ = True  # pytest then points at the test's own line
         variants = tuple(map(label, variants))
-        rows = guard.correctness(self._experiments(experiment, study), variants, where or {})
-        names = wording.named(variants) or "every variant"
-        _require_passed(f"{names} {'are' if len(variants) > 1 else 'is'} correct", rows)
+        judgements = guard.correctness(self._experiments(experiment, study), variants, where or {})
+        subject = wording.named(variants) or "every variant"
+        verb = "are" if len(variants) > 1 else "is"
+        _require_passed(f"{subject} {verb} correct", judgements)
 
     def assert_not_slower(
         self,
@@ -211,15 +285,16 @@ class Results:
         """Pass only if the variant is right, and in every case takes at most 1 + `tolerance` times as long as `over`.
 
         `over` is the baseline by default. The whole 95% interval must be within the limit to pass, or beyond it to
-        raise AssertionError. Anything else raises `Inconclusive`, as a smoke run or a busy machine does.
+        raise AssertionError. Anything else raises `Inconclusive`, as a smoke run or a busy machine does, and as do
+        the results of `check`, which times nothing.
 
         >>> results.assert_not_slower("mine", tolerance=0.05)
         """
         __tracebackhide__ = True
         variant, over = label(variant), label(over)
-        rows = list(guard.speed(self._experiments(experiment, study), variant, over, tolerance, where or {}))
+        judgements = list(guard.speed(self._experiments(experiment, study), variant, over, tolerance, where or {}))
         rival = "the baseline" if over is None else wording.quoted(over)
-        _require_passed(f"{wording.quoted(variant)} takes at most {1 + tolerance:g}× as long as {rival}", rows)
+        _require_passed(f"{wording.quoted(variant)} takes at most {1 + tolerance:g}× as long as {rival}", judgements)
 
     def save(self, folder: str | os.PathLike) -> Path:
         """Store each study in a folder of its name under `folder`. A stored study is never overwritten.
@@ -241,7 +316,7 @@ class Results:
         return Path(path)
 
     def to_markdown(self) -> str:
-        """The answer, the table and a line on the machine, to paste into a pull request.
+        """Return the answer, the table and a line on the machine, to paste into a pull request.
 
         >>> print(results.to_markdown())
         """
@@ -256,23 +331,28 @@ class Results:
         return pages.notebook_view(list(self.studies.values()))
 
     def _experiments(self, name: str | None, study: str | None) -> list[Experiment]:
+        """Return the experiments that have this name and are in this study. None stands for any."""
+        experiments = self.experiments
         if study is not None:
             require_choice("study", study, self.studies)
-        experiments = self.experiments if study is None else self.studies[study].experiments
-        if (name := label(name)) is not None:
-            require_choice("experiment", name, dict.fromkeys(each.name for each in experiments))
-        return [each for each in experiments if name in (None, each.name)]
+            experiments = self.studies[study].experiments
+        if name is None:
+            return list(experiments)
+        name = label(name)
+        require_choice("experiment", name, dict.fromkeys(experiment.name for experiment in experiments))
+        return [experiment for experiment in experiments if experiment.name == name]
 
     def _experiment(self, name: str | None, study: str | None) -> Experiment:
+        """Return the experiment of this name, or without a name, the first that has cases."""
         experiments = self._experiments(name, study)
         if not experiments:
             raise UsageError("these results hold no experiment")
+        first = experiments[0]
         if name is None:
-            return next((each for each in experiments if each.cases), experiments[0])
-        first, *others = experiments
-        if others:
-            studies = ", ".join(each.study for each in [first, *others])
-            message = f"the studies {studies} each have an experiment {name!r}; this is {first.study}'s"
+            return next((experiment for experiment in experiments if experiment.cases), first)
+        if len(experiments) > 1:
+            studies = ", ".join(experiment.study for experiment in experiments)
+            message = f"the studies {studies} each have an experiment {label(name)!r}; this is {first.study}'s"
             warnings.warn(f"{message}. Choose with study=", stacklevel=3)
         return first
 
@@ -282,70 +362,106 @@ def load(folder: str | os.PathLike) -> Results:
 
     >>> opstudy.load("example").summary
     """
-    path = Path(folder)
-    if isinstance(folder, str) and files.is_name(folder) and not store.study_folders(path):
-        path = store.locate(folder)
-    folders = store.study_folders(path)
-    if not folders:
-        raise UsageError(f"{folder} holds no stored study" if path.is_dir() else f"{folder} is not a folder")
-    studies = [store.read_study(study) for study in folders]
+    studies = [store.read_study(study_folder) for study_folder in _study_folders(folder)]
     names = [name for tables in studies for name in tables["provenance"].study.unique()]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UsageError(f"two folders of {folder} hold the study {twice[0]}; move one, or load each by itself")
-    return Results(store.concatenate(sorted(studies, key=_started)))
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"two folders of {folder} hold the study {name}; move one, or load each by itself")
+    return Results(store.concatenate(sorted(studies, key=_start_time)))
 
 
 def load_any(folder: Path) -> Results:
-    """A run, even one whose every study failed."""
-    return load(folder) if store.study_folders(folder) else Results(store.concatenate([]))
+    """Read a stored run. If all of its studies failed, the results are empty."""
+    if not store.study_folders(folder):
+        return Results(store.concatenate([]))
+    return load(folder)
 
 
-def _require_passed(claim: str, rows: list[guard.Judgement]) -> None:
-    """One failure decides. Otherwise every row must pass, and there must be one."""
-    __tracebackhide__ = True
-    if (outcomes := {row.outcome for row in rows}) != {guard.PASSED}:
-        raise (AssertionError if guard.FAILED in outcomes else Inconclusive)(visible(faults.of_a_test(claim, rows)))
+def _study_folders(folder: str | os.PathLike) -> list[Path]:
+    """Return the folders of the studies that `load` is asked for. A folder comes before a run of the same name."""
+    path = Path(folder)
+    if isinstance(folder, str) and files.is_name(folder) and not store.study_folders(path):
+        path = store.locate(folder)
+    if not path.is_dir():
+        raise UsageError(f"{folder} is not a folder")
+    folders = store.study_folders(path)
+    if not folders:
+        raise UsageError(f"{folder} holds no stored study")
+    return folders
 
 
-def _started(tables: store.Tables) -> str:
+def _start_time(tables: store.Tables) -> str:
     provenance = tables["provenance"]
     return min(provenance.value[provenance.key == "started"], default="")
 
 
+def _require_passed(claim: str, judgements: list[guard.Judgement]) -> None:
+    """Raise AssertionError if any judgement failed, and otherwise Inconclusive unless there are some and all passed."""
+    __tracebackhide__ = True
+    outcomes = {judgement.outcome for judgement in judgements}
+    if outcomes == {guard.PASSED}:
+        return
+    message = visible(faults.of_a_test(claim, judgements))
+    if guard.FAILED in outcomes:
+        raise AssertionError(message)
+    raise Inconclusive(message)
+
+
+def _chosen_cases(experiment: Experiment, where: Where) -> list[str]:
+    return experiment.find(**(where or {}))
+
+
 def _chosen_variants(experiment: Experiment, variants: Sequence[str] | None) -> list[str]:
-    names = [label(name) for name in ([variants] if isinstance(variants, str) else variants or [])]
+    """Return the stored names of these variants, or of all if none is given."""
+    if isinstance(variants, str):
+        variants = [variants]
+    names = [label(name) for name in variants or []]
     for name in names:
         require_choice("variant", name, experiment.variants)
-    return names or list(experiment.variants)
+    return names or experiment.variants
+
+
+def _summary(rows: pd.DataFrame) -> pd.DataFrame:
+    metrics = [column for column in rows if column.startswith("metric_")]
+    return rows[_SUMMARY + metrics]
+
+
+def _means(rows: pd.DataFrame, variants: list[str], over: str) -> pd.DataFrame:
+    """Return each variant's mean speed-up over the cases in which it has a verdict."""
+    judged = rows[rows.verdict.notna()]
+    means = [{"variant": name, "over": over} | frame.mean(judged[judged.variant == name]) for name in variants]
+    return pd.DataFrame(means)
+
+
+def _readings(experiment: Experiment) -> Iterator[dict[str, Any]]:
+    """Yield an experiment's rows of `Results.readings`."""
+    provenance = experiment.provenance
+    probe_values = {
+        (reading["case"], reading["variant"], reading["worker"]): reading["values"] for reading in provenance.readings
+    }
+    logs_by_worker = {
+        (row.case, row.variant): dict(enumerate(row.worker_seconds)) for row in experiment.rows.itertuples()
+    }
+    for outcome in experiment.outcomes.to_dict("records"):
+        case, variant, worker = outcome["case"], outcome["variant"], outcome["worker"]
+        outcome["seconds"] = np.exp(logs_by_worker[case, variant].get(worker, np.nan))
+        outcome["versions"] = provenance.processes.get(str(outcome["group"]), {}).get("versions", {})
+        probes = {f"probe_{key}": value for key, value in probe_values.get((case, variant, worker), {}).items()}
+        yield {column: outcome[column] for column in _READINGS} | probes
 
 
 def _labelled(rows: pd.DataFrame, experiment: Experiment) -> pd.DataFrame:
+    """Add a short `label` for each row's case, and the case_<key> columns."""
     # The columns come from every case, so that they are there even when no row is selected.
     cases = _with_case_columns(pd.DataFrame({"case": experiment.cases}, dtype=rows["case"].dtype))
     cases.insert(1, "label", cases["case"].map(wording.case_labels(rows["case"].unique())))
     return cases.merge(rows, on="case")
 
 
-def _summary(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[[*_SUMMARY, *(column for column in rows if column.startswith("metric_"))]]
-
-
-def _readings(experiment: Experiment) -> Iterator[dict[str, Any]]:
-    made, rows = experiment.provenance, experiment.rows
-    probed = {(each["case"], each["variant"], each["worker"]): each["values"] for each in made.readings}
-    logs = {(row.case, row.variant): dict(enumerate(row.worker_seconds)) for row in rows.itertuples()}
-    for outcome in experiment.outcomes.to_dict("records"):
-        case, variant, worker = outcome["case"], outcome["variant"], outcome["worker"]
-        outcome["seconds"] = np.exp(logs[case, variant].get(worker, np.nan))
-        outcome["versions"] = made.processes.get(str(outcome["group"]), {}).get("versions", {})
-        probes = {f"probe_{key}": value for key, value in probed.get((case, variant, worker), {}).items()}
-        yield {column: outcome[column] for column in _READINGS} | probes
-
-
 def _with_case_columns(rows: pd.DataFrame) -> pd.DataFrame:
-    """Add a case_<key> column for each key of the cases."""
-    names = rows["case"].unique()
-    values = pd.DataFrame([json.loads(name) for name in names], index=names, dtype=object).infer_objects()
-    columns = values.add_prefix("case_").loc[rows["case"]].set_axis(rows.index)
-    after = list(rows.columns).index("case") + 1
-    return pd.concat([rows.iloc[:, :after], columns, rows.iloc[:, after:]], axis=1)
+    """Add a case_<key> column for each key of the cases, just after the column `case`."""
+    cases = rows["case"].unique()
+    values = pd.DataFrame([json.loads(case) for case in cases], index=cases, dtype=object).infer_objects()
+    case_columns = values.add_prefix("case_").loc[rows["case"]].set_axis(rows.index)
+    position = list(rows.columns).index("case") + 1
+    return pd.concat([rows.iloc[:, :position], case_columns, rows.iloc[:, position:]], axis=1)

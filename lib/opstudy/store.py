@@ -1,4 +1,4 @@
-"""Parquet in and out. The format is described in docs/format.md."""
+"""Parquet in and out. The format is described in docs/format.md, and its columns are declared in `schemas.py`."""
 
 import contextlib
 import json
@@ -13,135 +13,105 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from opstudy import schemas
 from opstudy.errors import UsageError
+from opstudy.schemas import FORMAT_VERSION, OPTIONAL_TABLES, SCHEMAS
 from opstudy.spec import CONTROL
 from opstudy.system import files
 from opstudy.system.privacy import label, scrub
 
 Tables = dict[str, pd.DataFrame]
 
-FORMAT_VERSION = 1
 RESULTS = Path("data/results")
 LOCK = ".lock"
 NOTEBOOK = "notebook.ipynb"
 _EXAMPLE = "example"  # the one run that is tracked
-_VERSION_KEY = b"opstudy_format"
 _CONTENTS_KEY = b"opstudy_contents"  # the same in each file of a study: a random name, and the rows of each table
 _FAILED_SUFFIX = ".failed"
 _FINISHED = ".finished"  # experiments whose study is not stored yet
 _LONGEST_MESSAGE = 1000
-# Labels, which were scrubbed as they were given, and opstudy's own words, which match a private value only by chance.
-_NOT_SCRUBBED = {
-    *("study", "experiment", "case", "cases", "variant", "edge_case", "checked_against", "name", "explanatory"),
+
+# These columns and provenance keys are stored as they are. Some were scrubbed when they were given. The others hold
+# opstudy's words, which match a private value only by chance.
+_ALREADY_SCRUBBED = {
+    "study",
+    "experiment",
+    "case",
+    "cases",
+    "variant",
+    "edge_case",
+    "checked_against",
+    "name",
+    "explanatory",
     "paste",
-    *("key", "value", "status", "device", "preset", "cache", "check", "started", "digest", "digests", "used", "modes"),
+    "key",
+    "value",
 }
-
-
-def _schema(text: str, whole: str = "", real: str = "", flag: str = "") -> pa.Schema:
-    kinds = {f"study experiment {text}": pa.string(), whole: pa.int64(), real: pa.float64(), flag: pa.bool_()}
-    fields = [(name, kind) for names, kind in kinds.items() for name in names.split()]
-    return pa.schema(fields, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
-
-
-SCHEMAS = {
-    "samples": _schema(
-        "case variant", "worker group round calls pass_number", "seconds page_faults device_seconds", "discarded"
-    ),
-    "outcomes": _schema(
-        "case variant status message checked_against fallback traceback gpu_limits graph_break_reasons metrics",
-        "worker group",
-        "prepare_seconds first_call_seconds peak_bytes bytes copy_seconds other_cpu threads "
-        "gpu_mhz other_gpu other_gpu_processes compile_seconds graph_breaks recompiles max_error",
-        "busy gpu_busy gpu_throttled records_graph ran_eagerly",
-    ),
-    "checks": _schema("edge_case variant status message input checked_against fallback traceback expected actual"),
-    "provenance": _schema("key value"),
-    "profile": _schema("case variant operator", real="calls seconds share allocated_bytes"),
+_WRITTEN_BY_OPSTUDY = {
+    "status",
+    "device",
+    "preset",
+    "cache",
+    "check",
+    "started",
+    "digest",
+    "digests",
+    "digest_key",
+    "used",
+    "modes",
 }
-# Older runs lack these, and read as if they were blank.
-_ADDED_COLUMNS = {
-    *("traceback", "expected", "actual", "records_graph", "max_error", "metrics", "pass_number"),
-    *("device_seconds", "gpu_limits", "gpu_mhz", "gpu_throttled", "gpu_busy", "other_gpu", "other_gpu_processes"),
-    *("compile_seconds", "graph_breaks", "graph_break_reasons", "recompiles", "ran_eagerly"),
-}
-OPTIONAL_TABLES = ("profile",)  # stored only if they have rows
-_BLANKS = {pa.string(): "", pa.bool_(): False}
+_NOT_SCRUBBED = _ALREADY_SCRUBBED | _WRITTEN_BY_OPSTUDY
+_WRITTEN_BY_USER = ("values", "parameters")  # in what a probe returned, and in parameters, even a key may be private
+
+
+# Finding runs and studies
 
 
 def folder_of(run: str) -> Path:
+    """Return the folder in which a run of this name is stored."""
     files.require_name("run", run)
-    return RESULTS.parent / run if run == _EXAMPLE else RESULTS / run
+    if run == _EXAMPLE:
+        return RESULTS.parent / run
+    return RESULTS / run
 
 
 def locate(run: str) -> Path:
-    """The folder of a stored run, from its name or its path."""
-    for folder in [folder_of(run), Path(run)] if files.is_name(run) else [Path(run)] * bool(run):
-        if study_folders(folder) or failures(folder) or finished_experiments(folder):
-            return folder
-    names = [path.name for path in [*sorted(RESULTS.glob("[!.]*")), folder_of(_EXAMPLE)] if path.is_dir()]
+    """Return the folder of a stored run, from its name or its path."""
+    if files.is_name(run) and _holds_a_run(folder_of(run)):
+        return folder_of(run)
+    if run and _holds_a_run(Path(run)):
+        return Path(run)
+    folders = [*sorted(RESULTS.glob("[!.]*")), folder_of(_EXAMPLE)]
+    names = [folder.name for folder in folders if folder.is_dir()]
     raise UsageError(f"no run is stored as {run!r}; choose from: {', '.join(names) or 'none yet'}")
 
 
-def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], provenance: Mapping[str, Any]) -> Tables:
-    """Tables as they are stored, with private details taken out."""
-    facts = [{"key": key, "value": json.dumps(value)} for key, value in as_stored(provenance).items()]
-    tables = {}
-    for name, schema in SCHEMAS.items():
-        blank: dict[str, Any] = {field.name: _BLANKS.get(field.type) for field in schema}
-        blank |= {"study": study, "experiment": experiment}
-        filled = [blank | row for row in (facts if name == "provenance" else rows.get(name, []))]
-        texts = {field.name for field in schema if field.type == pa.string()} - _NOT_SCRUBBED - {"metrics"}
-        for row in filled:
-            for column in texts:
-                row[column] = row[column] and scrub(row[column])[:_LONGEST_MESSAGE]
-            if row.get("metrics"):
-                scores = as_stored(json.loads(row["metrics"]), is_users=True)
-                row["metrics"] = json.dumps({key: None if isinstance(v, str) else v for key, v in scores.items()})
-        tables[name] = pa.Table.from_pylist(filled, schema).to_pandas()
-    return tables
+def _holds_a_run(folder: Path) -> bool:
+    return bool(study_folders(folder) or failures(folder) or finished_experiments(folder))
 
 
-def concatenate(parts: list[Tables]) -> Tables:
-    parts = parts or [build_tables("", "", {}, {})]
-    return {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in SCHEMAS}
+def study_folders(run: Path) -> list[Path]:
+    """Return the folder of each study in a run. A study's folder may be given in place of a run's."""
+    if _holds_a_study(run):
+        return [run]
+    return sorted(folder for folder in run.glob("[!.]*") if folder.is_dir() and _holds_a_study(folder))
 
 
-def write_study(
-    run: Path, study: str, tables: Tables, texts: Mapping[str, str] | None = None, *, replace: bool = False
-) -> None:
-    """Commit a study by one rename, so that it is there whole or not at all."""
-    if (run / study).exists() and not replace:
-        raise UsageError(f"{run / study} is already stored and is never changed; use another folder or study name")
-    own = {name: tables[name][tables[name].study == study] for name in SCHEMAS}
-    contents = json.dumps({"name": uuid.uuid4().hex, "rows": {name: len(rows) for name, rows in own.items()}})
-    with files.staging(run) as folder:
-        for name, schema in SCHEMAS.items():
-            if len(own[name]) or name not in OPTIONAL_TABLES:
-                table = pa.Table.from_pandas(own[name], schema, preserve_index=False)
-                table = table.replace_schema_metadata(schema.metadata | {_CONTENTS_KEY: contents})
-                pq.write_table(table, folder / f"{name}.parquet", compression="zstd", write_page_checksum=True)
-        for name, text in (texts or {}).items():
-            (folder / name).write_text(text, encoding="utf-8")
-        for path in folder.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        with files.staging(run) as discarded:
-            if replace and (run / study).exists():
-                (run / study).rename(discarded / study)
-            folder.rename(run / study)
-    (run / f"{study}{_FAILED_SUFFIX}").unlink(missing_ok=True)
-    shutil.rmtree(finished_folder(run, study), ignore_errors=True)
-    with contextlib.suppress(OSError):
-        (run / _FINISHED).rmdir()
+def _holds_a_study(folder: Path) -> bool:
+    return (folder / NOTEBOOK).exists() or any(_file_of(folder, name).exists() for name in SCHEMAS)
+
+
+def _file_of(folder: Path, table_name: str) -> Path:
+    return folder / f"{table_name}.parquet"
 
 
 def finished_folder(run: Path, study: str) -> Path:
+    """Return the folder that keeps a study's finished experiments until the study itself is stored."""
     return run / _FINISHED / study
 
 
 def finished_experiments(run: Path, study: str = "*") -> list[Path]:
-    """Each is a folder like a study's, named by its digest."""
+    """Return the experiments whose study is not stored yet. Each is a folder like a study's, named by its digest."""
     return sorted((run / _FINISHED).glob(f"{study}/[!.]*"))
 
 
@@ -150,93 +120,211 @@ def mark_failed(run: Path, study: str, reason: str) -> None:
 
 
 def failures(run: Path) -> dict[str, str]:
-    """Why each study that was asked for is missing."""
+    """Return, for each study that was asked for and is missing, the reason."""
     markers = [path for path in sorted(run.glob(f"*{_FAILED_SUFFIX}")) if path.is_file()]
     return {path.stem: path.read_text("utf-8", "replace") for path in markers if not (run / path.stem).is_dir()}
 
 
-def study_folders(run: Path) -> list[Path]:
-    def is_study(folder: Path) -> bool:
-        return any((folder / name).exists() for name in [NOTEBOOK, *(f"{table}.parquet" for table in SCHEMAS)])
+# Building tables
 
-    if is_study(run):
-        return [run]
-    return sorted(folder for folder in run.glob("[!.]*") if folder.is_dir() and is_study(folder))
+
+def build_tables(study: str, experiment: str, rows: Mapping[str, list[dict]], provenance: Mapping[str, Any]) -> Tables:
+    """Return the tables as they are stored, with private details taken out. `rows` is by the name of the table."""
+    facts = [{"key": key, "value": json.dumps(value)} for key, value in as_stored(provenance).items()]
+    rows = {**rows, "provenance": facts}
+    return {name: _build_table(schema, study, experiment, rows.get(name, [])) for name, schema in SCHEMAS.items()}
+
+
+def _build_table(schema: pa.Schema, study: str, experiment: str, rows: list[dict]) -> pd.DataFrame:
+    defaults = {column.name: schemas.blank(column) for column in schema} | {"study": study, "experiment": experiment}
+    free_text_columns = {column.name for column in schema if column.type == schemas.TEXT} - _NOT_SCRUBBED - {"metrics"}
+    full_rows: list[dict[str, Any]] = [defaults | row for row in rows]
+    for row in full_rows:
+        for name in free_text_columns:
+            if row[name]:
+                row[name] = scrub(row[name])[:_LONGEST_MESSAGE]
+        if row.get("metrics"):
+            row["metrics"] = _metrics_as_stored(row["metrics"])
+    return pa.Table.from_pylist(full_rows, schema).to_pandas()
+
+
+def _metrics_as_stored(metrics: str) -> str:
+    """Return a JSON object of metrics, with null for any value that is private. Scrubbing makes such a value text."""
+    scores = as_stored(json.loads(metrics), is_users=True)
+    return json.dumps({name: None if isinstance(score, str) else score for name, score in scores.items()})
+
+
+def as_stored(value: Any, is_users: bool = False) -> Any:
+    """Return provenance without private values. With `is_users`, keys and numbers may be private too."""
+    if isinstance(value, Mapping):
+        return _mapping_as_stored(value, is_users)
+    if isinstance(value, list | tuple):
+        return [as_stored(item, is_users) for item in value]
+    if isinstance(value, str):
+        return scrub(value)
+    if is_users:
+        return label(value)
+    return value
+
+
+def _mapping_as_stored(mapping: Mapping[Any, Any], is_users: bool) -> dict[Any, Any]:
+    if is_users:
+        return {label(key): as_stored(item, is_users=True) for key, item in mapping.items()}
+    stored = {}
+    for key, item in mapping.items():
+        if key in _NOT_SCRUBBED:
+            stored[key] = item
+        else:
+            stored[key] = as_stored(item, is_users=key in _WRITTEN_BY_USER)
+    return stored
+
+
+def concatenate(parts: list[Tables]) -> Tables:
+    """Join the tables of several experiments or studies. With no parts, the tables are empty."""
+    if not parts:
+        parts = [build_tables("", "", {}, {})]
+    return {name: pd.concat([part[name] for part in parts], ignore_index=True) for name in SCHEMAS}
+
+
+# Writing a study
+
+
+def write_study(
+    run: Path, study: str, tables: Tables, texts: Mapping[str, str] | None = None, *, replace: bool = False
+) -> None:
+    """Store a study's rows of the tables, and any `texts` by file name.
+
+    The study is committed by one rename, so that it is there whole or not at all.
+    """
+    destination = run / study
+    if destination.exists() and not replace:
+        raise UsageError(f"{destination} is already stored and is never changed; use another folder or study name")
+    with files.staging(run) as folder:
+        _write_tables(folder, {name: tables[name][tables[name].study == study] for name in SCHEMAS})
+        for name, text in (texts or {}).items():
+            (folder / name).write_text(text, encoding="utf-8")
+        _flush_to_disk(folder)
+        with files.staging(run) as discarded:
+            if replace and destination.exists():
+                destination.rename(discarded / study)
+            folder.rename(destination)
+    _remove_earlier_attempts(run, study)
+
+
+def _write_tables(folder: Path, tables: Tables) -> None:
+    contents = json.dumps({"name": uuid.uuid4().hex, "rows": {name: len(rows) for name, rows in tables.items()}})
+    for name, schema in SCHEMAS.items():
+        if name in OPTIONAL_TABLES and tables[name].empty:
+            continue
+        table = pa.Table.from_pandas(tables[name], schema, preserve_index=False)
+        table = table.replace_schema_metadata(schema.metadata | {_CONTENTS_KEY: contents})
+        pq.write_table(table, _file_of(folder, name), compression="zstd", write_page_checksum=True)
+
+
+def _flush_to_disk(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _remove_earlier_attempts(run: Path, study: str) -> None:
+    (run / f"{study}{_FAILED_SUFFIX}").unlink(missing_ok=True)
+    shutil.rmtree(finished_folder(run, study), ignore_errors=True)
+    with contextlib.suppress(OSError):  # another study may still have experiments there
+        (run / _FINISHED).rmdir()
+
+
+# Reading a study
 
 
 def read_study(folder: Path) -> Tables:
-    """Its tables, unless one is damaged or they do not belong together."""
-    read = {name: _read_table(folder / f"{name}.parquet", schema) for name, schema in SCHEMAS.items()}
-    tables = {name: table.to_pandas() for name, table in read.items()}
-    if problem := _mixed(folder, read) or _incomplete(tables):
+    """Return a study's tables. Raise UsageError if one is damaged, or if they do not belong together."""
+    arrow_tables = {name: _read_table(folder, name) for name in SCHEMAS}
+    tables = {name: table.to_pandas() for name, table in arrow_tables.items()}
+    problem = _problem_in_metadata(folder, arrow_tables) or _problem_in_rows(tables)
+    if problem:
         raise UsageError(f"{folder} is damaged: {problem}")
     return tables
 
 
-def _mixed(folder: Path, tables: Mapping[str, pa.Table]) -> str:
-    contents = tables["provenance"].schema.metadata.get(_CONTENTS_KEY)  # older runs have none
-    for name, table in tables.items():
-        if (folder / f"{name}.parquet").exists() and table.schema.metadata.get(_CONTENTS_KEY) != contents:
-            return f"{name}.parquet and provenance.parquet come from different runs"
-        if contents and len(table) != (due := json.loads(contents)["rows"].get(name, 0)):
-            return f"{name}.parquet has {len(table):,} rows, and was stored with {due:,}"
-    return ""
-
-
-def _incomplete(tables: Tables) -> str:
-    """What the tables' own rows show, which is all that there is to go by in an older run."""
-
-    def keys(rows: pd.DataFrame, *columns: str) -> set[tuple]:
-        return set(rows[["study", "experiment", *columns]].drop_duplicates().itertuples(index=False, name=None))
-
-    samples, outcomes, provenance = tables["samples"], tables["outcomes"], tables["provenance"]
-    listed = provenance[provenance.key == "cases"]
-    cases = {(row.study, row.experiment, case) for row in listed.itertuples() for case in json.loads(row.value)}
-    if provenance.empty:
-        return "provenance.parquet has no rows"
-    if keys(outcomes, "case") != cases:
-        return "outcomes.parquet does not hold the cases that provenance.parquet lists"
-    if not keys(listed[listed.value == "[]"]) <= keys(tables["checks"]) <= keys(listed):
-        return "checks.parquet does not hold the experiments that provenance.parquet lists"
-    row = ("case", "variant", "worker")
-    timed = keys(samples[samples.variant != CONTROL], *row)
-    if not keys(outcomes[outcomes.status == "ok"], *row) <= timed <= keys(outcomes, *row):
-        return "samples.parquet does not hold the timings that outcomes.parquet lists"
-    return ""
-
-
-def _read_table(path: Path, schema: pa.Schema) -> pa.Table:
-    if not path.exists() and path.stem in OPTIONAL_TABLES:
-        return schema.empty_table()
+def _read_table(folder: Path, name: str) -> pa.Table:
+    path = _file_of(folder, name)
     if not path.exists():
+        if name in OPTIONAL_TABLES:
+            return SCHEMAS[name].empty_table()
         raise UsageError(f"{path} is missing")
     try:
         table = pq.ParquetFile(path, page_checksum_verification=True).read()
         table.validate(full=True)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise UsageError(f"{path} is damaged: {' '.join(str(error).split())}") from None
-    version = (table.schema.metadata or {}).get(_VERSION_KEY, b"")
+    _require_known_format(path, table)
+    return _with_added_columns(path, name, table)
+
+
+def _require_known_format(path: Path, table: pa.Table) -> None:
+    version = (table.schema.metadata or {}).get(schemas.VERSION_KEY, b"")
     if not version.isdigit():
         raise UsageError(f"{path} has no opstudy format version: it is damaged, or another program wrote it")
     if int(version) > FORMAT_VERSION:
         raise UsageError(f"{path} has format {int(version)} and this opstudy reads up to {FORMAT_VERSION}: upgrade it")
-    absent = [field for field in schema if field.name not in table.column_names]
-    if missing := [field.name for field in absent if field.name not in _ADDED_COLUMNS]:
-        raise UsageError(f"{path} is damaged: it lacks the columns {', '.join(missing)}")
-    for field in absent:
-        table = table.append_column(field, pa.array([_BLANKS.get(field.type)] * len(table), field.type))
+
+
+def _with_added_columns(path: Path, name: str, table: pa.Table) -> pa.Table:
+    """Fill the columns that an older run lacks with blanks. Raise UsageError if any other column is absent."""
+    absent = [column for column in SCHEMAS[name] if column.name not in table.column_names]
+    required = [column.name for column in absent if column.name not in schemas.ADDED_COLUMNS.get(name, ())]
+    if required:
+        raise UsageError(f"{path} is damaged: it lacks the columns {', '.join(required)}")
+    for column in absent:
+        table = table.append_column(column, pa.array([schemas.blank(column)] * len(table), column.type))
     return table
 
 
-def as_stored(value: Any, is_users: bool = False) -> Any:
-    """Provenance without private values. In what a probe returned, and in parameters, every part is the user's."""
-    if isinstance(value, Mapping):
-        return {
-            label(key) if is_users else key: item
-            if key in _NOT_SCRUBBED and not is_users
-            else as_stored(item, is_users or key in ("values", "parameters"))
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [as_stored(item, is_users) for item in value]
-    return scrub(value) if isinstance(value, str) else label(value) if is_users else value
+def _problem_in_metadata(folder: Path, tables: Mapping[str, pa.Table]) -> str:
+    """Return what shows that the files were not stored together, or "". Older runs have no such metadata."""
+    contents = tables["provenance"].schema.metadata.get(_CONTENTS_KEY)
+    for name, table in tables.items():
+        if _file_of(folder, name).exists() and table.schema.metadata.get(_CONTENTS_KEY) != contents:
+            return f"{name}.parquet and provenance.parquet come from different runs"
+        if contents:
+            stored_count = json.loads(contents)["rows"].get(name, 0)
+            if len(table) != stored_count:
+                return f"{name}.parquet has {len(table):,} rows, and was stored with {stored_count:,}"
+    return ""
+
+
+def _problem_in_rows(tables: Tables) -> str:
+    """Return how the tables' rows disagree, or "". In an older run, that is all that there is to go by."""
+    provenance = tables["provenance"]
+    if provenance.empty:
+        return "provenance.parquet has no rows"
+
+    case_lists = provenance[provenance.key == "cases"]  # a row for each experiment
+    cases = {(row.study, row.experiment, case) for row in case_lists.itertuples() for case in json.loads(row.value)}
+    if _keys(tables["outcomes"], "case") != cases:
+        return "outcomes.parquet does not hold the cases that provenance.parquet lists"
+
+    with_only_edge_cases = _keys(case_lists[case_lists.value == "[]"])
+    if not with_only_edge_cases <= _keys(tables["checks"]) <= _keys(case_lists):
+        return "checks.parquet does not hold the experiments that provenance.parquet lists"
+
+    if not _samples_match_outcomes(tables):
+        return "samples.parquet does not hold the timings that outcomes.parquet lists"
+    return ""
+
+
+def _samples_match_outcomes(tables: Tables) -> bool:
+    """Return whether every sample has an outcome, and every `ok` outcome of a timed experiment has samples."""
+    samples, outcomes, provenance = tables["samples"], tables["outcomes"], tables["provenance"]
+    untimed_experiments = _keys(provenance[(provenance.key == "timed") & (provenance.value == "false")])
+    columns = ("case", "variant", "worker")
+    passed = _keys(outcomes[outcomes.status == "ok"], *columns)
+    need_samples = {(study, name, *rest) for study, name, *rest in passed if (study, name) not in untimed_experiments}
+    have_samples = _keys(samples[samples.variant != CONTROL], *columns)
+    return need_samples <= have_samples <= _keys(outcomes, *columns)
+
+
+def _keys(rows: pd.DataFrame, *columns: str) -> set[tuple]:
+    """Return the distinct values of `study`, `experiment` and these columns."""
+    return set(rows[["study", "experiment", *columns]].drop_duplicates().itertuples(index=False, name=None))

@@ -14,17 +14,30 @@ from opstudy.errors import require_choice
 from opstudy.spec import NOT_CHECKED, as_label
 from opstudy.system.privacy import label
 
-_INPUT_COLUMNS = ["case", "edge_case", "variant", "status", "message", "checked_against", "fallback", "traceback"]
-_INPUT_COLUMNS += ["input", "expected", "actual"]
+Facts = dict[str, Any]  # provenance as it is stored
+
+_STATUS_COLUMNS = [
+    "case",
+    "edge_case",
+    "variant",
+    "status",
+    "message",
+    "checked_against",
+    "fallback",
+    "traceback",
+    "input",
+    "expected",
+    "actual",
+]
 
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """What one call of `compare` found. A case is named by its JSON."""
+    """What one call of `compare` or `check` found. A case is named by its JSON."""
 
     study: str
     name: str
-    facts: dict[str, Any]  # its provenance as it is stored
+    facts: Facts
     samples: pd.DataFrame
     outcomes: pd.DataFrame
     checks: pd.DataFrame
@@ -38,6 +51,10 @@ class Experiment:
         return list(self.provenance.variants)
 
     @property
+    def baseline(self) -> str:
+        return self.variants[0]
+
+    @property
     def cases(self) -> list[str]:
         return self.provenance.cases
 
@@ -46,7 +63,7 @@ class Experiment:
         return list(dict.fromkeys(key for case in self.cases for key in json.loads(case)))
 
     def against(self, over: str) -> pd.DataFrame:
-        """The frame's rows for one rival."""
+        """Return the frame's rows for one rival."""
         require_choice("variant", over, self.variants)
         return self._comparisons.over(over)
 
@@ -57,14 +74,13 @@ class Experiment:
     @property
     def rows(self) -> pd.DataFrame:
         """The frame's rows whose rival is the baseline."""
-        return self.against(self.variants[0])
+        return self.against(self.baseline)
 
     @cached_property
     def statuses(self) -> pd.DataFrame:
         """A row for each variant and input. Either its `edge_case` or its `case` is empty."""
-        parts = (self.checks, self.rows)
-        texts = {c: [x for p in parts for x in (p[c].tolist() if c in p else [""] * len(p))] for c in _INPUT_COLUMNS}
-        return pd.DataFrame(texts, dtype=object)
+        columns = {name: _texts(self.checks, name) + _texts(self.rows, name) for name in _STATUS_COLUMNS}
+        return pd.DataFrame(columns, dtype=object)
 
     @cached_property
     def failed_variants(self) -> set[str]:
@@ -75,34 +91,45 @@ class Experiment:
     def unchecked_variants(self) -> set[str]:
         """The variants that ran on an input where no check could have failed them."""
         ran = self.rows[self.rows.status.isin(JUDGED)]
-        has_standard = ran.checked_against.isin(["reference", self.variants[0]])
-        return {*ran.variant[~has_standard], *self.statuses.variant[self.statuses.status == NOT_CHECKED]}
+        had_no_standard = ran.variant[~ran.checked_against.isin(["reference", self.baseline])]
+        could_not_be_compared = self.statuses.variant[self.statuses.status == NOT_CHECKED]
+        return {*had_no_standard, *could_not_be_compared}
 
     def find(self, /, **values: Any) -> list[str]:
-        """The cases that have these values. A list stands for any of its items."""
+        """Return the cases that have these values. A list stands for any of its items."""
         cases = {name: json.loads(name) for name in self.cases}
         for key, wanted in values.items():
             require_choice("case key", key, self.case_keys)
-            allowed = wanted if isinstance(wanted, list | tuple) else [wanted]
-            allowed = [label(as_label(each)) for each in [wanted, *allowed]]  # a tuple may be one value
+            allowed = _stored_forms(wanted)
             cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
         return list(cases)
 
     def row(self, case: str, variant: str, over: str | None = None) -> pd.Series:
         require_choice("variant", variant, self.variants)
-        rows = self.against(over or self.variants[0])
+        rows = self.against(over or self.baseline)
         return rows.iloc[self.cases.index(case) * len(self.variants) + self.variants.index(variant)]
 
     def process(self, variant: str) -> Process:
+        """Return what was read inside the process that ran this variant."""
         groups = self.outcomes.group[self.outcomes.variant == variant]
-        return self.provenance.processes.get(str(groups.iloc[0]), {}) if len(groups) else {}
+        if groups.empty:
+            return {}
+        return self.provenance.processes.get(str(groups.iloc[0]), {})
 
     def note(self, case: str, variant: str) -> str:
-        """What a variant's probe asks to have shown beside the figure."""
-        own = (
-            each["values"] for each in self.provenance.readings if (each["case"], each["variant"]) == (case, variant)
-        )
-        return " or ".join(dict.fromkeys(str(values["note"]) for values in own if values.get("note")))
+        """Return what a variant's probe asks to have shown beside the figure."""
+        return " or ".join(self._probe_notes.get((case, variant), []))
+
+    @cached_property
+    def _probe_notes(self) -> dict[tuple[str, str], list[str]]:
+        """The different notes that the workers gave, by case and variant."""
+        notes_by_row: dict[tuple[str, str], list[str]] = {}
+        for reading in self.provenance.readings:
+            notes = notes_by_row.setdefault((reading["case"], reading["variant"]), [])
+            note = reading["values"].get("note")
+            if note and str(note) not in notes:
+                notes.append(str(note))
+        return notes_by_row
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +137,7 @@ class StudyRecord:
     """What one study found."""
 
     name: str
-    facts: dict[str, Any]  # its own provenance as it is stored
+    facts: Facts  # those of the study as a whole
     experiments: list[Experiment]
 
     @cached_property
@@ -120,42 +147,76 @@ class StudyRecord:
 
 @dataclass(frozen=True)
 class Run:
+    """A stored run: the studies that finished, and those that did not."""
+
     name: str
     studies: Mapping[str, StudyRecord]
     failures: Mapping[str, str]  # why each study that was asked for is missing
 
     @property
     def experiments(self) -> dict[tuple[str, str], Experiment]:
-        return {(each.study, each.name): each for study in self.studies.values() for each in study.experiments}
+        """Every experiment, by its study and its name."""
+        return {
+            (experiment.study, experiment.name): experiment
+            for study in self.studies.values()
+            for experiment in study.experiments
+        }
 
     def shared_with(self, other: "Run") -> list[tuple[str, str]]:
-        """The timed experiments of which both runs hold one measurement, taken from each other or from a third run."""
-        others = other.experiments
+        """Return the experiments whose timings one run took from the other, or both took from a third."""
+        in_other_run = other.experiments
         return [
             key
-            for key, own in self.experiments.items()
-            if key in others and (own.provenance.reused_from or others[key].provenance.reused_from)
-            # Runs can be renamed, so the times tell whether it is the same measurement, and `reused_from` cannot.
-            if len(own.samples) and list(own.samples.seconds) == list(others[key].samples.seconds)
+            for key, experiment in self.experiments.items()
+            if key in in_other_run and _is_same_measurement(experiment, in_other_run[key])
         ]
 
 
 def case_key(case: str) -> str:
-    """The same for two cases that differ only in the order of their keys."""
-    return case and json.dumps(json.loads(case), sort_keys=True)
+    """Return a key that is the same for two cases that differ only in the order of their keys."""
+    if not case:
+        return ""
+    return json.dumps(json.loads(case), sort_keys=True)
 
 
 def read_studies(tables: Mapping[str, pd.DataFrame]) -> dict[str, StudyRecord]:
-    facts: dict[str, dict[str, dict[str, Any]]] = {}
+    """Split the stored tables into studies and their experiments."""
+    facts_by_study: dict[str, dict[str, Facts]] = {}
     for row in tables["provenance"].itertuples():
-        facts.setdefault(row.study, {}).setdefault(row.experiment, {})[row.key] = json.loads(row.value)
+        facts = facts_by_study.setdefault(row.study, {}).setdefault(row.experiment, {})
+        facts[row.key] = json.loads(row.value)
 
-    def experiment(study: str, name: str) -> Experiment:
-        parts = (tables[table] for table in ("samples", "outcomes", "checks"))
-        own = (rows[(rows.study == study) & (rows.experiment == name)] for rows in parts)
-        return Experiment(study, name, facts[study][name], *own)
+    studies = {}
+    for study, facts_by_experiment in facts_by_study.items():
+        study_facts = facts_by_experiment.pop("", {})
+        experiments = [_read_experiment(tables, study, name, facts) for name, facts in facts_by_experiment.items()]
+        studies[study] = StudyRecord(study, study_facts, experiments)
+    return studies
 
-    return {
-        study: StudyRecord(study, own.get("", {}), [experiment(study, name) for name in own if name])
-        for study, own in facts.items()
-    }
+
+def _read_experiment(tables: Mapping[str, pd.DataFrame], study: str, name: str, facts: Facts) -> Experiment:
+    def rows_in(table_name: str) -> pd.DataFrame:
+        table = tables[table_name]
+        return table[(table.study == study) & (table.experiment == name)]
+
+    return Experiment(study, name, facts, rows_in("samples"), rows_in("outcomes"), rows_in("checks"))
+
+
+def _texts(table: pd.DataFrame, column: str) -> list[str]:
+    """Return a column's values, or blanks if the table lacks it."""
+    return table[column].tolist() if column in table else [""] * len(table)
+
+
+def _stored_forms(wanted: Any) -> list[Any]:
+    """Return the stored values that a user's choice stands for. A list or tuple may be one value, or several."""
+    values = [wanted]
+    if isinstance(wanted, list | tuple):
+        values += wanted
+    return [label(as_label(value)) for value in values]
+
+
+def _is_same_measurement(first: Experiment, second: Experiment) -> bool:
+    if first.samples.empty or not (first.provenance.reused_from or second.provenance.reused_from):
+        return False
+    # Runs can be renamed, so the times tell whether it is the same measurement, and `reused_from` cannot.
+    return list(first.samples.seconds) == list(second.samples.seconds)

@@ -1,4 +1,7 @@
-"""Intervals and verdicts, for many figures at once. A worker is the unit of evidence, and NaN is a missing value."""
+"""Confidence intervals and verdicts, for many figures at once.
+
+A worker is the unit of evidence, and NaN is a missing value. `timings.py` explains passes and stretches.
+"""
 
 import contextlib
 import math
@@ -13,8 +16,13 @@ from scipy.special import stdtrit
 
 BAND = 1.05  # a smaller ratio is not called a difference
 
-# A run of two stages looks at its results twice, so the two looks share the 5% that an interval may miss.
-_MISSES = {"one look": 0.05, "first look": 0.035, "second look": 0.015}
+Columns = dict[str, Any]  # by name, an array with a value for each row, or one value for all rows
+
+# The chance that an interval misses the true value. A run that may add extra workers looks at its results twice, so
+# its two looks share the 5%.
+_MISS_RATE = 0.05
+_MISS_RATE_BEFORE_EXTRA_WORKERS = 0.035
+_MISS_RATE_AFTER_EXTRA_WORKERS = 0.015
 _LEAST_PASSES_FOR_DRIFT = 6
 # Of the variance of the machine's speed within a run, the share that its mean has between runs. Set by calibration.
 _DRIFT_BETWEEN_RUNS = 0.5
@@ -24,7 +32,7 @@ _PLACEMENT_BETWEEN_RUNS = 0.06
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure with its 95% interval, which is NaN from one worker."""
+    """A figure with its 95% interval. The bounds are NaN if only one worker measured it."""
 
     value: float = math.nan
     low: float = math.nan
@@ -32,69 +40,119 @@ class Estimate:
 
     @classmethod
     def of(cls, row: Any, column: str) -> "Estimate":
-        return cls(*(getattr(row, column + end) for end in ("", "_low", "_high")))
+        """Read a figure and its bounds from a row of the frame."""
+        return cls(getattr(row, column), getattr(row, f"{column}_low"), getattr(row, f"{column}_high"))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """An array of figures with their 95% intervals."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def from_logs(cls, logs: Any, half_width: Any) -> "Estimates":
+        return cls(np.exp(logs), np.exp(logs - half_width), np.exp(logs + half_width))
+
+    @classmethod
+    def missing(cls, count: int) -> "Estimates":
+        return cls.from_logs(np.full(count, np.nan), np.nan)
+
+    def exactly_one_where(self, condition: np.ndarray) -> "Estimates":
+        return Estimates(*(np.where(condition, 1.0, figures) for figures in (self.value, self.low, self.high)))
+
+    def columns(self, name: str) -> Columns:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
 @contextlib.contextmanager
 def allowing_gaps() -> Iterator[None]:
-    """NumPy warns whenever too few values give NaN, which is the answer wanted here."""
+    """Silence the warning that NumPy gives when too few values yield NaN, which is the answer wanted here."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         yield
-
-
-def columns(name: str, log: Any, half_width: Any) -> dict[str, Any]:
-    return {name: np.exp(log), f"{name}_low": np.exp(log - half_width), f"{name}_high": np.exp(log + half_width)}
 
 
 @allowing_gaps()
 def margin(
     workers: np.ndarray, stretches: np.ndarray | None = None, drift: Any = 0, placement: Any = 0, first_stage: int = 0
 ) -> Any:
-    """Half the width of the 95% interval for the mean of the logs `workers[..., worker]`.
+    """Return half the width of the 95% interval for the mean of the logs `workers[..., worker]`.
 
-    `stretches[..., worker, stretch]` shows the spread within workers, which is known far better than what lies between
-    them. The variance is the sum of the two, with Satterthwaite's degrees of freedom. Without them it is Student's t.
-    `drift` and `placement` widen it for what will differ in the next run, which more passes do not average away.
-    `first_stage` is the number of workers after which the run chose whether to go on, if it did.
+    `stretches[..., worker, stretch]` shows the spread within workers. Without it, the interval is Student's t.
+    `drift` and `placement` widen the interval for what will differ in the next run, which more passes do not average
+    away. `first_stage` is the number of workers after which the run chose whether to add extra ones, or 0 if it had
+    no such choice.
     """
-    stretches = workers[..., None] if stretches is None else stretches
-    count, sizes = np.isfinite(workers).sum(-1), np.isfinite(stretches).sum(-1)
-    within_freedom = (sizes - 1).clip(0).sum(-1)
-    pooled = np.nansum(sizes * np.nanvar(stretches, -1), -1) / within_freedom
-    within = np.nan_to_num(pooled * np.nanmean(np.where(sizes > 0, 1 / sizes, np.nan), -1) / count)
-    beyond = np.maximum(0, np.nanvar(workers, -1, ddof=1) / count - within)
-    freedom = (within + beyond) ** 2 / (within**2 / within_freedom + beyond**2 / (count - 1))
-    misses = np.select([not first_stage, count <= first_stage, True], list(_MISSES.values()))
-    in_this_run = stdtrit(np.where(within > 0, freedom, count - 1), 1 - misses / 2) * np.sqrt(within + beyond)
+    if stretches is None:
+        stretches = workers[..., None]
+    worker_count = np.isfinite(workers).sum(-1)
+    standard_error, freedom = _standard_error(workers, stretches, worker_count)
+    in_this_run = stdtrit(freedom, 1 - _miss_rate(worker_count, first_stage) / 2) * standard_error
     between_runs = np.hypot(drift * math.sqrt(_DRIFT_BETWEEN_RUNS), placement * _PLACEMENT_BETWEEN_RUNS)
     return np.hypot(in_this_run, 2 * between_runs)
 
 
+def _standard_error(workers: np.ndarray, stretches: np.ndarray, worker_count: Any) -> tuple[Any, Any]:
+    """Return the standard error of the workers' mean, and its degrees of freedom.
+
+    The variance within workers is known far better than the variance between them. So the two are estimated apart and
+    added, with Satterthwaite's degrees of freedom.
+    """
+    within, within_freedom = _variance_within_workers(stretches, worker_count)
+    between = np.maximum(0, np.nanvar(workers, -1, ddof=1) / worker_count - within)
+    between_freedom = worker_count - 1
+    satterthwaite = (within + between) ** 2 / (within**2 / within_freedom + between**2 / between_freedom)
+    return np.sqrt(within + between), np.where(within > 0, satterthwaite, between_freedom)
+
+
+def _variance_within_workers(stretches: np.ndarray, worker_count: Any) -> tuple[Any, Any]:
+    """Return the variance that the spread within workers gives to their mean, and its degrees of freedom."""
+    stretch_counts = np.isfinite(stretches).sum(-1)
+    freedom = (stretch_counts - 1).clip(0).sum(-1)
+    pooled_variance = np.nansum(stretch_counts * np.nanvar(stretches, -1), -1) / freedom
+    mean_weight = np.nanmean(np.where(stretch_counts > 0, 1 / stretch_counts, np.nan), -1)
+    return np.nan_to_num(pooled_variance * mean_weight / worker_count), freedom
+
+
+def _miss_rate(worker_count: Any, initial_workers: int) -> Any:
+    if not initial_workers:
+        return _MISS_RATE
+    return np.where(worker_count <= initial_workers, _MISS_RATE_BEFORE_EXTRA_WORKERS, _MISS_RATE_AFTER_EXTRA_WORKERS)
+
+
 @allowing_gaps()
 def drift(logs: np.ndarray, paces: np.ndarray) -> np.ndarray:
-    """For each row of passes, the standard deviation of the part of a figure that follows the machine's pace.
+    """Return, for each row of passes, the standard deviation of the part of a figure that follows the machine's pace.
 
     It is negative if the figure falls as the machine slows. Ranks are used, so that one stalled pass does not decide.
     """
-    ranks = [pd.DataFrame(values).rank(axis=1, method="min").to_numpy() for values in (logs, paces)]
-    scores = [(each - np.nanmean(each, 1, keepdims=True)) / np.nanstd(each, 1, keepdims=True) for each in ranks]
-    correlation, count = np.nanmean(scores[0] * scores[1], 1), np.isfinite(logs).sum(1)
-    beyond_chance = np.maximum(0, 1 - (1 - correlation**2) * (count - 1) / (count - 2))
-    deviation = np.copysign(np.sqrt(beyond_chance * np.nanvar(logs, 1, ddof=1)), correlation)
-    return np.where(count >= _LEAST_PASSES_FOR_DRIFT, np.nan_to_num(deviation), 0)
+    correlation = np.nanmean(_standardised_ranks(logs) * _standardised_ranks(paces), 1)
+    pass_count = np.isfinite(logs).sum(1)
+    explained_beyond_chance = np.maximum(0, 1 - (1 - correlation**2) * (pass_count - 1) / (pass_count - 2))
+    deviation = np.copysign(np.sqrt(explained_beyond_chance * np.nanvar(logs, 1, ddof=1)), correlation)
+    return np.where(pass_count >= _LEAST_PASSES_FOR_DRIFT, np.nan_to_num(deviation), 0)
+
+
+def _standardised_ranks(values: np.ndarray) -> np.ndarray:
+    ranks = pd.DataFrame(values).rank(axis=1, method="min").to_numpy()
+    return (ranks - np.nanmean(ranks, 1, keepdims=True)) / np.nanstd(ranks, 1, keepdims=True)
 
 
 def verdicts(low: Any, high: Any) -> np.ndarray:
-    """Of speed-ups with these intervals."""
-    conditions = [low > BAND, high < 1 / BAND, (low >= 1 / BAND) & (high <= BAND)]
-    return np.select(conditions, ["faster", "slower", "same"], "unclear")
+    """Return the verdict on each speed-up whose interval has these bounds."""
+    is_faster = low > BAND
+    is_slower = high < 1 / BAND
+    is_same = (low >= 1 / BAND) & (high <= BAND)
+    return np.select([is_faster, is_slower, is_same], ["faster", "slower", "same"], "unclear")
 
 
 def interval(values: Iterable[float]) -> pd.Series:
-    """The geometric mean of one positive value from each worker, as `value`, with its 95% interval, `low` to `high`.
+    """Return the geometric mean of one positive value from each worker, as `value`, and its 95% interval.
 
-    Use it for a figure that you derive from `Results.readings`.
+    The interval runs from `low` to `high`. Use it for a figure that you derive from `Results.readings`.
     All three are NaN if a value is missing or not positive.
 
     >>> interval([10, 11, 12, 11]).round(1).to_dict()
@@ -102,4 +160,5 @@ def interval(values: Iterable[float]) -> pd.Series:
     """
     array = np.asarray(list(values), float)
     logs = np.log(array) if array.size and (array > 0).all() else np.array([np.nan])
-    return pd.Series(columns("", logs.mean(), margin(logs)).values(), ["value", "low", "high"])
+    mean = Estimates.from_logs(logs.mean(), margin(logs))
+    return pd.Series([mean.value, mean.low, mean.high], ["value", "low", "high"])

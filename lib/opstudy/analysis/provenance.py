@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 
 
 class Machine(TypedDict, total=False):
+    """The machine and its software, as the calling process saw them."""
+
     cpu: str
     cpu_flags: list[str]
     cpus: int
@@ -38,6 +40,8 @@ class Reading(TypedDict):
 
 @dataclass(frozen=True)
 class VariantRecord:
+    """What is stored about a variant."""
+
     name: str
     paste: str = ""
     advice: str = ""
@@ -45,12 +49,13 @@ class VariantRecord:
 
     @property
     def needs_opstudy(self) -> bool:
+        """Whether a reader who pastes the variant must install opstudy's kernels."""
         return "opstudy.kernels" in self.paste
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """Of an experiment. docs/format.md explains the keys."""
+    """How and where an experiment was measured. docs/format.md explains the keys."""
 
     variants: dict[str, VariantRecord]  # the baseline first
     cases: list[str]
@@ -59,8 +64,8 @@ class Provenance:
     backward: bool = False
     timed: bool = True  # False for the results of `opstudy.check`
     preset: str = ""
-    workers: int = 0  # of the first stage
-    more_workers: int = 0  # that a second stage could add
+    workers: int = 0  # that time every case
+    more_workers: int = 0  # the extra workers that could be added for cases without a verdict
     device: str = "cpu"
     threads: int | list[int] = 1
     seed: int | str = 0
@@ -76,13 +81,14 @@ class Provenance:
     virtual_machine: bool = False
     git_commit: str = ""
     readings: list[Reading] = field(default_factory=list)
-    modules: dict[str, str] = field(default_factory=dict)
+    modules: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's modules
+    digest_key: str = ""  # names the machine's secret with which the digests were keyed
     reused_from: str = ""
     measured_again: str = ""  # why, if an earlier run was offered
 
     @classmethod
     def read(cls, facts: Mapping[str, Any]) -> "Provenance":
-        variants = {each["name"]: _record(VariantRecord, each) for each in facts["variants"]}
+        variants = {variant["name"]: _record(VariantRecord, variant) for variant in facts["variants"]}
         return _record(cls, {**facts, "variants": variants})
 
     @property
@@ -96,6 +102,8 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Claim:
+    """A published claim, and what a study found when it tested that."""
+
     claim: str
     published: str
     measured: str = ""
@@ -105,6 +113,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class StudyProvenance:
+    """How a study as a whole was run, and what it concluded."""
+
     claims: list[Claim]
     conclusion: str = ""
     explanatory: list[str] = field(default_factory=list)  # the experiments that recommend nothing
@@ -113,11 +123,15 @@ class StudyProvenance:
     notebook_digest: str = ""
     library_digest: str = ""
     private_digest: str = ""
+    digest_key: str = ""  # names the machine's secret with which the digests were keyed
 
     @classmethod
     def read(cls, facts: Mapping[str, Any]) -> "StudyProvenance":
-        return _record(cls, {**facts, "claims": [_record(Claim, each) for each in facts.get("claims", [])]})
+        claims = [_record(Claim, claim) for claim in facts.get("claims", [])]
+        return _record(cls, {**facts, "claims": claims})
 
 
-def _record(kind: Any, facts: Mapping[str, Any]) -> Any:
-    return kind(**{each.name: facts[each.name] for each in fields(kind) if facts.get(each.name) is not None})
+def _record(record_class: Any, facts: Mapping[str, Any]) -> Any:
+    """Build a record from the stored keys that it has a field for. A key that is absent or null gets the default."""
+    names = [declared.name for declared in fields(record_class)]
+    return record_class(**{name: facts[name] for name in names if facts.get(name) is not None})

@@ -1,87 +1,143 @@
-"""From timed blocks to one time for each case and variant. Every speed-up is the ratio of two such times."""
+"""From timed blocks to one time for each case and variant. Every speed-up is the ratio of two such times.
 
-import functools
+The samples are reduced in four steps, and are log seconds throughout:
+
+1. A *block* is a timed run of calls. In a *round*, the variants of one process time a block each.
+2. A *pass* is one visit of a worker to a case. Its time is the median of its blocks.
+3. A *stretch* is `PASSES_IN_A_GROUP` consecutive passes. Its time is the median of its passes. Shorter stretches are
+   too alike, and made intervals that were too narrow.
+4. A worker's time is the mean of its stretches, and the variant's time is the mean of its workers.
+
+Variants that ran side by side met the same changes in the machine's speed. That common *pace* is taken out of each
+round and each pass before any median is taken. So a ratio of two times is as precise as a ratio within rounds.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from opstudy.analysis.intervals import allowing_gaps, columns, drift, margin
+from opstudy.analysis.intervals import Estimates, allowing_gaps, drift, margin
+from opstudy.spec import PASSES_IN_A_GROUP
 
-_STRETCH = 4  # passes that give one value. Shorter stretches are too alike, and made intervals that were too narrow
-_PROCESS = ["case", "worker", "group"]
+_PROCESS = ["case", "worker", "group"]  # the blocks that share these columns ran side by side
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Each row's speed-up over its rival."""
+
+    estimates: Estimates
+    in_this_run: Estimates  # without the allowances for what will differ in the next run
+    # A mean over cases needs the rest.
+    worker_logs: np.ndarray  # [row, worker]
+    drift: np.ndarray
+    placement: np.ndarray
 
 
 class Timings:
-    """Log seconds, in arrays whose axes are a row of the frame, a worker, and then a pass or a stretch of passes.
-
-    Variants that ran side by side met the same changes in the machine's speed. That common pace is taken out of each
-    round and each pass before any median is taken. So a ratio of two times is as precise as a ratio within rounds.
-    """
+    """An experiment's times on one clock, in arrays whose first axis is a row of the frame."""
 
     @allowing_gaps()
-    def __init__(self, samples: pd.DataFrame, count: int, first_stage: int, clock: str = "seconds") -> None:
-        """Each sample has the `row` that it belongs to, of `count` rows."""
-        self._margin = functools.partial(margin, first_stage=first_stage)
-        kept = (samples[clock] > 0).to_numpy() & ~samples.discarded.to_numpy(bool)
-        keys = {key: samples[key].to_numpy()[kept] for key in ("row", "worker", "group", "round")}
-        keys["case"] = pd.factorize(samples["case"])[0][kept]
-        keys["number"] = np.nan_to_num(samples.pass_number.to_numpy(float))[kept].astype(int)
-        blocks = pd.DataFrame(keys | {"log": np.log(samples[clock].to_numpy(float)[kept])})
-        # A slow call sits out rounds. The few that it joins are those that it disturbs, so their pace is not its own.
-        pace, took_every_turn = _pace(blocks, [*_PROCESS, "number"], "round")
-        blocks["log"] -= pace * took_every_turn
-        passes = blocks.groupby([*_PROCESS, "row", "number"], as_index=False).log.median()
-        pace, took_every_turn = _pace(passes, _PROCESS, "number")
-        passes = passes.assign(pace=pace.where(took_every_turn), stretch=passes.number // _STRETCH)
-        # Each pass is brought to the process's usual pace, which is the mean of its stretches' medians.
-        passes["usual"] = passes.groupby([*_PROCESS, "stretch"]).pace.transform("median").where(took_every_turn)
-        passes["paced"] = passes.log - pace + passes.groupby(_PROCESS).usual.transform("mean").fillna(0)
+    def __init__(self, samples: pd.DataFrame, row_count: int, initial_workers: int, clock: str = "seconds") -> None:
+        """Reduce the samples' column `clock`. Each sample has the `row` of the frame that it belongs to."""
+        passes = _with_usual_pace(_passes(_blocks(samples, clock)))
         stretches = passes.groupby(["row", "worker", "stretch"], as_index=False)[["log", "paced", "group"]].median()
-        self._passes = spread(passes, count, ["worker", "number"], "log")
-        self._stretches, self._paced, self._groups = (
-            spread(stretches, count, ["worker", "stretch"], column) for column in ("log", "paced", "group")
-        )
-        self.workers = np.nanmean(self._paced, -1)
-        self._logs = np.nanmean(self.workers, -1)
 
-    def seconds(self, depends_on_placement: Any) -> dict[str, np.ndarray]:
-        """All of a time's spread between passes counts as drift."""
-        passes = _side_by_side(self._passes)
-        half_width = self._margin(self.workers, self._stretches, drift(passes, passes), depends_on_placement)
-        return columns("seconds", self._logs, half_width)
+        self._initial_workers = initial_workers
+        self._passes = as_array(passes, "log", row_count, ["worker", "pass_number"])
+        self._stretches = as_array(stretches, "log", row_count, ["worker", "stretch"])
+        self._paced_stretches = as_array(stretches, "paced", row_count, ["worker", "stretch"])
+        self._groups = as_array(stretches, "group", row_count, ["worker", "stretch"])
+        self.worker_logs = np.nanmean(self._paced_stretches, -1)  # [row, worker]
+        self._logs = np.nanmean(self.worker_logs, -1)
 
-    def speedups(self, rivals: np.ndarray, depends_on_placement: Any) -> dict[str, Any]:
-        """Each row's speed-up over the row that `rivals` gives for it, with the terms that a mean over cases needs."""
-        log, workers = self._logs[rivals] - self._logs, self.workers[rivals] - self.workers
+    def seconds(self, depends_on_placement: Any) -> Estimates:
+        """Return each row's time. All of its spread between passes counts as drift."""
+        passes = _join_workers(self._passes)
+        drifts = drift(passes, paces=passes)
+        half_width = margin(self.worker_logs, self._stretches, drifts, depends_on_placement, self._initial_workers)
+        return Estimates.from_logs(self._logs, half_width)
+
+    def speedups(self, rivals: np.ndarray, depends_on_placement: Any) -> Speedups:
+        """Return each row's speed-up over the row that `rivals` gives for it."""
+        logs = self._logs[rivals] - self._logs
+        worker_logs = self.worker_logs[rivals] - self.worker_logs
+
         # Passes in two processes did not run side by side, so there each worker gives only one value.
-        together = np.where((self._groups[rivals] == self._groups).any(-1, keepdims=True), 1, np.nan)
-        stretches = (self._paced[rivals] - self._paced) * together
-        own, others = _side_by_side(self._passes * together), _side_by_side(self._passes[rivals])
-        drifts = drift(others - own, paces=others + own)
+        shared_a_process = (self._groups[rivals] == self._groups).any(-1, keepdims=True)
+        stretches = np.where(shared_a_process, self._paced_stretches[rivals] - self._paced_stretches, np.nan)
+        variant_passes = _join_workers(np.where(shared_a_process, self._passes, np.nan))
+        rival_passes = _join_workers(self._passes[rivals])
+
+        drifts = drift(rival_passes - variant_passes, paces=rival_passes + variant_passes)
         # Placement moves what the slower of the two takes beyond the faster. The rest may be common work.
-        placement = depends_on_placement * (1 - np.exp(-np.abs(log)))
-        found = columns("speedup", log, self._margin(workers, stretches, drifts, placement))
-        found |= columns("in_run", log, self._margin(workers, stretches))  # without the allowances for the next run
-        return found | {"worker_speedups": list(workers), "drift": drifts, "placement": placement}
+        placement = np.where(depends_on_placement, 1 - np.exp(-np.abs(logs)), 0)
+        half_width = margin(worker_logs, stretches, drifts, placement, self._initial_workers)
+        half_width_in_this_run = margin(worker_logs, stretches, 0, 0, self._initial_workers)
+        return Speedups(
+            estimates=Estimates.from_logs(logs, half_width),
+            in_this_run=Estimates.from_logs(logs, half_width_in_this_run),
+            worker_logs=worker_logs,
+            drift=drifts,
+            placement=placement,
+        )
 
 
-def spread(table: pd.DataFrame, count: int, axes: list[str], column: str) -> np.ndarray:
-    """A column as an array of `count` rows, with NaN wherever the table has nothing."""
-    places = [table[key].to_numpy(int) for key in ["row", *axes]]
-    array = np.full([count, *(each.max(initial=0) + 1 for each in places[1:])], np.nan)
-    array[tuple(places)] = table[column].to_numpy(float)
+def as_array(table: pd.DataFrame, column: str, row_count: int, axes: list[str]) -> np.ndarray:
+    """Return a column as an array that is indexed by `row` and then by `axes`. It is NaN where the table has no row."""
+    positions = tuple(table[axis].to_numpy(int) for axis in ["row", *axes])
+    lengths = [position.max(initial=0) + 1 for position in positions[1:]]
+    array = np.full([row_count, *lengths], np.nan)
+    array[positions] = table[column].to_numpy(float)
     return array
 
 
-def _pace(rows: pd.DataFrame, within: list[str], turn: str) -> tuple[pd.Series, pd.Series]:
-    """How much slower than usual each row's turn was: the median among the variants that took every turn."""
-    own = rows.groupby([*within, "row"]).log
-    took_every_turn = own.transform("size") == rows.groupby(within)[turn].transform("nunique")
-    lags = rows.assign(lag=(rows.log - own.transform("median")).where(took_every_turn))
-    return lags.groupby([*within, turn]).lag.transform("median").fillna(0), took_every_turn
+def _blocks(samples: pd.DataFrame, clock: str) -> pd.DataFrame:
+    """Return the blocks that count, each with its `log` seconds. All the columns are numbers, which group faster."""
+    counts = (samples[clock] > 0).to_numpy() & ~samples.discarded.to_numpy(bool)
+    columns = {name: samples[name].to_numpy()[counts] for name in ("row", "worker", "group", "round")}
+    columns["case"] = pd.factorize(samples["case"])[0][counts]
+    columns["pass_number"] = np.nan_to_num(samples.pass_number.to_numpy(float))[counts].astype(int)
+    columns["log"] = np.log(samples[clock].to_numpy(float)[counts])
+    return pd.DataFrame(columns)
 
 
-def _side_by_side(passes: np.ndarray) -> np.ndarray:
-    """With all the workers' passes on one axis."""
-    return passes.reshape(len(passes), passes.shape[1] * passes.shape[2])
+def _passes(blocks: pd.DataFrame) -> pd.DataFrame:
+    """Return each pass's median block, after the pace of each round has been taken out."""
+    pace, took_every_round = _pace(blocks, within=[*_PROCESS, "pass_number"], turn="round")
+    # A slow call sits out rounds. The few that it joins are those that it disturbs, so their pace does not apply to it.
+    paced_blocks = blocks.assign(log=blocks.log - pace.where(took_every_round, 0))
+    return paced_blocks.groupby([*_PROCESS, "row", "pass_number"], as_index=False).log.median()
+
+
+def _with_usual_pace(passes: pd.DataFrame) -> pd.DataFrame:
+    """Add each pass's `stretch`, and as `paced`, its time at the usual pace of its process.
+
+    The usual pace is the mean of the stretches' median paces.
+    """
+    pace, took_every_pass = _pace(passes, within=_PROCESS, turn="pass_number")
+    passes = passes.assign(pace=pace.where(took_every_pass), stretch=passes.pass_number // PASSES_IN_A_GROUP)
+    passes["stretch_pace"] = passes.groupby([*_PROCESS, "stretch"]).pace.transform("median").where(took_every_pass)
+    usual_pace = passes.groupby(_PROCESS).stretch_pace.transform("mean").fillna(0)
+    passes["paced"] = passes.log - pace + usual_pace
+    return passes
+
+
+def _pace(table: pd.DataFrame, within: list[str], turn: str) -> tuple[pd.Series, pd.Series]:
+    """Return how much slower than usual each entry's turn was, and whether the entry's variant took every turn.
+
+    A turn is a round or a pass. Its pace is the median lag of the variants that took every turn.
+    """
+    variant_logs = table.groupby([*within, "row"]).log
+    took_every_turn = variant_logs.transform("size") == table.groupby(within)[turn].transform("nunique")
+    lag = (table.log - variant_logs.transform("median")).where(took_every_turn)
+    pace = table.assign(lag=lag).groupby([*within, turn]).lag.transform("median").fillna(0)
+    return pace, took_every_turn
+
+
+def _join_workers(passes: np.ndarray) -> np.ndarray:
+    """Put all the workers' passes on one axis."""
+    row_count, worker_count, pass_count = passes.shape
+    return passes.reshape(row_count, worker_count * pass_count)

@@ -1,38 +1,126 @@
-"""Several stored runs on one page. `opstudy render` sets them side by side."""
+"""One page of several machines' runs, side by side. Each figure comes from one run: nothing is pooled."""
 
-import re
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from opstudy import store
-from opstudy.analysis.experiment import Run
-from opstudy.diff import machines_page
+from opstudy.analysis.conditions import side_by_side
+from opstudy.analysis.experiment import Experiment, Run, case_key
+from opstudy.diff import rendering, stored_runs
+from opstudy.diff.statuses import statuses
+from opstudy.diff.tabulate import conditions_table, status_table
 from opstudy.errors import UsageError
-from opstudy.results import load_any
-from opstudy.run.runs import REPORTS
+from opstudy.show import cards, tabulate, wording
+from opstudy.show.markup import Cell, Table
 from opstudy.system import files
+
+_ALWAYS_SHOWN = ("CPU", "logical cores", "device", "threads", "torch", "preset")
+
+_Row = dict[str, Cell | str]
 
 
 def render(folders: Sequence[Path]) -> Path:
+    """Write the page for the runs in these folders, and return its path."""
     if len({folder.resolve() for folder in folders}) < len(folders):
-        raise UsageError("one of these runs is given twice")
-    path = page_path("machines", folders)
-    files.write_text(path, machines_page.page(load(folders)))
+        raise UsageError("one of these runs is given twice; name each run once")
+    path = stored_runs.page_path("machines", folders)
+    files.write_text(path, _page(stored_runs.load(folders)))
     return path
 
 
-def names(folders: Sequence[Path]) -> list[str]:
-    """Paths stay out of pages, so folders of one name are told apart by their places in the list."""
-    given = [folder.resolve().name for folder in folders]
-    return [f"{name} ({place})" if given.count(name) > 1 else name for place, name in enumerate(given, 1)]
+def _page(runs: Sequence[Run]) -> str:
+    measured = [run for run in runs if run.studies]
+    names = [run.name for run in measured]
+    conditions = [
+        condition for condition in side_by_side(measured) if condition.differs or condition.name in _ALWAYS_SHOWN
+    ]
+    disagreements = [status for status in statuses(measured) if len(set(status.by_run) - {""}) > 1]
+    return rendering.render(
+        "machines.html",
+        title=f"opstudy: {wording.counted(len(runs), 'machine')}",
+        run_count=len(measured),
+        failures=_failures(runs),
+        cautions=_cautions(measured),
+        conditions=conditions_table(conditions, names),
+        answers=_answers(measured),
+        disagreements=status_table(disagreements, names),
+        figure_tables=_figure_tables(measured),
+    )
 
 
-def load(folders: Sequence[Path]) -> list[Run]:
-    named = zip(names(folders), folders, strict=True)
-    return [Run(name, load_any(folder).studies, store.failures(folder)) for name, folder in named]
+def _failures(runs: Sequence[Run]) -> dict[tuple[str, str], list[str]]:
+    """Return the studies that failed, by run and reason."""
+    studies: dict[tuple[str, str], list[str]] = {}
+    for run in runs:
+        for study, reason in run.failures.items():
+            studies.setdefault((run.name, reason), []).append(study)
+    return studies
 
 
-def page_path(kind: str, folders: Sequence[Path]) -> Path:
-    ends = (re.sub(r"[^\w.+-]+", "-", names(folders)[end]).strip("-") for end in (0, -1))
-    first, last = (name.encode()[-100:].decode(errors="ignore") for name in ends)  # a file's name has 255 bytes
-    return REPORTS / f"{kind}-{first}-to-{last}.html"
+def _cautions(runs: list[Run]) -> dict[str, list[str]]:
+    """Return each caution, with the names of the runs that it applies to."""
+    run_names: dict[str, list[str]] = {}
+    for run in runs:
+        for caution in tabulate.cautions(list(run.experiments.values())):
+            run_names.setdefault(caution, []).append(run.name)
+    for first, second in itertools.combinations(runs, 2):
+        shared = [f"{study}, {experiment}" for study, experiment in first.shared_with(second)]
+        if shared:
+            listed = wording.listed(shared)
+            caution = f"They hold the same measurement of {listed}, so their figures do not confirm each other."
+            run_names[caution] = list(dict.fromkeys([*run_names.get(caution, []), first.name, second.name]))
+    return run_names
+
+
+def _answers(runs: list[Run]) -> Table:
+    """Return a table of what to use, with a row for each operation and a column for each run."""
+    not_run: _Row = {_heading(run): "not run" for run in runs}
+    rows: dict[tuple[str, str], _Row] = {}
+    for run in runs:
+        for study in run.studies.values():
+            for card in cards.cards(study):
+                key = (card.operation, card.decision.baseline)
+                row = rows.setdefault(key, {"Operation": card.operation, **not_run})
+                row[_heading(run)] = Cell(card.answer, "strong", card.lead)
+    return Table(list(rows.values()))
+
+
+def _figure_tables(runs: list[Run]) -> dict[str, Table]:
+    """Return, by title, a table of times for each experiment that has cases."""
+    experiments_by_heading = {_heading(run): run.experiments for run in runs}
+    tables = {}
+    for study, name in dict.fromkeys(key for run in runs for key in run.experiments):
+        columns = {heading: experiments.get((study, name)) for heading, experiments in experiments_by_heading.items()}
+        table = _figures(columns)
+        if table.rows:
+            tables[f"{study}, {name}"] = table
+    return tables
+
+
+def _figures(columns: dict[str, Experiment | None]) -> Table:
+    """Return a table with a row for each case and variant, and a column for each run of the experiment."""
+    not_run: _Row = dict.fromkeys(columns, "not run")
+    rows_by_case: dict[str, dict[str, _Row]] = {}
+    for heading, experiment in columns.items():
+        if experiment is None:
+            continue
+        for row in experiment.rows.itertuples():
+            rows_by_variant = rows_by_case.setdefault(case_key(row.case), {})
+            if row.variant not in rows_by_variant:
+                rows_by_variant[row.variant] = {"case": wording.case_label(row.case), "variant": row.variant, **not_run}
+            rows_by_variant[row.variant][heading] = _figure(row)
+    return Table([row for rows_by_variant in rows_by_case.values() for row in rows_by_variant.values()])
+
+
+def _figure(row: Any) -> Cell:
+    """Return the cell for a row of the frame: its time and speed-up, or else its status."""
+    if not row.seconds > 0:
+        return Cell(row.status, "status")
+    if row.status != "ok":
+        return Cell(row.status, "status", wording.seconds(row.seconds))
+    return Cell(wording.seconds(row.seconds), "strong", f"{tabulate.speedup(row)} {tabulate.verdict(row)}")
+
+
+def _heading(run: Run) -> str:
+    return f"on {run.name}"

@@ -1,0 +1,84 @@
+"""The gate of `opstudy diff --fail-on`: whether a diff passes, and why not."""
+
+import re
+from dataclasses import dataclass
+
+from opstudy.analysis.frame import JUDGED
+from opstudy.diff.changes import Change
+from opstudy.diff.comparing import Diff
+from opstudy.diff.statuses import Status
+from opstudy.errors import UsageError
+
+DEFAULT_PERCENT = 10.0
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """The worst outcome that applies to a diff, and everything that kept it from passing."""
+
+    outcome: str  # "broken", "regression", "too noisy" or "passed"
+    sentences: list[str]
+    statuses: list[Status]
+    changes: list[Change]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What `--fail-on` asks for."""
+
+    wrong: bool = True
+    slower: float | None = DEFAULT_PERCENT
+
+    @classmethod
+    def parse(cls, text: str) -> "Gate":
+        """Read a rule such as "wrong,slower:10%"."""
+        words = [word.strip() for word in text.split(",")]
+        limits = [_percent(word) for word in words if word != "wrong"]
+        if len(limits) > 1:
+            raise UsageError("--fail-on takes one limit for slower")
+        return cls(wrong="wrong" in words, slower=limits[0] if limits else None)
+
+    @classmethod
+    def default_for(cls, diff: Diff) -> "Gate":
+        """Return the gate whose outcome is shown when the user asks for none."""
+        if diff.has_only_checks:
+            return cls(slower=None)
+        return cls()
+
+    def __str__(self) -> str:
+        words = []
+        if self.wrong:
+            words.append("wrong")
+        if self.slower:
+            words.append(f"slower:{self.slower:g}%")
+        return ",".join(words)
+
+    def apply(self, diff: Diff) -> Ruling:
+        failures = [row for row in diff.statuses if row.newly_wrong]
+        if not self.wrong:
+            # A gate on speed alone still cannot pass a row that it can no longer time.
+            failures = [row for row in failures if row.case and row.before in JUDGED]
+
+        slower, unclear, too_little_evidence = [], [], []
+        if self.slower:
+            slower = [change for change in diff.times if change.is_news and change.verdict == "slower"]
+            unclear = [change for change in diff.times if change.is_news and change.verdict == "unclear"]
+            too_little_evidence = diff.too_little_evidence
+
+        if diff.broken or (failures and not self.wrong):
+            outcome = "broken"
+        elif failures or slower:
+            outcome = "regression"
+        elif unclear or too_little_evidence:
+            outcome = "too noisy"
+        else:
+            outcome = "passed"
+        return Ruling(outcome, diff.broken + too_little_evidence, failures, slower + unclear)
+
+
+def _percent(word: str) -> float:
+    """Return the limit in a word such as "slower:10%"."""
+    match = re.fullmatch(r"slower:([0-9]{1,6}(?:\.[0-9]+)?)%", word)
+    if not match or float(match[1]) == 0:
+        raise UsageError(f"--fail-on takes wrong, a limit above zero such as slower:10%, or both; not {word!r}")
+    return float(match[1])

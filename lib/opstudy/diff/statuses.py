@@ -1,0 +1,69 @@
+"""The status of each variant on each input, in several runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opstudy.analysis.experiment import Experiment, Run, case_key
+from opstudy.analysis.frame import FAULTS
+
+
+@dataclass(frozen=True)
+class Status:
+    """A variant's status in one case or edge case, in each of several runs."""
+
+    study: str
+    experiment: str
+    variant: str
+    case: str
+    edge_case: str
+    by_run: tuple[str, ...]  # empty in a run that lacks the row
+    message: str  # from the last run in which the status is not `ok`
+    newly_wrong: bool  # in the last run, against the first
+
+    @property
+    def before(self) -> str:
+        return self.by_run[0]
+
+    @property
+    def after(self) -> str:
+        return self.by_run[-1]
+
+
+def statuses(runs: Sequence[Run]) -> Iterator[Status]:
+    """Yield a `Status` for every row that any of the runs has. The last run gives the order."""
+    experiments_by_run = [run.experiments for run in runs]
+    for study, name in _keys_of_last_first(experiments_by_run):
+        yield from _of_experiment(study, name, [experiments.get((study, name)) for experiments in experiments_by_run])
+
+
+def _of_experiment(study: str, name: str, in_each_run: list[Experiment | None]) -> Iterator[Status]:
+    rows_by_run = [_rows_by_input(experiment) for experiment in in_each_run]
+    already_failing = in_each_run[0].failed_variants if in_each_run[0] else set()
+    for key in _keys_of_last_first(rows_by_run):
+        by_run = tuple(rows[key].status if key in rows else "" for rows in rows_by_run)
+        latest_first = [rows[key] for rows in reversed(rows_by_run) if key in rows]
+        row = next((row for row in latest_first if row.status != "ok"), latest_first[0])
+        message = "" if row.status == "ok" else row.message
+        newly_wrong = _is_newly_wrong(by_run[0], by_run[-1], row.variant in already_failing)
+        yield Status(study, name, row.variant, row.case, row.edge_case, by_run, message, newly_wrong)
+
+
+def _rows_by_input(experiment: Experiment | None) -> dict[tuple[str, str, str], Any]:
+    if experiment is None:
+        return {}
+    return {(case_key(row.case), row.edge_case, row.variant): row for row in experiment.statuses.itertuples()}
+
+
+def _keys_of_last_first(mappings: Sequence[dict[Any, Any]]) -> list[Any]:
+    return list(dict.fromkeys(key for mapping in reversed(mappings) for key in mapping))
+
+
+def _is_newly_wrong(before: str, after: str, variant_failed_before: bool) -> bool:
+    if after not in FAULTS:
+        return False
+    if not before:  # one more input that a faulty variant fails is no news
+        return not variant_failed_before
+    if before in FAULTS:  # but a wrong answer in place of an error is
+        return after == "wrong" and before != "wrong"
+    return True
