@@ -203,7 +203,7 @@ def test_workers_have_the_threads_asked_for_one_seed_and_a_pinned_allocator(obse
 def test_an_isolated_variant_has_its_own_workers_and_variables(observed):
     results, calls = observed
     shared, apart = ({call[1] for call in calls if call[0] == name} for name in ("converted", "apart"))
-    assert len(shared) == len(apart) == 2
+    assert len(shared) == len(apart) == 3  # one process that checks, and two workers
     assert not shared & apart
     assert {call[7] for call in calls if call[0] == "apart"} == {"mint"}
     assert {call[7] for call in calls if call[0] == "converted"} == {None}
@@ -219,7 +219,9 @@ def test_rounds_are_shuffled_and_hold_a_control(observed):
 
 def test_timed_calls_never_repeat_a_neighbours_batch(observed):
     calls = observed[1]
-    batches = [call[5] for call in calls if call[1] == calls[0][1] and call[5]]
+    worker = [call[1] for call in calls if call[0] == "converted"][-1]
+    batches = [call[5] for call in calls if call[1] == worker and call[5]]
+    assert batches
     assert batches == list(range(1, len(batches) + 1))
 
 

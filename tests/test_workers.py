@@ -22,8 +22,7 @@ from opstudy import Variant, compare, grid, spec
 from opstudy.analysis.frame import with_scaling
 from opstudy.errors import UsageError
 from opstudy.sending import bulk, pickling
-from opstudy.stages import schedule
-from opstudy.stages.record import Record
+from opstudy.timing import schedule
 
 slow = pytest.mark.slow
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
@@ -51,8 +50,8 @@ def test_forks_share_a_workers_passes_and_its_interpreter_serves_the_next_compar
 
     results = [compare({"sum": np.sum}, setup=setup, cases=grid(n=[1, 2])) for _ in range(2)]
     seen = pd.read_csv(log, sep=" ", names=["interpreter", "fork", "n"])
-    assert list(seen.n) == 2 * ([1, 1, 2, 2] + [1, 2] * (BRIEF.workers * BRIEF.passes - 1))  # at first, two inputs
-    assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 6)
+    assert list(seen.n) == 2 * ([1, 1, 2, 2] + [1, 2] * BRIEF.workers * BRIEF.passes)  # the checks take two inputs
+    assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 8)
     assert list(results[0].summary.workers) == [2, 2]
     assert len(results[0].readings) == 4
     kept = results[0].samples.query("variant == 'sum' and not discarded")
@@ -89,10 +88,9 @@ def test_an_interpreter_that_has_threads_is_never_forked(brief, tmp_path, monkey
 
 
 def passes_of(costs):
-    job = type("Job", (), {"preset": replace(BRIEF, passes=8, allowance=0.1), "baseline": "base"})
-    record = Record(costs={(0, name): seconds for name, seconds in costs.items()})
-    todo = schedule.todo(job, range(8), [0], list(costs), record)
-    return {name: [number for (number, _), names in todo.items() if name in names] for name in costs}
+    preset = replace(BRIEF, passes=8, allowance=0.1)
+    steps = schedule.steps(preset, range(8), {0: list(costs)}, "base", {(0, name): costs[name] for name in costs})
+    return {name: [step.pass_number for step in steps if name in step.variants] for name in costs}
 
 
 def test_a_costly_variant_takes_part_in_few_passes_that_lie_far_apart():
@@ -175,7 +173,7 @@ def test_a_child_that_a_variant_forks_does_not_carry_on_as_the_worker(tmp_path):
 
     results = compare({"calm": int, "forks": forks}, preset="smoke")
     assert list(results.summary.status) == ["ok", "ok"]
-    assert len(set(log.read_text().split())) == 1
+    assert len(set(log.read_text().split())) == 2  # the process that checks, and the one that times
 
 
 @pytest.mark.parametrize("data", [np.random.rand(600, 300).T, torch.rand(600, 600)[::2], torch.rand(2**20).bfloat16()])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opstudy import environments, kernels, ops, tables
     from opstudy.analysis.intervals import interval
-    from opstudy.comparison import compare
+    from opstudy.comparison import check, compare
     from opstudy.errors import Inconclusive, UsageError
     from opstudy.layouts import compare_layouts
     from opstudy.magic import load_ipython_extension
@@ -28,6 +28,7 @@ _HOMES = {
     "Study": "study",
     "UsageError": "errors",
     "Variant": "spec",
+    "check": "comparison",
     "compare": "comparison",
     "compare_layouts": "layouts",
     "compiled": "system.compiling",

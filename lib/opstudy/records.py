@@ -79,9 +79,83 @@ class Checked:
     job: Job  # as it ran in the end: a variant that disturbs its neighbours has become isolated
     checks: Mapping[tuple[int, str], Check]  # by the position of the task, and the variant
     processes: Mapping[int, Row] = field(default_factory=dict)  # by group: libraries, variables and device
-    libraries: tuple[str, ...] = ()  # the modules that the variants imported
     observations: tuple[object, ...] = ()  # what each process's `Observer` returned
     all_processes_finished: bool = True  # one that died has left no observation
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One timed block of calls. The times and the page faults are for one call."""
+
+    variant: str
+    calls: int
+    seconds: float
+    page_faults: float | None
+    device_seconds: float | None = None
+    round: int = 0
+    discarded: bool = False  # something disturbed it, and the case was timed again
+
+
+@dataclass(frozen=True)
+class CardConditions:
+    """What an NVIDIA card was doing while a case was timed. docs/format.md explains the fields."""
+
+    gpu_mhz: float | None = None
+    gpu_limits: str = ""
+    gpu_throttled: bool = False
+    other_gpu_processes: int | None = None
+    other_gpu: float | None = None
+    gpu_busy: bool = False
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What else the machine was doing while a case was timed."""
+
+    threads: int
+    other_cpu: float  # the cores that other processes used
+    busy: bool  # whether that left too few
+    card: CardConditions = CardConditions()
+
+    @property
+    def are_disturbed(self) -> bool:
+        return self.busy or self.card.gpu_busy or self.card.gpu_throttled
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that a call moves, and the time that a plain copy takes to move as many."""
+
+    bytes: int
+    copy_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What a timing process found for one variant in one pass over one case, apart from the samples."""
+
+    outcome: Outcome
+    output_varies: bool = False  # its output was not the one that passed, so it was checked again
+    prepare_seconds: float | None = None
+    first_call_seconds: float | None = None
+    compilation: Compilation | None = None
+    conditions: Conditions | None = None
+    call_seconds: float | None = None  # its fastest call, from which the next pass sizes its blocks
+    pass_seconds: float = 0.0  # what one more pass would cost
+    traffic: Traffic | None = None
+    peak_bytes: int | None = None
+    reading: Any = None  # what its probe returned
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    """What one of torch's operators costs in one call of a variant, without the operators inside it."""
+
+    operator: str
+    calls: float
+    seconds: float
+    allocated_bytes: float
+    share: float | None
 
 
 @dataclass(frozen=True)

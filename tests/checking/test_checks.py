@@ -33,9 +33,11 @@ def judge(arguments, reference, check):
 
 
 def problem_for(judged, output):
-    row = judged.verdict("it", Result(output), call_again=lambda *_: Result(judged.answer.result.output))
-    assert row["status"] in ("ok", "wrong"), row
-    return row["message"].removeprefix("disagrees with first: ").partition(". I")[0] if row["status"] == "wrong" else ""
+    outcome = judged.outcome("it", Result(output), call_again=lambda *_: Result(judged.answer.result.output))
+    assert outcome.status in ("ok", "wrong"), outcome
+    if outcome.status == "ok":
+        return ""
+    return outcome.message.removeprefix("disagrees with first: ").partition(". I")[0]
 
 
 def problem(output, x, reference=torch.clone, check="scaled"):

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import opstudy
-from opstudy import Pool, UsageError, Variant, comparison, grid, ops
+from opstudy import Pool, UsageError, Variant, grid, ops
 from opstudy.calling import calls
-from opstudy.checking.case import Trial
+from opstudy.calling.case import BuiltCase
+from opstudy.calling.inputs import Context
 from opstudy.show import snippets
 from opstudy.spec import PRESETS
-from opstudy.stages import supervisor
+from opstudy.stages import timing_stage
 from opstudy.system.devices import Device
 from opstudy.timing import timer as timing
 
@@ -130,17 +131,16 @@ def test_a_module_among_the_arguments_has_its_gradients_checked(run):
 
 def test_a_module_is_moved_to_the_device_as_a_variant_and_as_an_argument(monkeypatch):
     def capture(job, *_):
-        raise StopIteration(job)
+        raise LookupError(job)
 
-    monkeypatch.setattr(comparison, "_measure", capture)
-    monkeypatch.setattr("opstudy.calling.trees.mark", lambda _: 0)  # this device holds no values
-    with pytest.raises(StopIteration) as stopped:
+    monkeypatch.setattr(timing_stage, "start_interpreters", capture)
+    with pytest.raises(LookupError) as stopped:
         opstudy.compare({"norm": Norm()}, setup=lambda: (Norm(), torch.ones(8)))
-    job, device = stopped.value.value, Device("meta", backend=torch.cpu)
-    trial = Trial(dataclasses.replace(job, todo={(0, 0): ["norm"]}), job.tasks[0], device, lambda *_: None)
-    trial.check("norm")
-    assert trial.calls["norm"].function.weight.is_meta and trial.inputs.placed[0].weight.is_meta
-    assert trial.host_arguments[0].weight.is_cpu
+    job, device = stopped.value.args[0], Device("meta", backend=torch.cpu)
+    case = BuiltCase(Context(job, device, lambda *_: None), job.tasks[0])
+    case.build("norm")
+    assert case.calls["norm"].function.weight.is_meta and case.inputs.on_device[0].weight.is_meta
+    assert case.inputs.on_host[0].weight.is_cpu
 
 
 def test_a_forward_pass_says_whether_it_records_a_graph(run):
@@ -198,7 +198,7 @@ def test_the_copying_is_left_out_of_the_time(monkeypatch):
     call = calls.Call(taking(1e-5), [(1,)], fresh=taking(1e-3))
     timer = timing.Timer({"it": call}, PRESETS["smoke"], Device("cpu"), str)
     timer.warm_up("it", 1e-5)
-    assert timer._block("it")["seconds"] == pytest.approx(1e-5)
+    assert timer._block("it").seconds == pytest.approx(1e-5)
 
 
 def test_a_function_that_works_in_place_has_a_gradient(run):
@@ -349,7 +349,7 @@ def compare_cases(op, **case):
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_measured(monkeypatch, mistake, message):
-    monkeypatch.delattr(supervisor, "run")
+    monkeypatch.delattr(timing_stage, "start_interpreters")
     with pytest.raises(UsageError, match=message):
         mistake()
 

@@ -1,4 +1,4 @@
-"""How a variant is called: on which arguments, and in which mode."""
+"""How a variant is called: on which arguments, on which device, and in which mode."""
 
 import contextlib
 import inspect
@@ -14,22 +14,27 @@ from opstudy.calling import arrays, trees
 from opstudy.spec import Function, Pool
 from opstudy.system.devices import Device
 
+Mode = Callable[[], contextlib.AbstractContextManager]
+
 
 @dataclass
 class Call:
+    """A variant that is ready to be called on one case."""
+
     function: Function
-    argument_sets: list[tuple]
-    fresh: Callable[[tuple], tuple] | None = None  # untimed: gives the arguments of a call that changes something
-    mode: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext  # untimed: around the calls
+    argument_sets: list[tuple]  # of successive calls
+    fresh: Callable[[tuple], tuple] | None = None  # untimed: makes the arguments of a call that changes something
+    mode: Mode = contextlib.nullcontext  # untimed: entered around the calls
     own: Any = None  # the user's function or module, which `function` wraps
     mutates: bool = False
-    was_prepared: bool = False  # `own` is what a prepare step returned
-    # From its first call:
+    was_prepared: bool = False  # the user's function is what a prepare step returned
+    # Observing its first call sets these two:
     lasting: set[trees.Path] | None = None  # what each call changes further
     undo: Callable[[], None] = lambda: None  # puts that back as it was
 
     def arguments(self, position: int = 0) -> tuple:
-        return self.fresh(self.argument_sets[position]) if self.fresh else self.argument_sets[position]
+        arguments = self.argument_sets[position]
+        return self.fresh(arguments) if self.fresh else arguments
 
     def run(self, arguments: tuple) -> Any:
         with self.mode():
@@ -37,9 +42,18 @@ class Call:
 
 
 def argument_sets(arguments: tuple) -> list[tuple]:
-    """The arguments of successive calls: one set, unless there is a Pool among them."""
+    """Return the arguments of successive calls. There is one set, unless a Pool is among the arguments."""
     count = max((len(argument) for argument in arguments if isinstance(argument, Pool)), default=1)
-    return [tuple(a[call % len(a)] if isinstance(a, Pool) else a for a in arguments) for call in range(count)]
+    return [tuple(_value_in_call(argument, number) for argument in arguments) for number in range(count)]
+
+
+def first_arguments(arguments: tuple) -> tuple:
+    """Return the arguments of the first call, with each Pool replaced by its first value."""
+    return tuple(_value_in_call(argument, 0) for argument in arguments)
+
+
+def _value_in_call(argument: Any, number: int) -> Any:
+    return argument[number % len(argument)] if isinstance(argument, Pool) else argument
 
 
 def argument_name(function: Any, position: int) -> str:
@@ -51,21 +65,25 @@ def argument_name(function: Any, position: int) -> str:
 
 
 def seed(value: int, device: Device) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(value)
     np.random.seed(value)
-    if torch := sys.modules.get("torch"):  # seeding every kind of device takes 300 times as long as the CPU alone
-        (torch if device.is_accelerator else torch.default_generator).manual_seed(value)
+    torch = sys.modules.get("torch")
+    if torch and device.is_accelerator:
+        torch.manual_seed(value)
+    elif torch:  # seeding every kind of device takes 300 times as long as the CPU alone
+        torch.default_generator.manual_seed(value)
 
 
-def placed(function: Function, device: Device) -> Function:
-    """Move a module, or the one whose method this is, to the device in place."""
-    if device.is_accelerator and arrays.is_module(module := getattr(function, "__self__", function)):
-        module.to(device.kind)  # type: ignore[union-attr]
-    return function
+def move_module(function: Function, device: Device) -> None:
+    """If a function is a module, or a module's method, move that module to the device."""
+    module: Any = getattr(function, "__self__", function)
+    if device.is_accelerator and arrays.is_module(module):
+        module.to(device.kind)
 
 
 def on_device(arguments: tuple, device: Device) -> tuple:
-    """A copy, since the reference keeps the originals."""
+    """Return the arguments on the device. An accelerator gets a copy, since the reference keeps the originals."""
     if not device.is_accelerator:
         return arguments
     # An optimizer counts its steps on the host, unless loading its state moves them.
@@ -74,7 +92,9 @@ def on_device(arguments: tuple, device: Device) -> tuple:
     def place(leaf: Any) -> Any:
         if not arrays.is_tensor(leaf) or id(leaf) in steps:
             return leaf
-        return leaf.to(device.kind) if arrays.is_sparse(leaf) or leaf.is_nested else device.place(leaf)
+        if arrays.is_sparse(leaf) or leaf.is_nested:
+            return leaf.to(device.kind)
+        return device.place(leaf)
 
     moved = trees.rebuilt(arguments, place)
     for node in trees.walk(moved):
@@ -84,7 +104,7 @@ def on_device(arguments: tuple, device: Device) -> tuple:
 
 
 def with_autocast(function: Function, device: str, dtype: str) -> Function:
-    """Each call enters autocast anew, as each step does, or it would keep the weights that it has cast."""
+    """Wrap a function in autocast. Each call enters it anew, or it would keep the weights that it has cast."""
     import torch
 
     precision = getattr(torch, dtype)
@@ -101,15 +121,19 @@ def inference_mode() -> contextlib.AbstractContextManager:
     return torch.inference_mode() if torch else contextlib.nullcontext()
 
 
-def waiting_for(output: Any, function: Function) -> Function | None:
-    """The function, made to wait for its results, if they arrive after it returns and say so, as JAX's do."""
-    if not any(hasattr(leaf, "block_until_ready") for leaf in trees.leaves(output)):
-        return None
+def is_asynchronous(output: Any) -> bool:
+    """Return whether an output says that its values arrive later, as JAX's arrays do."""
+    return any(hasattr(leaf, "block_until_ready") for leaf in trees.leaves(output))
 
-    def wait(result: Any) -> Any:
-        for leaf in trees.leaves(result):
-            getattr(leaf, "block_until_ready", int)()
-        return result
 
-    wait(output)
-    return lambda *arguments: wait(function(*arguments))
+def wait_for(output: Any) -> Any:
+    """Wait until an asynchronous output has its values, and return it."""
+    for leaf in trees.leaves(output):
+        if hasattr(leaf, "block_until_ready"):
+            leaf.block_until_ready()
+    return output
+
+
+def waiting(function: Function) -> Function:
+    """Wrap a function with an asynchronous output, so that each call waits for its values."""
+    return lambda *arguments: wait_for(function(*arguments))

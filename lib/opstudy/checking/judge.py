@@ -1,4 +1,4 @@
-"""Inside a worker: give each result on one input its status, and say what explains a wrong one."""
+"""Hold the right answer for one input, and give each variant's result on it a status."""
 
 import contextlib
 import functools
@@ -7,95 +7,96 @@ import math
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from opstudy.calling import arrays, calls, effects, gradients, trees
+from opstudy.calling import arrays, effects, trees
 from opstudy.calling.effects import Result
 from opstudy.calling.failures import Mismatch, is_wrong_argument_count
-from opstudy.checking import answers
+from opstudy.checking import explanations
 from opstudy.checking.answers import Answer, Findings
-from opstudy.checking.perturbing import Change, Noise, swapped
+from opstudy.checking.perturbing import Change, Noise
+from opstudy.checking.reference import Reference, frozen_result
 from opstudy.checking.tolerances import Leeway
-from opstudy.job import Job, Row
-from opstudy.spec import NOT_CHECKED, EdgeCase
+from opstudy.job import Job
+from opstudy.records import Outcome
+from opstudy.spec import EdgeCase
 from opstudy.system.devices import Device
 
-CallAgain = Callable[[str, int, Change | None], Result]  # takes a variant, a seed, and a change to its floats
+# Calls a variant again on the judge's input. It takes the variant's name, a seed, and a change to all its floats.
+CallAgain = Callable[[str, int, Change | None], Result]
 
 REFERENCE = "reference"
-_TF32 = "It is right with TF32 off: turn that off in setup, or give it a tolerance"
-_WIDENING = (
-    "It matches the reference in the inputs' own precision, so widening them to float64 explains this. "
-    "State any default that follows the dtype, such as eps"
-)
-_TIME_IT = "To time it, give check= a function that tests what every draw must satisfy"
-_RANDOM = f"Its output is random, and one seed does not give it the same draws. {_TIME_IT}"
-_UNSEEDED = f"Its output is random, or follows a state that it keeps: equal inputs gave two results. {_TIME_IT}"
+_MOST_PARAMETERS_NAMED = 3
+
+
+def not_checked(reason: str) -> Outcome:
+    return Outcome("not checked", f"not checked: {reason}")
 
 
 class Judge:
-    """It holds the right answer for one input: the reference's, or else that of the first variant to give one."""
+    """The answer comes from `run_reference`, or else from the first variant whose result is given to `accept`."""
 
-    def __init__(self, job: Job, edge: EdgeCase | None, device: Device, arguments: tuple, seed: int) -> None:
-        self._job, self._edge, self._device, self._arguments, self.seed = job, edge, device, arguments, seed
-        self._check = (edge and edge.check) or pickle.loads(job.check)
-        self._parameters: tuple[str, Answer] | None = None  # for when the answer has no parameters of its own
+    def __init__(self, job: Job, edge_case: EdgeCase | None, device: Device, arguments: tuple, seed: int) -> None:
+        self._job = job
+        self._edge_case = edge_case
+        self._device = device
+        self._arguments = arguments
+        self._check = edge_case.check if edge_case and edge_case.check else pickle.loads(job.check)
+        self._reference: Reference | None = None
         self._noise: Noise | None = None
-        self.source, self.answer = "", None  # type: str, Answer | None
-        self.raises: type[BaseException] | None = None
+        # For when the answer has no parameters: the first variant that has some, and their gradients.
+        self._parameter_answer: tuple[str, Answer] | None = None
+        self.seed = seed
+        self.source = ""  # REFERENCE, or the variant that gave the answer
+        self.answer: Answer | None = None
+        self.expected_error: type[BaseException] | None = None  # if the reference refuses an edge case
 
     def run_reference(self) -> None:
-        self.source, self._reference = REFERENCE, pickle.loads(self._job.reference or b"")
-        given = [*trees.leaves(self._arguments), *filter(arrays.is_tensor, trees.held_by(self._reference).values())]
+        self.source = REFERENCE
+        self._reference = Reference(self._job, self._edge_case, self._device, self._arguments, self.seed, self._check)
         try:
-            self.answer = answers.from_reference(self._call_reference, given, self._check)
+            self.answer = self._reference.in_float64()
         except (IndexError, ValueError, TypeError) as error:
-            if not self._edge or is_wrong_argument_count(error):
+            if not self._edge_case or is_wrong_argument_count(error):
                 raise
-            self.raises = type(error)
+            self.expected_error = type(error)
         except effects.InputChanged as change:
-            raise RuntimeError(f"it {str(change).partition('. If')[0]}") from None
+            raise RuntimeError(f"it {change.what}") from None
 
     def accept(self, name: str, result: Result) -> None:
         """Take a variant's result as the answer."""
-        self.source, self.answer = name, self._as_answer(result)
+        self.source = name
+        self.answer = Answer(frozen_result(result), self._check)
 
-    def verdict(self, name: str, result: Result, call_again: CallAgain) -> Row:
-        """A row whose values are merely off has `is_off`, and may be timed."""
+    def outcome(self, name: str, result: Result, call_again: CallAgain) -> Outcome:
+        """Compare a variant's result with the answer."""
         if self._check is False:
-            return {"status": NOT_CHECKED, "message": "not checked: check=False asks for times alone"}
-        if not self.answer:
-            row = {"status": "wrong", "message": f"returned a result, expected {getattr(self.raises, '__name__', '')}"}
-            return row | {"checked_against": self.source, **self._side_by_side(result)}
-        leeway, source = self._leeway(name), self.source
-        found = self._findings(result, leeway, call_again)
-        if not found.problem and result.parameters and not self.answer.result.parameters:
-            source, found = self._judge_parameters(name, result, found)
-        if problem := self._misplaced(result) or found.problem:
-            is_off = bool(found.failed or callable(self._check)) and problem == found.problem
-            explanation = self._explain(name, result, call_again) if is_off else ""
-            against = "" if source == REFERENCE else f"disagrees with {source}: "
-            row = {"status": "wrong", "message": against + problem + (explanation and f". {explanation}")}
-            is_off = is_off and explanation != _UNSEEDED and math.isfinite(self.largest_error(result))
-            return row | {"checked_against": source, "is_off": is_off, **self._side_by_side(result)}
-        is_nothing = self.answer.result.output is None and not self.answer.result.changed
-        if is_nothing or (not self._edge and self.answer.is_blank):
-            found.unchecked.append(
-                "it returns nothing and changes nothing" if is_nothing else "the answer is empty or NaN"
-            )
-        if found.unchecked:
-            return {"status": NOT_CHECKED, "message": f"not checked: {found.unchecked[0]}"}
-        notes = [self._agreement(name), *found.notes]
-        if leeway.tolerance:
-            notes.append(f"to its own tolerance of {leeway.tolerance:g}")
-        elif leeway.autocast and not callable(self._check):
-            notes.append(f"to {leeway.autocast}'s tolerance, for autocast")
-        if unreached := [f"`{each}`" for each, gradient in result.parameters.items() if gradient is None]:
-            notes.append(f"no gradient reaches {', '.join(unreached[:3])}{' and others' * (len(unreached) > 3)}")
-        return {"status": "ok", "message": "; ".join(notes), "checked_against": self.source}
+            return not_checked("check=False asks for times alone")
+        answer = self.answer
+        if not answer:
+            error = getattr(self.expected_error, "__name__", "")
+            outcome = Outcome("wrong", f"returned a result, expected {error}", self.source)
+            return replace(outcome, expected=error, actual=trees.describe(result.output))
+
+        source = self.source
+        findings = self._compare(answer, result, self._leeway(name), call_again)
+        if not findings.problem and result.parameters and not answer.result.parameters:
+            source, findings = self._compare_parameters(name, result, findings)
+        misplaced = self._misplaced_output(result)
+        if misplaced or findings.problem:
+            outcome = self._wrong(misplaced or findings.problem, source, answer, result)
+            if not misplaced and (findings.failed or callable(self._check)):
+                return self._explained(outcome, name, answer, result, call_again)
+            return outcome
+        reason = self._why_nothing_could_fail(answer, findings)
+        if reason:
+            return not_checked(reason)
+        return Outcome("ok", "; ".join(self._notes(name, result, findings)), self.source)
 
     def largest_error(self, result: Result) -> float:
-        """Over the output and the inputs' gradients, or else over all that changed. NaN if it has no numbers."""
+        """Return the largest error in the output and the inputs' gradients, or else in all that changed.
+
+        It is NaN if there are no numbers to compare.
+        """
         with contextlib.suppress(Mismatch, ValueError, TypeError, RuntimeError):
             if self.answer:
                 pairs = self.answer.pairs(result, outputs_only=not result.returns_nothing)
@@ -103,145 +104,142 @@ class Judge:
         return math.nan
 
     def metrics(self, result: Result) -> tuple[str, str]:
-        """The values as JSON, and a note on each metric that raised."""
-        values, notes = {}, []
-        for name, metric in self._job.metrics.items() if self.answer else []:
+        """Return the values of the user's metrics as JSON, and a note on each metric that raised."""
+        if not self.answer:
+            return "", ""
+        values = {}
+        notes = ""
+        for name, metric in self._job.metrics.items():
             try:
-                values[name] = float(pickle.loads(metric)(trees.on_host(result.output), self.answer.rounded))  # type: ignore[union-attr]
+                values[name] = float(pickle.loads(metric)(trees.on_host(result.output), self.answer.rounded))
             except Exception as error:
-                notes.append(f"; the metric {name} raised {type(error).__name__}: {error}")
-        return json.dumps(values) if values else "", "".join(notes)
+                notes += f"; the metric {name} raised {type(error).__name__}: {error}"
+        return json.dumps(values) if values else "", notes
 
-    def _findings(self, result: Result, leeway: Leeway, call_again: CallAgain) -> Findings:
-        """The plain tolerance comes first, so that ordinary runs pay for nothing else."""
-        assert self.answer
-        answer, found = self.answer, self.answer.findings(result, leeway)
-        if not found.problem or not (native := self._native):
-            return found
-        # x * 0.1 rounds 0.1 first, so no float32 result equals the float64 one. And draws follow the dtype.
-        if self.source == REFERENCE and (self._check == "exact" or self._reference_is_random):
-            answer = self._on_device if self._reference_is_random else native
-            if not (other := answer.findings(result, leeway)).problem:
-                return replace(other, notes=[*other.notes, *["under the same seed"] * self._reference_is_random])
-            found = other if self._reference_is_random else found
-        if found.failed and not callable(self._check):
-            run = (
-                self._call_reference
-                if self.source == REFERENCE
-                else functools.partial(call_again, self.source, self.seed)
-            )
-            self._noise = self._noise or Noise(native, run)
-            if self._noise.explains(found.failed, [result, answer.result], leeway):
-                place = found.failed[0].label.removesuffix(": ") or "its output"
-                return replace(found, problem="", notes=[*found.notes, f"{place} is allowed its rounding noise"])
-        return found
+    @property
+    def _answer_in_input_precision(self) -> Answer | None:
+        return self._reference.in_input_precision if self._reference else self.answer
 
-    def _judge_parameters(self, name: str, result: Result, found: Findings) -> tuple[str, Findings]:
-        """The first variant that has parameters stands for their gradients."""
-        own = Result(None, parameters=result.parameters)
-        source, answer = self._parameters = self._parameters or (name, self._as_answer(own))
-        other = answer.findings(own, self._leeway(name, source))
-        other.notes += [f"its parameters' gradients are not checked, since {self.source} has none"] * (source == name)
-        return source, replace(other, unchecked=found.unchecked, notes=found.notes + other.notes)
+    def _compare(self, answer: Answer, result: Result, leeway: Leeway, call_again: CallAgain) -> Findings:
+        """Compare by the plain tolerance. Only if that fails, try the costlier reasons why a result may be right."""
+        findings = answer.findings(result, leeway)
+        if not findings.problem:
+            return findings
+        in_input_precision = self._answer_in_input_precision
+        if not in_input_precision:
+            return findings
+        if self._reference and self._reference.is_random:  # random draws follow the dtype and the device
+            answer = self._reference.on_device
+            findings = answer.findings(result, leeway)
+            if not findings.problem:
+                return replace(findings, notes=[*findings.notes, "under the same seed"])
+        elif self._reference and self._check == "exact":
+            # x * 0.1 rounds 0.1 first, so no float32 result equals the rounded float64 one.
+            answer = in_input_precision
+            without_widening = answer.findings(result, leeway)
+            if not without_widening.problem:
+                return without_widening
+        if findings.failed and not callable(self._check):
+            noise = self._rounding_noise(in_input_precision, call_again)
+            if noise.explains(findings.failed, [result, answer.result], leeway):
+                place = findings.failed[0].label.removesuffix(": ") or "its output"
+                return replace(findings, problem="", notes=[*findings.notes, f"{place} is allowed its rounding noise"])
+        return findings
 
-    def _agreement(self, name: str) -> str:
-        if self.source in (REFERENCE, name):
-            return "matches the reference" if self.source == REFERENCE else "not checked: there is no reference"
-        return "agrees with " + ("the baseline" if self.source == self._job.baseline else self.source)
+    def _rounding_noise(self, answer: Answer, call_again: CallAgain) -> Noise:
+        if not self._noise:
+            if self._reference:
+                self._noise = Noise(answer, self._reference.call)
+            else:
+                self._noise = Noise(answer, functools.partial(call_again, self.source, self.seed))
+        return self._noise
+
+    def _compare_parameters(self, name: str, result: Result, findings: Findings) -> tuple[str, Findings]:
+        """Compare the parameters' gradients with those of the first variant that has any. Return its name too."""
+        gradients = Result(None, parameters=result.parameters)
+        if not self._parameter_answer:
+            self._parameter_answer = name, Answer(frozen_result(gradients), self._check)
+        source, answer = self._parameter_answer
+        of_parameters = answer.findings(gradients, self._leeway(name, source))
+        notes = findings.notes + of_parameters.notes
+        if source == name:
+            notes.append(f"its parameters' gradients are not checked, since {self.source} has none")
+        return source, replace(of_parameters, unchecked=findings.unchecked, notes=notes)
 
     def _leeway(self, name: str, source: str = "") -> Leeway:
-        """The coarser of the variant's precision and its answer's."""
-        both = [each for each in (name, source or self.source) if each in self._job.variants]
-        autocast = min(filter(None, map(self._job.autocast_of, both)), default="")
-        return Leeway(autocast, self._job.variants[name].tolerance)
+        """Return a variant's tolerance, and the coarser of the autocast dtypes of the variant and of its answer."""
+        variants = [variant for variant in (name, source or self.source) if variant in self._job.variants]
+        dtypes = [dtype for dtype in map(self._job.autocast_of, variants) if dtype]
+        return Leeway(min(dtypes, default=""), self._job.variants[name].tolerance)  # bfloat16 sorts before float16
 
-    def _side_by_side(self, result: Result) -> Row:
-        """For an edge case, what was expected and what came. The gradients are shown if the output was right."""
-        if not self._edge:
-            return {}
-        if not (answer := self.answer):
-            return {"expected": getattr(self.raises, "__name__", ""), "actual": trees.describe(result.output)}
-        if result.gradients and answer.findings(result).problem.startswith("gradient"):
-            answer, result = replace(answer, result=Result(answer.result.gradients)), Result(result.gradients)
-        return {"expected": trees.describe(answer.rounded), "actual": trees.describe(result.output)}
-
-    def _misplaced(self, result: Result) -> str:
-        """A variant that leaves its output on the host has skipped a transfer."""
+    def _misplaced_output(self, result: Result) -> str:
+        """Return a message if the output is not on the accelerator, since the variant has then skipped a transfer."""
         if self._device.is_accelerator and any(map(arrays.is_tensor, trees.leaves(self._arguments))):
-            for leaf in filter(arrays.is_tensor, trees.leaves((result.output, result.gradients))):
-                if leaf.device.type != self._device.kind:
+            for leaf in trees.leaves((result.output, result.gradients)):
+                if arrays.is_tensor(leaf) and leaf.device.type != self._device.kind:
                     return f"output is on {leaf.device.type}, expected {self._device.kind}"
         return ""
 
-    def _explain(self, name: str, result: Result, call_again: CallAgain) -> str:
-        """Only what another call has shown."""
-        assert self.answer
-        # cuDNN rounds float32 to TF32 by default, which fails a float32 tolerance through no fault of the variant.
-        if any((settings := self._device.tf32()).values()):
-            self._device.set_tf32(dict.fromkeys(settings, False))
-            try:
-                if not self.answer.findings(call_again(name, self.seed, None), self._leeway(name)).problem:
-                    return _TF32
-            finally:
-                self._device.set_tf32(settings)
+    def _wrong(self, problem: str, source: str, answer: Answer, result: Result) -> Outcome:
+        """Return a `wrong` outcome. That of an edge case also shows what was expected and what came."""
+        message = problem if source == REFERENCE else f"disagrees with {source}: {problem}"
+        if not self._edge_case:
+            return Outcome("wrong", message, source)
+        if result.gradients and answer.findings(result).problem_is_in_gradient:
+            answer = replace(answer, result=Result(answer.result.gradients))
+            result = Result(result.gradients)
+        expected, actual = trees.describe(answer.rounded), trees.describe(result.output)
+        return Outcome("wrong", message, source, expected=expected, actual=actual)
+
+    def _explained(self, wrong: Outcome, name: str, answer: Answer, result: Result, call_again: CallAgain) -> Outcome:
+        """Add an explanation to the outcome of a result whose structure is right, and say whether to time it."""
+        explanation = self._explanation(name, answer, result, call_again)
+        message = f"{wrong.message}. {explanation}" if explanation else wrong.message
+        only_values_differ = explanation != explanations.UNSEEDED and math.isfinite(self.largest_error(result))
+        return replace(wrong, message=message, only_values_differ=only_values_differ)
+
+    def _explanation(self, name: str, answer: Answer, result: Result, call_again: CallAgain) -> str:
+        leeway = self._leeway(name)
+        if explanations.is_right_without_tf32(self._device, answer, leeway, lambda: call_again(name, self.seed, None)):
+            return explanations.TF32
         if callable(self._check):
             return ""
-        if self.source == REFERENCE and self._native and not self._native.findings(result, self._leeway(name)).problem:
-            return _WIDENING
-        with contextlib.suppress(Exception):  # it is wrong already
-            own = Answer(self._as_answer(result).result, "scaled")
-            if not self._edge and own.findings(call_again(name, self.seed ^ 1, None)).problem:
-                return _UNSEEDED if own.findings(call_again(name, self.seed, None)).problem else _RANDOM
+        without_widening = self._reference.in_input_precision if self._reference else None
+        if without_widening and not without_widening.findings(result, leeway).problem:
+            return explanations.WIDENING
+        if self._edge_case:
+            return ""
+        return explanations.randomness(result, self.seed, lambda seed: call_again(name, seed, None))
+
+    def _why_nothing_could_fail(self, answer: Answer, findings: Findings) -> str:
+        if findings.unchecked:
+            return findings.unchecked[0]
+        if answer.result.output is None and not answer.result.changed:
+            return "it returns nothing and changes nothing"
+        if not self._edge_case and answer.is_blank:
+            return "the answer is empty or NaN"
         return ""
 
-    def _as_answer(self, result: Result) -> Answer:
-        output, inputs, parameters = effects.frozen((result.output, result.gradients, result.parameters))
-        unchanged = dict.fromkeys(result.unchanged)  # only their places matter, and they may be a model's weights
-        copy = replace(result, output=output, gradients=inputs, parameters=parameters, unchanged=unchanged)
-        return Answer(copy, self._check)
+    def _notes(self, name: str, result: Result, findings: Findings) -> list[str]:
+        """Return the parts of the message for a result that is right."""
+        notes = [self._agreement(name), *findings.notes]
+        leeway = self._leeway(name)
+        if leeway.tolerance:
+            notes.append(f"to its own tolerance of {leeway.tolerance:g}")
+        elif leeway.autocast and not callable(self._check):
+            notes.append(f"to {leeway.autocast}'s tolerance, for autocast")
+        unreached = [f"`{parameter}`" for parameter, gradient in result.parameters.items() if gradient is None]
+        if len(unreached) > _MOST_PARAMETERS_NAMED:
+            notes.append(f"no gradient reaches {', '.join(unreached[:_MOST_PARAMETERS_NAMED])} and others")
+        elif unreached:
+            notes.append(f"no gradient reaches {', '.join(unreached)}")
+        return notes
 
-    @functools.cached_property
-    def _native(self) -> Answer | None:
-        """The answer in the inputs' own precision. A reference need not take anything but float64."""
-        if self.source != REFERENCE:
-            return self.answer
-        with contextlib.suppress(Exception):
-            return Answer(self._call_reference(lambda leaf: leaf), self._check)
-        return None
-
-    @functools.cached_property
-    def _reference_is_random(self) -> bool:
-        if not self._native or (self._edge and callable(self._check)):
-            return False
-        other = self._call_reference(lambda leaf: leaf, self.seed ^ 1)
-        return bool(replace(self._native, check="scaled").findings(other).problem)
-
-    @functools.cached_property
-    def _on_device(self) -> Answer:
-        """A seed gives other draws on another device."""
-        self._reference = calls.placed(pickle.loads(self._job.reference or b""), self._device)
-        try:
-            return Answer(self._call_reference(lambda leaf: leaf, device=self._device), self._check)
-        finally:
-            self._reference = pickle.loads(self._job.reference or b"")
-
-    def _call_reference(self, change: Change, seed: int | None = None, device: Device | None = None) -> Result:
-        """In the variants' mode, with its floats changed. Where a variant works in place, the reference may too."""
-        job, reference = self._job, self._reference
-        backward = bool(self._edge.backward if self._edge else job.backward)
-        arguments = trees.rebuilt(calls.on_device(self._arguments, device) if device else self._arguments, change)
-        function = (
-            gradients.Backward(reference, self._edge and self._edge.upstream, reference) if backward else reference
-        )
-        mutates = any(variant.mutates for variant in job.variants.values())
-        fresh = (gradients.copied if backward else trees.copied) if mutates else None
-        mode = calls.inference_mode if job.in_inference and not backward else contextlib.nullcontext
-        call = calls.Call(function, [arguments], fresh, mode, reference, mutates)
-
-        def run(given: tuple) -> Any:
-            calls.seed(self.seed if seed is None else seed, self._device)
-            return call.run(given)
-
-        with swapped(reference, change):
-            result = effects.observe(call, arguments, run)
-        return replace(self._as_answer(result).result, mutates=False)
+    def _agreement(self, name: str) -> str:
+        if self.source == REFERENCE:
+            return "matches the reference"
+        if self.source == name:
+            return "not checked: there is no reference"
+        if self.source == self._job.baseline:
+            return "agrees with the baseline"
+        return f"agrees with {self.source}"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opstudy.errors import UsageError, require_choice
+from opstudy.records import Compilation
 from opstudy.spec import Function, Variant
 from opstudy.system import clock, devices
 
@@ -17,7 +18,7 @@ _LIMIT_REACHED = re.compile("(recompile|cache_size).limit", re.IGNORECASE)
 
 
 def compiled(function: Function | Variant, *, paste: str = "", **options: Any) -> Variant:
-    """A function or module under `torch.compile(**options)`, compiled afresh for each case. Compiling is not timed.
+    """Return a variant that runs under `torch.compile(**options)`. It is compiled afresh for each case, untimed.
 
     >>> variants = {"eager": gelu, "compiled": opstudy.compiled(gelu, mode="max-autotune")}
     """
@@ -33,10 +34,10 @@ def compiled(function: Function | Variant, *, paste: str = "", **options: Any) -
 def _require_options(options: dict[str, Any]) -> None:
     import torch
 
-    _, *known = inspect.signature(torch.compile).parameters.values()
-    if all(each.kind != each.VAR_KEYWORD for each in known):  # a vendor's plug-in may have wrapped it
+    _, *parameters = inspect.signature(torch.compile).parameters.values()
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):  # a plug-in may have wrapped it
         for name in options:
-            require_choice("option of torch.compile", name, [each.name for each in known])
+            require_choice("option of torch.compile", name, [parameter.name for parameter in parameters])
     if options.keys() & {"mode", "options"} and "backend" not in options:  # a back end may exist only in the worker
         try:
             torch.compile(lambda: None, **options)
@@ -58,73 +59,90 @@ class Compiler:
         return ready
 
     def start_afresh(self, values: Iterable[Any]) -> Function:
-        """The function, to be compiled by its first call for the device that holds `values`."""
+        """Return the function, to be compiled by its first call for the device that holds `values`."""
         import torch
 
         torch.compiler.reset()  # or dynamo, after eight shapes, would silently run the function uncompiled
-        device = next((each.device for each in values if isinstance(each, torch.Tensor)), torch.device(devices.HOST))
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        device = tensors[0].device if tensors else torch.device(devices.HOST)
         defaults = {} if "backend" in self.options else devices.compile_options(device)
         return torch.compile(self.compiles, **defaults | self.options)
 
 
 class Compilations:
-    """What dynamo does with the compiled variants of one case, read from its own counters."""
+    """Records what dynamo does with the compiled variants of one case, by reading its counters."""
 
     def __init__(self) -> None:
-        self._calls: dict[str, Callable[[], object]] = {}
+        self._compiling_calls: dict[str, Callable[[], object]] = {}
         self._code: dict[str, object] = {}
-        self._latest, self._is_paused = "", False
-        self._facts: dict[str, dict[str, Any]] = {}
-        self._given_up: set[object] = set()  # dynamo gives up on code, and so on every variant that shares it
+        self._records: dict[str, Compilation] = {}
+        self._latest_variant = ""
+        self._is_paused = False
+        self._abandoned_code: set[object] = set()  # dynamo gives up on code, and so on every variant that shares it
 
-    def compile(self, name: str, function: Function, call: Callable[[], object]) -> None:
-        """`call` makes every call that will be timed, with its backward pass if there is one."""
+    def compile(self, name: str, function: Function, call: Callable[[], object]) -> float:
+        """Compile a variant, and return the seconds that this took.
+
+        `call` makes every call that will be timed, with its backward pass if there is one.
+        """
         from torch._dynamo.utils import counters
 
-        self._latest = name
+        self._latest_variant = name
         self._code[name] = getattr(function, "__code__", type(function))
-        graphs, breaks = _graphs(), Counter(counters["graph_break"])
+        graphs_before = _graphs()
+        breaks_before = Counter(counters["graph_break"])
         start = clock.now()
         with _higher_limit():
             call()
-        seconds, breaks = clock.now() - start, Counter(counters["graph_break"]) - breaks
-        self._calls[name] = call
-        self._facts[name] = {
-            "compile_seconds": seconds,
-            "graph_breaks": breaks.total(),
-            "graph_break_reasons": "; ".join(dict.fromkeys(reason.strip().partition("\n")[0] for reason in breaks)),
-            "ran_eagerly": _graphs() == graphs,
-            "recompiles": 0,
-        }
+        seconds = clock.now() - start
+        breaks = Counter(counters["graph_break"]) - breaks_before
+        reasons = dict.fromkeys(reason.strip().partition("\n")[0] for reason in breaks)
+        self._compiling_calls[name] = call
+        self._records[name] = Compilation(
+            compile_seconds=seconds,
+            graph_breaks=breaks.total(),
+            graph_break_reasons="; ".join(reasons),
+            recompiles=0,
+            ran_eagerly=_graphs() == graphs_before,
+        )
+        return seconds
 
     def restore(self, name: str) -> None:
-        """Compile again what a later variant's fresh start threw away."""
-        if name in self._calls and name != self._latest:
+        """Compile a variant again, if a later variant's fresh start threw its compiled code away."""
+        if name in self._compiling_calls and name != self._latest_variant:
             with _higher_limit():
-                self._calls[name]()
+                self._compiling_calls[name]()
 
     @contextlib.contextmanager
     def watch(self, name: str) -> Iterator[None]:
-        """Notice if the calls made inside compile again, or reach the recompile limit."""
-        graphs, limits = _graphs(), _limits_reached()
+        """Record whether the calls made inside compile again, or reach the recompile limit."""
+        graphs_before = _graphs()
+        limits_before = _limits_reached()
         yield
-        self._facts[name]["recompiles"] += 0 if self._is_paused else _graphs() - graphs
-        if _limits_reached() > limits:
-            self._given_up.add(self._code[name])
+        new_graphs = _graphs() - graphs_before
+        if new_graphs and not self._is_paused:
+            record = self._records[name]
+            self._records[name] = replace(record, recompiles=record.recompiles + new_graphs)
+        if _limits_reached() > limits_before:
+            self._abandoned_code.add(self._code[name])
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """What is compiled for other inputs than the timed ones costs the timed calls nothing."""
-        before, self._is_paused = self._is_paused, True
+        """Count no recompiles inside. What is compiled for other inputs costs the timed calls nothing."""
+        was_paused = self._is_paused
+        self._is_paused = True
         try:
             yield
         finally:
-            self._is_paused = before
+            self._is_paused = was_paused
 
-    def facts(self, name: str) -> dict[str, Any]:
-        if name not in self._facts:
-            return {}
-        return self._facts[name] | ({"ran_eagerly": True} if self._code[name] in self._given_up else {})
+    def record_of(self, name: str) -> Compilation | None:
+        """Return what the compiler has done with a variant so far, or None if it is not a compiled one."""
+        if name not in self._records:
+            return None
+        if self._code[name] in self._abandoned_code:
+            return replace(self._records[name], ran_eagerly=True)
+        return self._records[name]
 
 
 def _higher_limit() -> Any:

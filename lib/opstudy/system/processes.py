@@ -20,16 +20,15 @@ WITHOUT_WORKING_FOLDER = "import sys; sys.path[:] = filter(None, sys.path)"
 _RUN_MODULE = f"{WITHOUT_WORKING_FOLDER}; import runpy; runpy.run_module(sys.argv.pop(1), None, '__main__', True)"
 
 
-def start_guard(scratch: Path | None = None, lifeline: Any = subprocess.PIPE) -> subprocess.Popen:
-    """It leads a new process group, which it ends when the other end of the lifeline is closed."""
-    command = ["/bin/sh", "-c", _GUARD, "opstudy-guard", str(scratch or "")]
-    return subprocess.Popen(command, stdin=lifeline, **joining_group(0))
-
-
 @contextlib.contextmanager
 def guarded_group(scratch: Path | None = None, lifeline: Any = subprocess.PIPE) -> Iterator[int]:
-    """Yield a process group whose members end on leaving. If this process is killed, `scratch` is removed too."""
-    with start_guard(scratch, lifeline) as guard:
+    """Yield a new process group, whose members are killed on leaving.
+
+    They are also killed, and `scratch` is removed, when the other end of the pipe `lifeline` is closed. By default this
+    process holds that end, so that happens if it is killed.
+    """
+    command = ["/bin/sh", "-c", _GUARD, "opstudy-guard", str(scratch or "")]
+    with subprocess.Popen(command, stdin=lifeline, **_joining_group(0)) as guard:
         try:
             yield guard.pid
         finally:
@@ -37,10 +36,12 @@ def guarded_group(scratch: Path | None = None, lifeline: Any = subprocess.PIPE) 
 
 
 @contextlib.contextmanager
-def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: Any) -> Iterator[subprocess.Popen]:
-    """Run a command, and end it and its children on leaving. If this process is killed, remove `scratch` too."""
-    with guarded_group(scratch) as group:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **joining_group(group), **options)
+def guarded(
+    command: Sequence[str], *, scratch: Path | None = None, lifeline: Any = subprocess.PIPE, **options: Any
+) -> Iterator[subprocess.Popen]:
+    """Run a command in a `guarded_group`, so that it and its children end on leaving."""
+    with guarded_group(scratch, lifeline) as group:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **_joining_group(group), **options)
         try:
             yield child
         finally:
@@ -51,7 +52,7 @@ def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: A
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder that goes even if this process is killed.
+    """Yield a temporary folder that is removed even if this process is killed.
 
     >>> with scratch_folder() as folder:
     ...     torch.save(inputs, folder / "inputs.pt")
@@ -65,19 +66,21 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 
 def inherited_environment() -> dict[str, str]:
-    """This process's variables and import path, so that a child finds the same modules."""
+    """Return this process's variables and import path, so that a child finds the same modules."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
 
 
 def describe_exit(code: int, log: IO[bytes]) -> str:
-    """How a child ended, with the last of what it printed."""
+    """Say how a child ended, with the last of what it printed."""
     log.seek(max(0, log.seek(0, os.SEEK_END) - 600))
     tail = log.read().decode(errors="replace").strip()
     if code >= 0:
         ending = f"exited with code {code}"
     else:
-        ending = "was killed by " + {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
-        ending += " (out of memory?)" if -code == signal.SIGKILL else ""
+        names = {member.value: member.name for member in signal.Signals}
+        ending = "was killed by " + names.get(-code, f"signal {-code}")
+        if -code == signal.SIGKILL:
+            ending += " (out of memory?)"
     return f"{ending}: {tail}" if tail else ending
 
 
@@ -86,7 +89,7 @@ def kill_group(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def joining_group(group: int) -> dict[str, Any]:
+def _joining_group(group: int) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         return {"process_group": group}
     return {"preexec_fn": functools.partial(os.setpgid, 0, group)}

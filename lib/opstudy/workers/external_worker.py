@@ -1,4 +1,4 @@
-"""Run as a script by another interpreter, to run code there with the packages that its parent lends."""
+"""A script that lets another Python import a few of the caller's packages, and then runs some code there."""
 
 import json
 import sys
@@ -7,6 +7,8 @@ from pathlib import Path
 
 
 class _Lender:
+    """An import hook that finds each lent package in its folder, and nothing else there."""
+
     def __init__(self, folders: dict[str, str]) -> None:
         self._folders = folders
 

@@ -1,114 +1,99 @@
-"""A worker's interpreter. It imports the libraries once, and forks a process for each request to measure."""
+"""The program of a worker's interpreter. It imports the libraries once, and forks a process for each piece of work.
 
-import contextlib
+Its arguments are the descriptor of its socket, and the address at which to wait for the next notebook, if any.
+"""
+
 import gc
 import importlib
-import importlib.util
-import json
 import os
+import pkgutil
 import socket
 import sys
+from typing import NoReturn
 
-from opstudy.calling import settings
-from opstudy.stages import worker
 from opstudy.system.processes import guarded_group
-from opstudy.workers import handover
-
-_IDLE_SECONDS = 300
-# Importing these changes no setting and opens no device, so forks that do not use them lose nothing.
-_HARMLESS_PACKAGES = ("llvmlite", "numba", "numpy", "pandas", "scipy", "sympy", "torch")
-
-
-def is_harmless(module: str) -> bool:
-    return module.partition(".")[0] in _HARMLESS_PACKAGES
-
-
-def _preload(modules: list[str]) -> None:
-    gc.disable()  # collections take a tenth of an import's time, and find nothing
-    for module in modules:
-        with contextlib.suppress(Exception):  # a fork that needs it will say what is wrong
-            importlib.import_module(module)
-    # Each of these takes most of a second, which every fork would otherwise spend on its first call.
-    with contextlib.suppress(Exception):
-        if "numba" in modules:
-            importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
-        if "torch._inductor.compile_fx" in modules:
-            importlib.import_module("torch._inductor.cpu_vec_isa").pick_vec_isa()
-    settings.thread_pools.cache_clear()
-    settings.thread_pools()
-    gc.freeze()
-    gc.enable()
-
-
-def _can_fork() -> bool:
-    """A fork has only the thread that made it, and would wait for ever on any other."""
-    if not (child := os.fork()):  # OpenBLAS starts its pool on import, and shuts it down before a fork
-        os._exit(0)
-    os.waitpid(child, 0)
-    return len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
-
-
-def _measure(request: dict, descriptors: list[int]) -> None:
-    """It never returns: a variant may have left threads that would not let the interpreter end."""
-    *files, log = descriptors
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    code = 1
-    try:
-        os.chdir(request["folder"])
-        importlib.invalidate_caches()
-        worker.work(*files)
-        code = 0
-    except BaseException as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
-    finally:
-        os._exit(code)
-
-
-def _measure_in_fork(request: dict, descriptors: list[int], channel: socket.socket) -> int:
-    """The last descriptor is a lifeline: when the caller lets go of it, the fork and its children end."""
-    with guarded_group(lifeline=descriptors[-1]) as group:
-        if not (child := os.fork()):
-            os.close(channel.detach())
-            os.setpgid(0, group)
-            _measure(request, descriptors[:-1])
-        for descriptor in descriptors:
-            os.close(descriptor)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+from opstudy.system.variables import is_session_variable
+from opstudy.workers import commands, handover, process
+from opstudy.workers.interpreter import IDLE_SECONDS
 
 
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
-    gc.disable()
-    if importlib.util.find_spec("torch"):
-        try:
-            importlib.import_module("torch")
-        except Exception as error:
-            sys.exit(f"{type(error).__name__}: {error}")
+    handover_address = sys.argv[2]
     while True:
         try:
-            channel.settimeout(_IDLE_SECONDS)
-            size, descriptors, *_ = socket.recv_fds(channel, 8, 8)
-            if not size and sys.argv[2]:
-                channel = handover.wait_for_next(sys.argv[2], _IDLE_SECONDS)
+            channel.settimeout(IDLE_SECONDS)
+            command, descriptors = commands.receive(channel)
+            if command is None and handover_address:
+                channel = handover.wait_for_next(handover_address, IDLE_SECONDS)
                 continue
         except OSError:
             os._exit(0)
-        if not size:
+        if command is None:
             os._exit(0)
-        text = b""
-        while len(text) < int(size):
-            text += channel.recv(int(size) - len(text))
-        request = json.loads(text)
-        if "preload" in request:
-            _preload(request["preload"])
-            answer = int(request["will_fork"] and _can_fork())
-        elif request["fork"]:
-            answer = _measure_in_fork(request, descriptors, channel)
+        if isinstance(command, commands.Preload):
+            commands.send_answer(channel, _preload(command))
+        elif command.in_fork:
+            commands.send_answer(channel, _run_in_fork(command, descriptors, channel))
         else:
-            _measure(request, descriptors)
-        channel.sendall(f"{answer:8}".encode())
+            _run(command, descriptors)
+
+
+def _preload(command: commands.Preload) -> int:
+    gc.disable()  # collections take a tenth of an import's time, and find nothing
+    pkgutil.resolve_name(command.function)(command.modules)
+    gc.freeze()
+    gc.enable()
+    return int(command.may_fork and _has_one_thread())
+
+
+def _has_one_thread() -> bool:
+    """A fork has only the thread that made it, and would wait for ever on any other."""
+    child = os.fork()  # OpenBLAS starts its pool on import, and shuts it down before a fork
+    if child == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    return len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
+
+
+def _run_in_fork(command: commands.Run, descriptors: list[int], channel: socket.socket) -> int:
+    """Return the fork's exit code. The last descriptor is a pipe: when the caller closes it, the fork is killed."""
+    *files, lifeline = descriptors
+    with guarded_group(lifeline=lifeline) as group:
+        child = os.fork()
+        if child == 0:
+            os.close(channel.detach())
+            os.setpgid(0, group)
+            _run(command, files)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _run(command: commands.Run, descriptors: list[int]) -> NoReturn:
+    """Do the work and exit at once. A variant may have left threads that would not let the interpreter end."""
+    *files, log = descriptors
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    exit_code = 1
+    try:
+        os.chdir(command.folder)
+        _replace_session_variables(command.session_variables)
+        importlib.invalidate_caches()
+        process.serve(*files)
+        exit_code = 0
+    except BaseException as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(exit_code)
+
+
+def _replace_session_variables(variables: dict[str, str]) -> None:
+    for name in list(os.environ):
+        if is_session_variable(name) and name not in variables:
+            del os.environ[name]
+    os.environ.update(variables)
 
 
 if __name__ == "__main__":

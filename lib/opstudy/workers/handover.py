@@ -1,4 +1,7 @@
-"""Pass idle interpreters from one notebook of a report to the next, so that each imports its libraries once."""
+"""Pass idle interpreters from one notebook of a report to the next, so that each imports its libraries once.
+
+An interpreter whose notebook has ended listens on a socket in a folder that the report shares with its notebooks.
+"""
 
 import contextlib
 import os
@@ -10,35 +13,58 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from opstudy.system.processes import kill_group, scratch_folder
 
-_FOLDER = "OPSTUDY_INTERPRETERS"
-_LIFELINE = "lifeline"
+_FOLDER_VARIABLE = "OPSTUDY_INTERPRETERS"
+_LIFELINE = "lifeline"  # a named pipe that the report holds open. The interpreters are killed when it is closed
+_CREDENTIALS = struct.Struct("3i")  # a process's id, its user and its group
+
+
+@dataclass(frozen=True)
+class Adopted:
+    """An interpreter that an earlier notebook started. It stands in for a `Popen`."""
+
+    pid: int
+    channel: socket.socket  # while the interpreter is idle, this becomes readable only when it ends
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Wait for it to end, and return 1. Only its parent could learn the true exit code."""
+        if self.channel.fileno() >= 0:
+            readable, _, _ = select.select([self.channel], [], [], timeout)
+            if not readable:
+                raise subprocess.TimeoutExpired("an interpreter", timeout or 0)
+        return 1
 
 
 @contextlib.contextmanager
 def between_notebooks() -> Iterator[dict[str, str]]:
-    """Yield the variables for the notebooks. Their interpreters end on leaving, or when this process does."""
+    """Yield the variables to give the notebooks. Their interpreters end on leaving, or when this process does."""
     with scratch_folder() as folder:
         os.mkfifo(folder / _LIFELINE)
         with (folder / _LIFELINE).open("r+b", buffering=0):
-            yield {_FOLDER: str(folder)} if sys.platform == "linux" else {}
+            yield {_FOLDER_VARIABLE: str(folder)} if sys.platform == "linux" else {}
+
+
+def is_active() -> bool:
+    """Return whether this process is a notebook that a report has started."""
+    return _FOLDER_VARIABLE in os.environ
 
 
 def address(key: str) -> str:
-    """Where an interpreter waits once its notebook has ended. Empty outside a report."""
-    return f"{os.environ[_FOLDER]}/{key}.socket" if _FOLDER in os.environ else ""
+    """Return where an interpreter waits once its notebook has ended, or nothing outside a report."""
+    return str(_folder() / f"{key}.socket") if is_active() else ""
 
 
 def lifeline() -> contextlib.AbstractContextManager:
-    """For the guard of a new interpreter."""
-    return Path(os.environ[_FOLDER], _LIFELINE).open("rb") if address("") else contextlib.nullcontext(subprocess.PIPE)
+    """Open the pipe whose closing kills a new interpreter: the report's, or else one that this process holds."""
+    if is_active():
+        return (_folder() / _LIFELINE).open("rb")
+    return contextlib.nullcontext(subprocess.PIPE)
 
 
 def wait_for_next(address: str, seconds: float) -> socket.socket:
-    """In the interpreter. It raises OSError if no notebook comes."""
+    """In an interpreter, return the connection to the next notebook. Raise OSError if none comes."""
     with socket.create_server(address, family=socket.AF_UNIX) as server:
         server.settimeout(seconds)
         channel, _ = server.accept()
@@ -46,30 +72,30 @@ def wait_for_next(address: str, seconds: float) -> socket.socket:
     return channel
 
 
-def take(key: str) -> tuple[socket.socket, Any] | None:
-    """The channel and the process of a waiting interpreter. If none fits, another ends, to make room for a new one."""
-    if not address(key):
+def take(key: str) -> Adopted | None:
+    """Return the waiting interpreter with this key. If there is none, end another, to make room for a new one."""
+    if not is_active():
         return None
-    for path in [address(key), *map(str, Path(os.environ[_FOLDER]).glob("*.socket"))]:
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as channel:
-            channel.connect(path)
-            pid, _, _ = struct.unpack("3i", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            if path == address(key):
-                return (kept := channel.dup()), _Adopted(pid, kept)
-            kill_group(os.getpgid(pid))
-            Path(path).unlink()
+    wanted = _connect(Path(address(key)))
+    if wanted:
+        return wanted
+    for path in _folder().glob("*.socket"):
+        other = _connect(path)
+        if other:
+            with other.channel, contextlib.suppress(OSError):
+                kill_group(os.getpgid(other.pid))
+                path.unlink()
             break
     return None
 
 
-@dataclass(frozen=True)
-class _Adopted:
-    """It stands for a `Popen`. Only a parent learns an exit code."""
+def _connect(path: Path) -> Adopted | None:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as channel:
+        channel.connect(str(path))
+        pid, _, _ = _CREDENTIALS.unpack(channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+        return Adopted(pid, channel.dup())
+    return None
 
-    pid: int
-    channel: socket.socket  # an idle one can be read only once the interpreter has ended
 
-    def wait(self, timeout: float | None = None) -> int:
-        if self.channel.fileno() >= 0 and not select.select([self.channel], [], [], timeout)[0]:
-            raise subprocess.TimeoutExpired("an interpreter", timeout or 0)
-        return 1
+def _folder() -> Path:
+    return Path(os.environ[_FOLDER_VARIABLE])

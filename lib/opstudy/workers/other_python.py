@@ -17,34 +17,37 @@ _DESCRIBE = "import importlib.util as u; print(sys.implementation.cache_tag, boo
 
 
 def require(python: str | os.PathLike) -> str:
-    """The interpreter's absolute path. Links stay as they are, since a venv's Python is one."""
-    found = shutil.which(Path(python).expanduser())
-    answer = machine.output_of(found, "-c", f"{WITHOUT_WORKING_FOLDER}; {_DESCRIBE}").split() if found else []
-    if not found or len(answer) != 2:
+    """Return the absolute path of a Python that can run workers. Links stay, since a venv's Python is one."""
+    path = shutil.which(Path(python).expanduser())
+    answer = machine.output_of(path, "-c", f"{WITHOUT_WORKING_FOLDER}; {_DESCRIBE}").split() if path else []
+    if not path or len(answer) != 2:
         raise UsageError(f"{python} is not a Python that can be run; give one such as venv/bin/python")
-    if answer[0] != sys.implementation.cache_tag:
+    version, has_numpy = answer
+    if version != sys.implementation.cache_tag:
         raise UsageError(
-            f"{python} is {answer[0]} and this is {sys.implementation.cache_tag}: functions travel as bytecode, so "
+            f"{python} is {version} and this is {sys.implementation.cache_tag}: functions travel as bytecode, so "
             "both must be the same minor version. Across versions, make a run with each and use opstudy diff"
         )
-    if answer[1] != "True":
+    if has_numpy != "True":
         raise UsageError(f"{python} lacks NumPy, which a worker needs: install it there")
-    return str(Path(found).absolute())
+    return str(Path(path).absolute())
 
 
 def command(python: str, code: str) -> list[str]:
-    """Like `python -c code`, with opstudy at hand."""
+    """Return a command like `python -c code`, in which opstudy can be imported."""
     folders = {}
     for name in _LENT:
         origin = Path(importlib.import_module(name).__file__ or "")
-        folders[name] = str(origin.parents[origin.stem == "__init__"])
+        module_or_package = origin.parent if origin.stem == "__init__" else origin
+        folders[name] = str(module_or_package.parent)
     launcher = Path(__file__).with_name("external_worker.py")
     return [python, str(launcher), json.dumps(folders), code]
 
 
 def environment() -> dict[str, str]:
-    """This process's variables, and the user's own folders from its import path, but none of its libraries."""
-    own = [str(folder) for entry in sys.path if not modules.is_installed(folder := Path(entry).absolute())]
+    """Return this process's variables, with the user's folders from its import path, but none of its libraries."""
+    folders = [Path(entry).absolute() for entry in sys.path]
+    users_folders = [str(folder) for folder in folders if not modules.is_installed(folder)]
     # A notebook's kernel names a matplotlib back end that only its own environment has.
     variables = {name: value for name, value in os.environ.items() if name not in ("MPLBACKEND", "PYTHONHOME")}
-    return variables | {"PYTHONPATH": os.pathsep.join(own)}
+    return variables | {"PYTHONPATH": os.pathsep.join(users_folders)}

@@ -1,4 +1,4 @@
-"""A second stage of workers, for the cases that are still open."""
+"""Extra workers, for the cases that are still open."""
 
 import json
 import os
@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from opstudy import Results, UsageError, Variant, compare, comparison, grid, spec
+from opstudy import Results, UsageError, Variant, compare, grid, spec
 from opstudy.analysis.intervals import margin
+from opstudy.stages import timing_stage
 
 STAGED = {"workers": 4, "more_workers": 4}
 STEADY, SHAKY = [1, 1.001, 0.999, 1], [1, 1.4, 0.7, 1.1]
@@ -71,8 +72,8 @@ def test_the_two_looks_share_the_chance_of_a_miss():
 def only_the_second_case_is_open(monkeypatch):
     preset = spec.Preset(2, 2, 2, 0.0005, 0, 1, more_workers=1, allowance=10)
     monkeypatch.setitem(spec.PRESETS, "quick", preset)
-    real = comparison._still_open
-    monkeypatch.setattr(comparison, "_still_open", lambda record, job: real(record, job) & set() | {job.tasks[1].name})
+    real = timing_stage.open_cases.find
+    monkeypatch.setattr(timing_stage.open_cases, "find", lambda checked, log: real(checked, log) & set() | {1})
     variant = Variant(np.sum, probe=lambda *_: {"interpreter": os.getppid()})
     return lambda **options: compare({"sum": variant}, setup=lambda n: np.arange(n), cases=grid(n=[5, 6]), **options)
 
@@ -87,7 +88,7 @@ def test_an_open_case_gets_new_workers_up_to_the_cap(only_the_second_case_is_ope
 @pytest.mark.slow
 def test_a_budget_decides_how_many_workers_follow(only_the_second_case_is_open, monkeypatch):
     assert list(only_the_second_case_is_open(budget=0.001).summary.workers) == [2, 2]
-    monkeypatch.setattr(comparison.supervisor, "_MOST_WORKERS", 4)
+    monkeypatch.setattr(timing_stage, "_MOST_WORKERS", 4)
     assert list(only_the_second_case_is_open(budget=3600).summary.workers) == [2, 4]
 
 

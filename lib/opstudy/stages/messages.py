@@ -1,0 +1,79 @@
+"""What a stage sends to one of its processes, and the reports that come back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from opstudy.job import Job, Step
+from opstudy.records import Check, OperatorTime, Row, Sample, Timing
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One process's share of a job."""
+
+    job: Job
+    steps: tuple[Step, ...]
+    threads: int
+    failed_baselines: frozenset[int]  # the tasks on which the baseline must not be called
+    is_forked: bool  # whether another process is cheap to start
+
+
+@dataclass(frozen=True)
+class TimingPlan:
+    """What a timing process needs besides its assignment. The mappings are by task and variant."""
+
+    worker: int
+    checks: Mapping[tuple[int, str], Check]
+    call_seconds: Mapping[tuple[int, str], float]  # from earlier passes
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """The answer to one step of a checking process."""
+
+    checks: dict[str, Check]
+    changed_state: dict[str, str] = field(default_factory=dict)  # the variants that disturbed others, and how
+
+
+@dataclass(frozen=True)
+class TimingReport:
+    """The answer to one step of a timing process."""
+
+    timings: dict[str, Timing]
+    samples: list[Sample] = field(default_factory=list)
+    changed_state: dict[str, str] = field(default_factory=dict)
+    thread_pools_compete: bool = False
+
+
+@dataclass(frozen=True)
+class ProfileReport:
+    """The answer to one step of a profiling process."""
+
+    operators: dict[str, list[OperatorTime]]
+
+
+@dataclass(frozen=True)
+class Imports:
+    """What a checking process has imported so far."""
+
+    libraries: tuple[str, ...]  # since it started
+    users_files: dict[str, str]  # by module
+
+
+@dataclass(frozen=True)
+class ProcessSummary:
+    """The last report of a process."""
+
+    description: Row  # its libraries, variables and device, as they are stored
+    observation: object = None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The user's `check` function is faulty, so the whole comparison is refused."""
+
+    message: str
+
+
+StepReport = CheckReport | TimingReport | ProfileReport
+Report = StepReport | Imports | ProcessSummary | Refusal

@@ -1,0 +1,92 @@
+"""Gather what the timing processes report."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from opstudy.job import Job, Step
+from opstudy.records import Check, Checked, OperatorTime, Outcome, Row, Sample, Timing
+from opstudy.stages import profiling_process, timing_process
+from opstudy.stages.groups import Group
+from opstudy.stages.messages import Assignment, ProcessSummary, ProfileReport, Report, TimingPlan, TimingReport
+from opstudy.stages.runner import MustIsolate, Program
+
+_POLL_SECONDS = 0.1  # each poll takes a core from the process for a moment
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a comparison something was measured."""
+
+    task: int
+    worker: int
+    group: int
+
+
+@dataclass
+class TimingLog:
+    job: Job
+    checks: dict[tuple[int, str], Check]  # by task and variant, as are the next three
+    failed: set[tuple[int, str]]
+    call_seconds: dict[tuple[int, str], float] = field(default_factory=dict)
+    pass_seconds: dict[tuple[int, str], float] = field(default_factory=dict)
+    timings: dict[tuple[Place, str], list[Timing]] = field(default_factory=dict)  # one for each pass
+    samples: dict[tuple[Place, int], list[Sample]] = field(default_factory=dict)  # by place and pass
+    processes: dict[int, Row] = field(default_factory=dict)  # by group
+    worker: int = 0  # the one that is running
+    poll_seconds: float = _POLL_SECONDS
+
+    @classmethod
+    def after(cls, checked: Checked, job: Job) -> "TimingLog":
+        failed = {key for key, check in checked.checks.items() if not check.outcome.may_be_timed}
+        return cls(job, dict(checked.checks), failed)
+
+    def program(self, assignment: Assignment) -> Program:
+        keys = {(step.task, name) for step in assignment.steps for name in step.variants}
+        plan = TimingPlan(self.worker, {key: self.checks[key] for key in keys}, self.call_seconds)
+        return functools.partial(timing_process.run, assignment, plan)
+
+    def add(self, group: Group, step: Step | None, report: Report) -> None:
+        if isinstance(report, ProcessSummary):
+            self.processes[group.number] = report.description
+        elif isinstance(report, TimingReport) and step:
+            if report.changed_state or report.thread_pools_compete:
+                raise MustIsolate(report.changed_state, report.thread_pools_compete)
+            place = Place(step.task, self.worker, group.number)
+            self.samples.setdefault((place, step.pass_number), []).extend(report.samples)
+            for name, timing in report.timings.items():
+                self._add_timing(place, name, timing)
+
+    def add_lost(self, group: Group, step: Step, outcome: Outcome) -> None:
+        for name in step.variants:
+            self._add_timing(Place(step.task, self.worker, group.number), name, Timing(outcome))
+
+    def _add_timing(self, place: Place, name: str, timing: Timing) -> None:
+        key = place.task, name
+        self.timings.setdefault((place, name), []).append(timing)
+        self.pass_seconds[key] = timing.pass_seconds
+        if timing.call_seconds:
+            self.call_seconds[key] = timing.call_seconds
+        if not timing.outcome.may_be_timed:
+            self.failed.add(key)
+        if timing.output_varies:  # later processes then go straight to the checker
+            self.checks[key] = replace(self.checks[key], fingerprint=None)
+
+
+@dataclass
+class ProfileLog:
+    """A variant that cannot be profiled keeps its status."""
+
+    job: Job
+    failed: set[tuple[int, str]]
+    operators: dict[tuple[int, str], list[OperatorTime]] = field(default_factory=dict)
+    poll_seconds: float = _POLL_SECONDS
+
+    def program(self, assignment: Assignment) -> Program:
+        return functools.partial(profiling_process.run, assignment)
+
+    def add(self, group: Group, step: Step | None, report: Report) -> None:
+        if isinstance(report, ProfileReport) and step:
+            self.operators |= {(step.task, name): times for name, times in report.operators.items()}
+
+    def add_lost(self, group: Group, step: Step, outcome: Outcome) -> None:
+        pass

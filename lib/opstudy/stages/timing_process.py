@@ -1,0 +1,184 @@
+"""The program of a timing process. It gets only variants that may be timed, confirms their outputs, and times them."""
+
+import random
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+from opstudy.calling.case import BuiltCase
+from opstudy.calling.failures import ON_A_LATER_CALL, CaseFailed, outcome_of
+from opstudy.calling.guard import InputGuard
+from opstudy.calling.inputs import Context
+from opstudy.checking.answers import BadCheck
+from opstudy.job import Announce, Step
+from opstudy.records import Outcome, Timing
+from opstudy.stages import confirming, in_process
+from opstudy.stages.confirming import Confirmed
+from opstudy.stages.messages import Assignment, ProcessSummary, Refusal, Report, TimingPlan, TimingReport
+from opstudy.timing import readings
+from opstudy.timing.case import time_case
+from opstudy.timing.disturbances import DisturbanceWatch
+
+_ONE_OFF_SECONDS = 0.25  # what a first call in a new process may lose to page faults and to loading code
+
+
+def run(assignment: Assignment, plan: TimingPlan, announce: Announce, data_descriptor: int) -> Iterator[Report]:
+    context = in_process.start(assignment, announce, data_descriptor)
+    process = TimingProcess(context, assignment, plan)
+    for step in assignment.steps:
+        try:
+            yield process.time_step(step)
+        except BadCheck as error:
+            yield Refusal(str(error))
+            return
+        if process.state.needs_new_process:
+            break
+    if _is_very_first_pass(plan, assignment.steps[0]):
+        yield ProcessSummary(in_process.describe(assignment, context))
+
+
+class TimingProcess:
+    def __init__(self, context: Context, assignment: Assignment, plan: TimingPlan) -> None:
+        self.state = in_process.StateWatch(context, assignment.is_forked)
+        self._context = context
+        self._job = context.job
+        self._plan = plan
+        self._failed_baselines = set(assignment.failed_baselines)
+        self._disturbances = DisturbanceWatch(context.device, assignment.threads, self._job.preset.retries)
+        self._failed: set[tuple[int, str]] = set()  # by task and variant, as is the next
+        self._called_before: set[tuple[int, str]] = set()
+
+    def time_step(self, step: Step) -> TimingReport:
+        """Make one pass over one case, without the variants that have failed in this process's earlier passes."""
+        step = replace(step, variants=tuple(name for name in step.variants if (step.task, name) not in self._failed))
+        if not step.variants:
+            return TimingReport({})
+        try:
+            report = self._build_and_time(step)
+        except CaseFailed as failure:
+            self.state.after_failed_case()
+            report = TimingReport(dict.fromkeys(step.variants, Timing(failure.outcome)))
+        for name, timing in report.timings.items():
+            self._called_before.add((step.task, name))
+            if not timing.outcome.may_be_timed:
+                self._failed.add((step.task, name))
+        if (step.task, self._job.baseline) in self._failed:
+            self._failed_baselines.add(step.task)
+        return report
+
+    def _build_and_time(self, step: Step) -> TimingReport:
+        is_very_first = _is_very_first_pass(self._plan, step)
+        confirmed = confirming.build_and_confirm(
+            self._context,
+            self._job.tasks[step.task],
+            {name: self._plan.checks[step.task, name] for name in step.variants},
+            baseline_failed=step.task in self._failed_baselines,
+            keeps_first_result=is_very_first,
+        )
+        case = confirmed.case
+        guard = InputGuard(case) if is_very_first else None
+        timings = {name: self._before_timing(confirmed, step.task, name) for name in step.variants}
+        report = self._time(confirmed, step, timings)
+
+        changed_inputs = guard.outcome_after_later_calls(len(timings)) if guard else None
+        if changed_inputs:
+            timings = {name: replace(timing, outcome=changed_inputs) for name, timing in report.timings.items()}
+        elif step.pass_number == 0:
+            timings = _with_readings(confirmed, report.timings, confirms_again=is_very_first)
+        else:
+            timings = report.timings
+        timings = {name: replace(timings[name], compilation=case.compilations.record_of(name)) for name in timings}
+        self.state.after_case(case)
+        return replace(report, timings=timings, changed_state=in_process.disturbers(self._job, case, step.variants))
+
+    def _before_timing(self, confirmed: Confirmed, task: int, name: str) -> Timing:
+        case, check = confirmed.case, confirmed.checks[name]
+        outcome = check.outcome
+        if outcome.may_be_timed:
+            try:
+                case.compilations.restore(name)
+            except BaseException as error:
+                outcome = _later_failure(case, error)
+        first_call = case.first_calls.get(name)
+        return Timing(
+            outcome,
+            output_varies=check.fingerprint != self._plan.checks[task, name].fingerprint,
+            prepare_seconds=case.prepare_seconds.get(name),
+            first_call_seconds=first_call.seconds if first_call else None,
+        )
+
+    def _time(self, confirmed: Confirmed, step: Step, timings: dict[str, Timing]) -> TimingReport:
+        names = [name for name, timing in timings.items() if timing.outcome.may_be_timed]
+        if not names:
+            return TimingReport(timings)
+        job, plan = self._job, self._plan
+        build_seconds = self._build_seconds(confirmed, step.task, timings)
+        preset = job.preset.for_pass(step.pass_number, statistics.fmean(build_seconds.values()))
+        known_seconds = {name: plan.call_seconds.get((step.task, name), 0.0) for name in names}
+        shuffler = random.Random(f"{job.seed} {plan.worker} {step.pass_number} {step.task}")
+        times = time_case(confirmed.case, names, preset, known_seconds, shuffler, self._disturbances)
+
+        timings = dict(timings)
+        for name in names:
+            timings[name] = replace(
+                timings[name],
+                outcome=times.failures.get(name, timings[name].outcome),
+                conditions=times.rounds.conditions,
+                call_seconds=times.call_seconds[name],
+                pass_seconds=build_seconds[name] + times.rounds_seconds[name],
+            )
+        first_round = step.pass_number * job.preset.rounds * job.preset.passes  # so that no two passes share a round
+        samples = [replace(sample, round=first_round + sample.round) for sample in times.rounds.samples]
+        pools_compete = times.rounds.thread_pools_compete and len(timings) > 1
+        return TimingReport(timings, samples, thread_pools_compete=pools_compete)
+
+    def _build_seconds(self, confirmed: Confirmed, task: int, timings: dict[str, Timing]) -> dict[str, float]:
+        """Return what one more pass would spend on each variant before its rounds, with its share of the setup."""
+        shared = confirmed.case.setup_seconds
+        if confirmed.checker:
+            shared += confirmed.checker.reference_seconds
+        seconds = {}
+        for name, timing in timings.items():
+            first_call = timing.first_call_seconds or 0
+            if (task, name) not in self._called_before and first_call < _ONE_OFF_SECONDS:
+                first_call = 0
+            seconds[name] = shared / len(timings) + (timing.prepare_seconds or 0) + first_call
+        return seconds
+
+
+def _is_very_first_pass(plan: TimingPlan, step: Step) -> bool:
+    """The first worker's first pass also reads peak memory, and confirms the inputs and outputs after the timing."""
+    return plan.worker == 0 and step.pass_number == 0
+
+
+def _with_readings(confirmed: Confirmed, timings: dict[str, Timing], *, confirms_again: bool) -> dict[str, Timing]:
+    traffic = readings.traffic(confirmed.case)
+    updated = {}
+    for name, timing in timings.items():
+        if confirms_again and timing.outcome.may_be_timed:
+            timing = _with_last_call(confirmed, name, timing)
+        if timing.outcome.status in ("ok", "not checked"):
+            timing = _with_probe(confirmed.case, name, timing)
+        updated[name] = replace(timing, traffic=traffic)
+    return updated
+
+
+def _with_last_call(confirmed: Confirmed, name: str, timing: Timing) -> Timing:
+    """Call a variant once more, to read its peak memory and to see that it is still right now that it is warm."""
+    try:
+        peak_bytes, result = readings.peak_bytes(confirmed.case, name)
+    except BaseException as error:
+        return replace(timing, outcome=_later_failure(confirmed.case, error))
+    return replace(timing, outcome=confirmed.outcome_of_later_result(name, result), peak_bytes=peak_bytes)
+
+
+def _with_probe(case: BuiltCase, name: str, timing: Timing) -> Timing:
+    try:
+        return replace(timing, reading=readings.probe(case, name))
+    except BaseException as error:
+        return replace(timing, outcome=outcome_of(error, "in its probe: "))
+
+
+def _later_failure(case: BuiltCase, error: BaseException) -> Outcome:
+    case.exit_if_device_is_lost(error)
+    return outcome_of(error, ON_A_LATER_CALL)

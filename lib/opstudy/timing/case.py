@@ -1,0 +1,63 @@
+"""Time the variants of one built case, together with the control."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from opstudy.calling.case import BuiltCase
+from opstudy.records import Outcome
+from opstudy.spec import CONTROL, Preset
+from opstudy.timing import probes
+from opstudy.timing.disturbances import DisturbanceWatch, Rounds
+from opstudy.timing.timer import SLOW_CALL, Timer
+
+
+@dataclass(frozen=True)
+class CaseTimes:
+    rounds: Rounds
+    failures: dict[str, Outcome]  # the variants that raised
+    call_seconds: dict[str, float]  # each variant's fastest call
+    rounds_seconds: dict[str, float]  # what each variant's rounds would take in a later pass
+
+
+def time_case(
+    case: BuiltCase,
+    names: Sequence[str],
+    preset: Preset,
+    known_call_seconds: Mapping[str, float],
+    shuffler: random.Random,
+    disturbances: DisturbanceWatch,
+) -> CaseTimes:
+    """Time variants that have made their first call. `known_call_seconds` is from earlier passes."""
+    baseline = case.job.baseline
+    variant_of = {name: name for name in names}  # by the name under which it is timed
+    is_baseline_slow = known_call_seconds.get(baseline, 0) >= SLOW_CALL
+    if baseline in names and (preset.least_rounds > 1 or not is_baseline_slow):  # a slow one has a control in one pass
+        variant_of[CONTROL] = baseline
+    timer = Timer(
+        calls={name: case.calls[variant] for name, variant in variant_of.items()},
+        preset=preset,
+        device=case.device,
+        announce=lambda name: case.announce("call", variant_of[name]),
+        evict=evictor(case),
+        after_block=lambda name: case.record_changed_settings(variant_of[name]),
+    )
+    for name, variant in variant_of.items():
+        timer.warm_up(name, case.first_calls[variant].seconds, known_call_seconds.get(variant))
+    rounds = disturbances.run_rounds(timer, shuffler)
+    for name in timer.leaking():
+        case.changed_state.setdefault(variant_of[name], "the memory that is held between calls")
+    later_preset = case.job.preset.for_pass(1)
+    return CaseTimes(
+        rounds=rounds,
+        failures={variant_of[name]: outcome for name, outcome in timer.failures.items()},
+        call_seconds={name: timer.call_seconds[name] for name in names},
+        rounds_seconds={name: timer.cost(name, later_preset) for name in names},
+    )
+
+
+def evictor(case: BuiltCase) -> Callable[[], object] | None:
+    """Return the function that empties the caches before each call, if the job asks for cold caches."""
+    if case.job.cache == "cold":
+        return probes.evictor(case.device, case.has_tensors)
+    return None

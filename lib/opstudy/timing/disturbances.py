@@ -1,0 +1,64 @@
+"""Run a case's rounds while watching the machine, and run them again if something else disturbed them."""
+
+import random
+import sys
+from dataclasses import dataclass, replace
+
+from opstudy.records import CardConditions, Conditions, Sample
+from opstudy.system import nvml
+from opstudy.system.devices import Device
+from opstudy.timing import probes
+from opstudy.timing.timer import Timer
+
+
+@dataclass(frozen=True)
+class Rounds:
+    samples: list[Sample]
+    conditions: Conditions
+    thread_pools_compete: bool
+
+
+class DisturbanceWatch:
+    """One serves all the cases of a process, since a machine that was busy for one case usually stays so."""
+
+    def __init__(self, device: Device, threads: int, retries: int) -> None:
+        self._device = device
+        self._threads = threads
+        self._retries = retries
+        self._retries_left = retries
+        self._threads_can_settle = True
+        self._load = probes.LoadWatch()
+
+    def run_rounds(self, timer: Timer, shuffler: random.Random) -> Rounds:
+        """Return the last attempt, with the samples of earlier ones marked as discarded."""
+        discarded: list[Sample] = []
+        has_waited_for_pools = False
+        while True:
+            attempt = self._attempt(timer, shuffler)
+            if attempt.thread_pools_compete and not has_waited_for_pools:
+                has_waited_for_pools = True
+                probes.wait_for_idle_threads()  # a pool that only the setup woke will go to sleep
+            elif attempt.conditions.are_disturbed and self._retries_left:
+                self._retries_left -= 1
+                self._load = probes.LoadWatch()
+            else:
+                break
+            discarded += [replace(sample, discarded=True) for sample in attempt.samples]
+        if not attempt.conditions.are_disturbed:  # while the machine stays busy, retrying only multiplies the wait
+            self._retries_left = self._retries
+        return replace(attempt, samples=discarded + attempt.samples)
+
+    def _attempt(self, timer: Timer, shuffler: random.Random) -> Rounds:
+        torch = sys.modules.get("torch")
+        threads = torch.get_num_threads() if torch else self._threads  # setup may have set another count
+        if self._threads_can_settle:
+            self._threads_can_settle = timer.settle()
+        card = nvml.CardWatch(self._device.card) if self._device.card else None
+        self._load.mark()
+        samples, helper_threads = timer.run_rounds(shuffler, after_round=card.sample if card else lambda: None)
+        # An accelerator needs one core, for the thread that launches its work.
+        other_cpu, busy = self._load.read(1 if self._device.is_accelerator else threads)
+        card_conditions = CardConditions(**card.read()) if card else CardConditions()
+        # If more threads are at work than one pool holds, two pools are spinning against each other.
+        pools_compete = helper_threads >= max(threads, self._threads) and not self._device.is_accelerator
+        return Rounds(samples, Conditions(threads, other_cpu, busy, card_conditions), pools_compete)
