@@ -51,3 +51,25 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     assert set(names["results"].summary.status) == {"ok"}
     assert list(names["results"].checks.status) == ["ok", "ok", "wrong"]
     assert "no epsilon" in Path("rms_norm.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_example_of_a_correctness_test_passes_and_can_fail():
+    (code,) = [code for code in examples("testing.md") if "opstudy.check(" in code]
+    names = {"__name__": "__main__"}
+    exec(code, names)
+    names["test_cube_is_right"]()
+    names["cube"] = lambda x: x * x
+    with pytest.raises(AssertionError, match="wrong"):
+        names["test_cube_is_right"]()
+
+
+@pytest.mark.slow
+def test_the_example_of_checking_without_timing_finds_what_it_says():
+    blocks, names = examples("api.md"), {"__name__": "__main__"}
+    exec(blocks[0].partition("results = ")[0], names)  # only its imports and my_softmax
+    (code,) = [code for code in blocks if "opstudy.check(" in code]
+    exec(code, names)
+    results = names["results"]
+    assert "fully masked row" in set(results.checks.query("status == 'wrong'").edge_case)
+    assert results.samples.empty
