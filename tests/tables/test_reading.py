@@ -449,7 +449,9 @@ def test_no_cut_between_blocks_moves_a_row_or_a_line_number(write, monkeypatch, 
 @pytest.mark.parametrize("kept_bytes", [0, 2**20 + 2])
 def test_a_file_that_is_shortened_while_it_is_read_is_refused(write, monkeypatch, kept_bytes):
     path, require = write("a,b\n" + f"1,0.{'5' * 1000}\n" * 3000), Budget.require
-    monkeypatch.setattr(Budget, "require", lambda *given: os.truncate(path, kept_bytes) or require(*given))
+    monkeypatch.setattr(
+        Budget, "require", lambda *args, **kwargs: os.truncate(path, kept_bytes) or require(*args, **kwargs)
+    )
     with pytest.raises(UsageError, match="it changed while it was read"):
         read_table(path)
 

@@ -9,7 +9,9 @@ _DATA = Path(__file__).parent / "data"
 
 
 def rand_health() -> tuple[pd.DataFrame, pd.Series]:
-    """The RAND Health Insurance Experiment (public domain, from statsmodels): features, and who spent anything.
+    """Return the features of the RAND Health Insurance Experiment, and who spent anything (public domain).
+
+    The copy comes from statsmodels.
 
     >>> features, spent = rand_health()
     >>> features.shape, int(spent.sum())
@@ -20,7 +22,7 @@ def rand_health() -> tuple[pd.DataFrame, pd.Series]:
 
 
 def sp500() -> pd.Series:
-    """The S&P 500's adjusted close, 1999 to 2018 (from arch).
+    """Return the S&P 500's adjusted close from 1999 to 2018 (from arch).
 
     >>> sp500().idxmin()
     Timestamp('2009-03-09 00:00:00')
@@ -29,7 +31,7 @@ def sp500() -> pd.Series:
 
 
 def oil() -> pd.Series:
-    """The price of West Texas Intermediate crude, with its gaps (FRED, from arch).
+    """Return the price of West Texas Intermediate crude, with its gaps (FRED, from arch).
 
     >>> int(oil().isna().sum())
     290
@@ -38,9 +40,13 @@ def oil() -> pd.Series:
 
 
 def standardised(features: pd.DataFrame) -> np.ndarray:
-    """Columns with mean 0 and deviation 1, gaps at the mean, in the order that pandas hands over.
+    """Return the columns with mean 0 and standard deviation 1, and with each gap filled with the mean.
+
+    The array has the memory order that pandas gives it.
 
     >>> standardised(pd.DataFrame({"age": [20, None, 30, 40]})).ravel().tolist()
     [-1.0, 0.0, 0.0, 1.0]
     """
-    return ((features - features.mean()) / features.std().replace(0, 1)).fillna(0).to_numpy(np.float64)
+    deviations = features.std().replace(0, 1)
+    scores = (features - features.mean()) / deviations
+    return scores.fillna(0).to_numpy(np.float64)

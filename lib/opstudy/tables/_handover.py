@@ -1,7 +1,7 @@
 """Read a user's file once for a whole command.
 
-The command's check of the plan, the notebook and each worker are separate processes. The first leaves plain arrays
-in a temporary folder, which the others find through a variable, and which ends with the first.
+The command's check of the plan, the notebook and each worker are separate processes. The first leaves plain arrays in
+a temporary folder. The others find that folder through an environment variable, and it is removed when the first ends.
 """
 
 import atexit
@@ -11,9 +11,8 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -21,12 +20,14 @@ from opstudy.errors import UsageError
 from opstudy.system.processes import scratch_folder
 from opstudy.tables import _read
 
-_FOLDER = "OPSTUDY_TABLE_FOLDER"
+_FOLDER_VARIABLE = "OPSTUDY_TABLE_FOLDER"
 
 
 @dataclass(frozen=True)
 class Prepared:
-    folder: Path  # workers load the arrays from it
+    """A user's data as arrays that workers can load, and what a report can say about it."""
+
+    folder: Path  # holds the arrays
     rows: int
     findings: list[str]  # sentences that are safe to share
     private: list[str]  # sentences that name the file, its columns and its dates
@@ -37,31 +38,46 @@ class Prepared:
         return self.rows * self.cols
 
 
-def once(path: str, settings: object, noun: str, prepare: Callable[[Path, Path], dict[str, Any]]) -> Prepared:
-    """The facts that `prepare(file, folder)` returns, and the `folder` in which it left its arrays.
+def prepare_once(path: str, settings: object, noun: str, prepare: Callable[[Path, Path], Prepared]) -> Prepared:
+    """Return what `prepare(file, folder)` returns. It is called only if this file and these settings are new.
 
-    The facts name the file, so they are kept beside the folder: equal data then gives folders of equal content.
+    `noun` is what the study calls the data, such as "table".
     """
-    with _read.opening(path) as file:
-        state = (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, noun, settings)
-        folder = _shared_folder() / hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
-        saved = folder.with_suffix(".json")
-        if not saved.exists():
+    with _read.naming_errors(path):
+        file = _read.existing_file(path)
+        identity = (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, noun, settings)
+        folder = _shared_folder() / hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+        # The description names the file, so it lies beside the folder: equal data then gives folders of equal content.
+        description_file = folder.with_suffix(".json")
+        if not description_file.exists():
             try:
                 folder.mkdir(exist_ok=True)
-                facts = prepare(file, folder)
-                facts["private"].insert(0, f"The {noun} is {file.name}.")
-                saved.write_text(json.dumps(facts))
+                prepared = prepare(file, folder)
+                prepared = replace(prepared, private=[f"The {noun} is {file.name}.", *prepared.private])
+                _save_description(prepared, description_file)
             except OSError as error:
-                raise UsageError(f"its copy does not fit in {folder.parents[1]} ({error}); set TMPDIR") from None
-            print(*facts["private"], file=sys.stderr)  # it reaches the terminal, and is never stored
+                raise UsageError(
+                    f"a copy of the {noun} cannot be written in {folder.parents[1]} ({error}); set TMPDIR to a folder "
+                    "with more room"
+                ) from None
+            print(*prepared.private, file=sys.stderr)  # it reaches the terminal, and is never stored
             pa.default_memory_pool().release_unused()
-    return Prepared(folder, **json.loads(saved.read_text()))
+    return Prepared(folder, **json.loads(description_file.read_text()))
+
+
+def _save_description(prepared: Prepared, file: Path) -> None:
+    description = asdict(prepared)
+    del description["folder"]
+    file.write_text(json.dumps(description))
 
 
 def _shared_folder() -> Path:
-    if not os.environ.get(_FOLDER) or not Path(os.environ[_FOLDER]).is_dir():
-        stack = contextlib.ExitStack()
-        atexit.register(stack.close)
-        os.environ[_FOLDER] = str(stack.enter_context(scratch_folder()))
-    return Path(os.environ[_FOLDER])
+    """Return the folder that the command's processes share, and create it if this is the first of them."""
+    inherited = os.environ.get(_FOLDER_VARIABLE)
+    if inherited and Path(inherited).is_dir():
+        return Path(inherited)
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    folder = Path(stack.enter_context(scratch_folder()))
+    os.environ[_FOLDER_VARIABLE] = str(folder)
+    return folder

@@ -1,20 +1,20 @@
-"""In the rows of a text file or a sheet: the names of the columns, and where the data starts and ends."""
+"""Find the names of the columns among the first rows of a text file or a sheet.
 
-import collections
-import itertools
+A filled cell is a value if it looks like a number, a date or a boolean. It is a word if it is neither a value nor a
+mark for a gap. The header is a row above the data that has words where the data has values.
+"""
+
 import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opstudy.errors import UsageError
 from opstudy.tables import _dates, _numbers
+from opstudy.tables._cells import GAPS_AMONG_VALUES, LITERAL, Row
 from opstudy.tables._options import Options
-from opstudy.tables._table import TYPED, Row, quoted
+from opstudy.tables._wording import quoted
 
-SAMPLE_ROWS = 200
-MOST_COLUMNS = 100_000
-_SAMPLE_CELLS = 1_000_000
 _DIGITS_OR_BOOLEAN = re.compile(r"\W*\d[\W\d]*$|(?i:true|false)$")
 _NUMBER_OR_DATE = [re.compile(pattern) for pattern in (*_numbers.PATTERNS.values(), _dates.PATTERN)]
 _UNIT = re.compile(
@@ -27,173 +27,204 @@ _UNIT = re.compile(
 
 
 @dataclass(frozen=True)
-class Layout:
-    names: list[str]  # none if there is no header; an unnamed column has ""
-    width: int
-    is_sheet: bool
+class Header:
+    names: list[str]  # empty if there is no header; an unnamed column has ""
+    data_start: int  # the position in the sample of the row that follows the names
 
 
-def split(rows: Iterator[Row], options: Options, is_sheet: bool = False) -> tuple[Layout, Iterator[Row]]:
-    """The layout, and the rows of data."""
-    sample = _sample(rows)
-    if not sample:
-        raise UsageError("it is empty" + (f" from line {options.header_line} on" if options.header_line else ""))
-    if options.header_line and sample[0][0] != options.header_line:
-        raise UsageError(f"header_line is {options.header_line}, but no row starts on that line")
-    names, start = ([], 0) if options.header_line == 0 else _names(sample, options)
-    above, data = sample[:start], sample[start:]
-    data_above = [line for line, row in above[:-1] if 2 * sum(map(is_value, row)) > max(2, sum(map(bool, row)))]
-    if len(data_above) >= 3:  # more than the details that go with a title
-        raise _second_table(above[-1], data_above[-1])
-    if names and data and set("".join(data[0][1])) <= set("-– "):  # a rule, or a row of units that has none
-        del data[0]
-    if not data:
-        raise UsageError("it has a header, and no rows of data")
-    lengths = [len(cells) for _, cells in data]
-    if is_sheet:
-        width = max(len(names), *lengths)
-    else:  # the header or the rows may end in a separator that the other lacks
-        width = statistics.mode(lengths)
-        if names and (any(names[width:]) or width > len(names) + 1):
-            width = len(names)
-    return Layout(names, width, is_sheet), _of_one_table(data, rows, names, options)
+@dataclass(frozen=True)
+class _Profile:
+    """A row, and the columns in which it has each kind of cell."""
+
+    line: int
+    cells: list[str]
+    filled: set[int]
+    values: set[int]
+    words: set[int]
+
+
+@dataclass(frozen=True)
+class _UsualRow:
+    """What a row of data looks like."""
+
+    value_columns: set[int]
+    filled_count: int
+
+    def resembles(self, row: _Profile) -> bool:
+        has_enough_cells = len(row.filled) >= self.filled_count
+        return has_enough_cells and len(row.values & self.value_columns) > len(row.words & self.value_columns)
+
+
+class _Merit(NamedTuple):
+    """How much a row looks like the header. Each field only breaks the ties of those before it."""
+
+    is_not_units: bool
+    name_count: int
+    is_not_comment: bool
+    follows_blank: bool
 
 
 def is_value(cell: str) -> bool:
-    """Whether a cell looks like a number, a date or a boolean."""
+    """Return whether a cell looks like a number, a date or a boolean."""
     return bool(_DIGITS_OR_BOOLEAN.match(cell)) or any(pattern.match(cell) for pattern in _NUMBER_OR_DATE)
 
 
-def _of_one_table(sample: list[Row], rest: Iterator[Row], names: list[str], options: Options) -> Iterator[Row]:
-    """A second table has the same names again, or other names after an empty line or a title, and then its data."""
-    counts = collections.Counter(at for _, cells in sample for at, cell in enumerate(cells) if is_value(cell))
-    value_columns = {at for at, count in counts.items() if 2 * count > len(sample) and not options.text_columns}
-    gaps = {*_numbers.GAPS_AMONG_VALUES, *map(str.lower, options.missing)}
-    can_repeat = len(names) > 1 and not all(map(is_value, filter(None, names)))
-    header: Row | None = None
-    previous = end = 0  # the lines of the row before, and of the last row of data
-    for line, cells in itertools.chain(sample, rest):
-        if header and any(map(is_value, cells)):
-            raise _second_table(header, end)
-        if end and can_repeat and cells[-1].strip() == names[-1] and [*map(str.strip, cells)] == names:
-            raise _second_table((line, cells), end, options if end == previous else None)
-        if value_columns and 0 < end < line - 1 and not any(map(is_value, cells)):
-            words = {at for at, cell in enumerate(cells) if cell.strip().lower() not in gaps}
-            header = (line, cells) if len(words) > 1 and words & value_columns else header
-        elif len(cells) - cells.count("") > 1 or any(map(is_value, cells)):
-            end = line
-        previous = line
-        yield line, cells
+def find(sample: list[Row], options: Options) -> Header:
+    """Return the header of a table that starts with the rows of `sample`, or raise if it seems to have none."""
+    if options.header_line == 0:
+        return Header(names=[], data_start=0)
+    rows = [_profile(row) for row in sample]
+    usual = _usual_row(rows[len(rows) // 2 :])  # the lower half of the sample is taken to be data
+    first_data_row = next((index for index, row in enumerate(rows) if usual.resembles(row)), None)
+
+    if first_data_row is not None:
+        header = _header_with_levels(sample[:first_data_row], usual, options)
+        if header is not None:
+            return header
+    if options.header_line:
+        index = 0
+    elif first_data_row is None:  # the table holds only words, so nothing sets the names apart
+        index = _wide_rows(rows, usual)[0]
+    else:
+        index = _likeliest_header(rows, first_data_row, usual, options)
+    return Header(sample[index].cells, data_start=index + 1)
 
 
-def _second_table(header: Row, end_of_first: int, may_go_on: Options | None = None) -> UsageError:
-    line, cells = header
-    return UsageError(
-        f"line {line} has the names of a second table: {quoted(', '.join(cells))}; set last_line={end_of_first} to "
-        f"read the first, or header_line={line} to read the second"
-        + (f", or {may_go_on.adding('skip_lines', line)} if it only continues the first" if may_go_on else "")
+def _profile(row: Row) -> _Profile:
+    filled = {column for column, cell in enumerate(row.cells) if cell not in ("", LITERAL)}
+    values = {column for column in filled if is_value(row.cells[column])}
+    words = {column for column in filled - values if row.cells[column].lower() not in GAPS_AMONG_VALUES}
+    return _Profile(row.line, row.cells, filled, values, words)
+
+
+def _usual_row(data: list[_Profile]) -> _UsualRow:
+    columns_with_a_value = {column for row in data for column in row.values}
+    value_columns = set()
+    for column in columns_with_a_value:
+        value_count = sum(column in row.values for row in data)
+        word_count = sum(column in row.words for row in data)
+        if value_count >= word_count:
+            value_columns.add(column)
+    return _UsualRow(value_columns, statistics.median_low(len(row.filled) for row in data))
+
+
+def _named_columns(row: _Profile) -> set[int]:
+    """Return the columns that a header would name. The first always counts, since pandas and R leave it unnamed."""
+    return row.filled | {0}
+
+
+def _wide_rows(rows: list[_Profile], usual: _UsualRow) -> list[int]:
+    """Return the positions of the rows that are over half as wide as the data, and so are no titles."""
+    return [index for index, row in enumerate(rows) if 2 * len(_named_columns(row)) > usual.filled_count]
+
+
+def _likeliest_header(rows: list[_Profile], first_data_row: int, usual: _UsualRow, options: Options) -> int:
+    """Return the position of the row above the data that looks most like names, or raise if none does."""
+    wide_rows = _wide_rows(rows[:first_data_row], usual)
+    candidates = [index for index in wide_rows if rows[index].words & usual.value_columns]
+    if candidates:
+        return max(candidates, key=lambda index: _merit(rows, index, usual, options))
+
+    first_with_values = next((index for index in wide_rows if rows[index].values), first_data_row)
+    row = rows[first_with_values]
+    raise UsageError(
+        f"line {row.line} looks like data, with no column names above it: {quoted(', '.join(row.cells))}; set "
+        f"header_line=0 if the file has no header, or give the header's line, as in header_line={row.line}"
     )
 
 
-def _sample(rows: Iterator[Row]) -> list[Row]:
-    sample = []
-    for line, cells in rows:
-        if len(cells) > MOST_COLUMNS:
-            raise UsageError(f"line {line} has {len(cells):,} fields, and the limit is {MOST_COLUMNS:,} columns")
-        sample.append((line, [cell.strip() for cell in cells]))
-        if len(sample) == SAMPLE_ROWS or len(sample) * len(cells) > _SAMPLE_CELLS:
-            break
-    return sample
+def _merit(rows: list[_Profile], index: int, usual: _UsualRow, options: Options) -> _Merit:
+    row = rows[index]
+    follows_blank = index > 0 and _is_blank_between(rows[index - 1], row, usual, options)
+    is_units = False
+    if follows_blank and len(rows[index - 1].filled) >= len(row.filled):
+        is_units = _are_units([row.cells[column] for column in row.words & usual.value_columns])
+    return _Merit(
+        is_not_units=not is_units,
+        name_count=len(_named_columns(row) - row.values),
+        is_not_comment=not row.cells[0].startswith("#"),
+        follows_blank=follows_blank,
+    )
 
 
-def _names(sample: list[Row], options: Options) -> tuple[list[str], int]:
-    """The names, and the position in `sample` of the row that follows them."""
-    # For each row, the columns in which it has a cell, a value, and a word.
-    filled = [{at for at, cell in enumerate(cells) if cell not in ("", TYPED)} for _, cells in sample]
-    values = [{at for at in held if is_value(cells[at])} for (_, cells), held in zip(sample, filled, strict=True)]
-    words = [
-        {at for at in filled[row] - values[row] if cells[at].lower() not in _numbers.GAPS_AMONG_VALUES}
-        for row, (_, cells) in enumerate(sample)
-    ]
-    # The lower half of the sample shows what a row of data looks like.
-    lower = range(len(sample) // 2, len(sample))
-    value_columns = {
-        at
-        for at in set().union(*values[lower.start :])
-        if sum(at in values[row] for row in lower) >= sum(at in words[row] for row in lower)
-    }
-    usual_count = statistics.median_low(len(filled[row]) for row in lower)
-    data_rows = [
-        row
-        for row in range(len(sample))
-        if len(filled[row]) >= usual_count and len(values[row] & value_columns) > len(words[row] & value_columns)
-    ]
-    above = range(min(data_rows, default=len(sample)))
+def _is_blank_between(upper: _Profile, lower: _Profile, usual: _UsualRow, options: Options) -> bool:
+    """Return whether a blank line comes before `lower`, as one does between a title and the names."""
+    if not upper.filled:
+        return True
+    lines_between = range(upper.line + 1, lower.line)
+    # A skipped line is no sign of a title above, unless a single column leaves no other sign.
+    if usual.filled_count > 1:
+        return any(line not in options.skip_lines for line in lines_between)
+    return len(lines_between) > 0
 
-    for row in above if data_rows else []:
-        levels = _levels_above(sample, row)
+
+def _are_units(words: list[str]) -> bool:
+    """Return whether the words of a row are units, and not names."""
+    if len(set(words)) < len(words):  # units may repeat, and names do not
+        return True
+    units = [word for word in words if _UNIT.match(word)]
+    if len(words) > 1 and len(units) == len(words):
+        return True
+    clear_units = [unit for unit in units if len(unit) > 1 or not unit.isalpha()]  # a lone m is as likely a name
+    return 2 * len(clear_units) >= len(words)
+
+
+def _header_with_levels(above_data: list[Row], usual: _UsualRow, options: Options) -> Header | None:
+    """Return the header if it has several levels, and otherwise None.
+
+    pandas writes a line for each level of the columns, and then a line with only the names of the index.
+    """
+    for index, row in enumerate(above_data):
+        levels = _levels_above(row, above_data[:index])
+        if len(levels) < 2:
+            continue
+        if options.header_line and len(levels) != index:  # the levels do not start on the line that the user named
+            continue
         has_repeats = any(len(set(level)) < len(level) for level in levels)
-        if len(levels) > 1 and (0 in value_columns or has_repeats) and (len(levels) == row or not options.header_line):
-            return _joined(sample[row][1], levels), row + 1
-
-    def merit(row: int) -> tuple[bool, int, bool, bool]:
-        line, cells = sample[row]
-        is_comment = cells[0].startswith("#")
-        # A skipped line is no sign of a title above, unless a single column leaves no other sign.
-        skipped = options.skip_lines if usual_count > 1 else ()
-        blank_lines = [at for at in range(sample[row - 1][0] + 1, line) if at not in skipped]
-        follows_blank = row > 0 and (bool(blank_lines) or not filled[row - 1])
-        count = len((filled[row] | {0}) - values[row])  # pandas and R leave the first column unnamed
-        is_units = follows_blank and _are_units([cells[at] for at in words[row] & value_columns])
-        return not (is_units and len(filled[row - 1]) >= len(filled[row])), count, not is_comment, follows_blank
-
-    wide = [row for row in above if 2 * len(filled[row] | {0}) > usual_count]
-    if options.header_line:
-        best = 0
-    elif wide and not data_rows:
-        best = wide[0]
-    elif candidates := [row for row in wide if words[row] & value_columns]:
-        best = max(candidates, key=merit)
-    else:
-        line, cells = sample[next((row for row in wide if values[row]), len(above))]
-        raise UsageError(
-            f"line {line} looks like data, with no names above it: {quoted(', '.join(cells))}; set header_line=0 if "
-            f"the file has no header, or give the header's line, as in header_line={line}"
-        )
-    return sample[best][1], best + 1
+        if has_repeats or 0 in usual.value_columns:
+            index_names = [name for name in row.cells if name]
+            return Header(index_names + _join_levels(levels), data_start=index + 1)
+    return None
 
 
-def _are_units(cells: list[str]) -> bool:
-    """Units may repeat, as names do not. A single letter, such as m, is as likely a name."""
-    units = [cell for cell in cells if _UNIT.match(cell)]
-    clear = [cell for cell in units if len(cell) > 1 or not cell.isalpha()]
-    return len(set(cells)) < len(cells) or 2 * len(clear) >= len(cells) or len(units) == len(cells) > 1
-
-
-def _index_width(cells: list[str]) -> int:
-    """How many names a row has, if it has nothing else and they come first. Otherwise 0."""
-    count = sum(map(bool, cells))
-    return count if all(cells[:count]) and not any(map(is_value, cells[:count])) else 0
-
-
-def _levels_above(sample: list[Row], row: int) -> list[list[str]]:
-    """pandas writes a line for each level of the columns, and then a line with only the names of the index."""
-    line, cells = sample[row]
+def _levels_above(index_row: Row, earlier_rows: list[Row]) -> list[list[str]]:
+    """Return the labels on the lines just above a row that may hold the names of the index, from the top down."""
+    index_width = _index_width(index_row.cells)
+    if index_width == 0:
+        return []
     levels: list[list[str]] = []
-    if start := _index_width(cells):
-        for above, level in reversed(sample[:row]):
-            if above != line - len(levels) - 1 or is_value(level[0]) or not any(level[start : start + 1]):
-                break
-            levels.insert(0, level[start:])
+    for line, cells in reversed(earlier_rows):
+        labels = cells[index_width:]
+        is_adjacent = line == index_row.line - len(levels) - 1
+        if not is_adjacent or is_value(cells[0]) or not labels or not labels[0]:
+            break
+        levels.insert(0, labels)
     return levels
 
 
-def _joined(index_names: list[str], levels: list[list[str]]) -> list[str]:
-    """One name for each column, from the levels that tell the columns apart."""
+def _index_width(cells: list[str]) -> int:
+    """Return how many names a row has, if it has nothing else and they come first. Otherwise return 0."""
+    filled_count = sum(map(bool, cells))
+    leading = cells[:filled_count]
+    if all(leading) and not any(map(is_value, leading)):
+        return filled_count
+    return 0
+
+
+def _join_levels(levels: list[list[str]]) -> list[str]:
+    """Return one name for each column, joined from the levels that tell the columns apart."""
     width = max(map(len, levels))
-    for level in levels:
-        level += [""] * (width - len(level))
-        for at in range(1, width):
-            level[at] = level[at] or level[at - 1]  # a sheet merges the cells of a label that repeats
-    telling = [level for level in levels if len(set(level)) > 1] or levels
-    return [*filter(None, index_names), *map(" ".join, zip(*telling, strict=True))]
+    levels = [_with_merged_labels(level, width) for level in levels]
+    varying_levels = [level for level in levels if len(set(level)) > 1]
+    if not varying_levels:
+        varying_levels = levels
+    return [" ".join(labels) for labels in zip(*varying_levels, strict=True)]
+
+
+def _with_merged_labels(level: list[str], width: int) -> list[str]:
+    """Return `width` labels, with each empty one taken from its left. A sheet merges the cells of a repeated label."""
+    labels = level + [""] * (width - len(level))
+    for column in range(1, width):
+        if not labels[column]:
+            labels[column] = labels[column - 1]
+    return labels
