@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import tensor
 
-from opstudy import ops, tables
+from opstudy import compiled, ops, tables
 from opstudy.calling import gradients, trees
 from opstudy.calling.effects import Result
 from opstudy.checking import answers
+from opstudy.ops._from_softmax import aten_safe_softmax, stock_steps
 from opstudy.show import snippets
 
 SOFTMAX_ANSWERS = {
@@ -166,8 +167,15 @@ def test_every_snippet_runs_as_pasted_and_does_what_its_variant_does(name):
         given = pasted[variant.prepare.__name__](*arguments) if variant.prepare else arguments
         expected = variant.function(*variant.prepare(*arguments) if variant.prepare else arguments)
         np.testing.assert_array_equal(pasted[variant.function.__name__](*given), expected)
-    for variant in op.compiled.values():
-        exec(snippets.paste(variant), pasted := {})
-        with torch.compiler.set_stance("force_eager"):
-            found = pasted[variant.prepare.compiles.__name__](*arguments)
-        np.testing.assert_array_equal(found, variant.prepare.compiles(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "function"), [(ops.safe_softmax, aten_safe_softmax), (ops.attention_softmax, stock_steps)]
+)
+def test_the_snippet_of_a_compiled_rival_runs_as_pasted(op, function):
+    arguments = next(iter(op.edge_cases.values()))
+    exec(snippets.paste(compiled(function, fullgraph=True)), pasted := {})
+    with torch.compiler.set_stance("force_eager"):
+        found = pasted[function.__name__](*arguments)
+    np.testing.assert_array_equal(found, function(*arguments))

@@ -1,15 +1,15 @@
-"""The errors for bad input, which the command prints as one line, and for a test that cannot tell."""
+"""The library's errors, and the checks of arguments that raise them."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """Something that the user can put right; the message says what."""
+    """Bad input that the user can put right. The message says how, and the command prints it as one line."""
 
 
 class Inconclusive(Exception):
-    """The run shows neither that an assertion holds nor that it fails. It is no AssertionError.
+    """The run shows neither that an assertion holds nor that it fails. It is not an AssertionError.
 
     >>> try:
     ...     results.assert_not_slower("mine")
@@ -19,19 +19,25 @@ class Inconclusive(Exception):
 
 
 def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Raise unless `value` is one of the choices. The message suggests the closest one."""
     names = list(choices)
-    if value not in names:
-        close = difflib.get_close_matches(str(value), names, n=1)
-        hint = f" (did you mean {close[0]}?)" if close else ""
-        raise UsageError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(names)}")
+    if value in names:
+        return
+    message = f"unknown {what} {value!r}"
+    close_names = difflib.get_close_matches(str(value), names, n=1)
+    if close_names:
+        message += f" (did you mean {close_names[0]}?)"
+    raise UsageError(f"{message}; choose from: {', '.join(names)}")
 
 
 def require_flag(what: str, value: object) -> None:
+    """Raise unless `value` is True, False or None."""
     if value not in (True, False, None):
         raise UsageError(f"{what} must be True or False, not {value!r}")
 
 
 def require_whole_number(what: str, value: object, least: int = 1, most: int = 2**62) -> None:
+    """Raise unless `value` is an int from `least` to `most`. A bool does not count."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}")
     if value > most:

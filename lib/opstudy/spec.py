@@ -19,7 +19,7 @@ CONTROL = "(control)"  # the baseline, timed a second time under another name
 NOT_CHECKED = "not checked"  # the status of a row that was timed, though no check could have failed it
 PASSES_IN_A_GROUP = 4  # consecutive passes that share a process, and give one value in the statistics
 CACHES = ("warm", "cold")
-# Far above real use: at the quick preset, a row takes at least 0.2 s.
+# The most that one comparison takes. That is far above real use: at the quick preset, a row takes at least 0.2 s.
 _LIMITS = {"cases": 10_000, "variants": 1_000, "rows": 100_000}
 
 
@@ -39,7 +39,7 @@ class Variant:
     needs: Sequence[str] = ()  # modules; without one the variant is `unsupported`
     devices: Sequence[str] = ()  # the kinds of device that it runs on; empty for all
     memory: Callable[..., float] | None = None  # arguments -> bytes; over the budget the variant is `skipped`
-    isolated: bool = False  # run in workers of its own
+    isolated: bool = False  # run in workers that no other variant uses
     env: Mapping[str, str | None] = field(default_factory=dict)  # variables for its workers; None clears one
     python: str | os.PathLike | None = None  # another interpreter for its workers
     revision: str | None = None  # a git revision, from which to take the function and its helpers
@@ -48,37 +48,55 @@ class Variant:
     advice: str = ""  # what a report's headline says in place of "Use <name>"
 
     def __post_init__(self) -> None:
+        self._validate_functions()
+        self._validate_names("needs")
+        self._validate_names("devices")
+        self._validate_types()
+        self._validate_precision()
+        if self.revision == "":
+            raise UsageError('a Variant\'s revision is empty; name one, such as "HEAD" or "main"')
+        if self.revision and not self.paste:  # the source in the working tree is not what is timed
+            object.__setattr__(self, "paste", f"# The code as it stood at the git revision {self.revision!r}.")
+
+    def _validate_functions(self) -> None:
         if self.function is None and self.prepare is None:
             raise UsageError("a Variant needs a function, or a prepare step that returns one")
         for name in ("function", "prepare", "memory", "probe"):
-            if (value := getattr(self, name)) is not None and not callable(value):
+            value = getattr(self, name)
+            if value is not None and not callable(value):
                 raise UsageError(f"a Variant's {name} must be callable, not {type(value).__name__}")
-        for name in ("needs", "devices"):
-            if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, (value,))
-            elif not isinstance(value, Collection) or not all(isinstance(item, str) for item in value):
-                raise UsageError(f"a Variant's {name} must be a list of names, not {value!r}")
-        for name in ("mutates", "isolated"):
-            require_flag(f"a Variant's {name}", getattr(self, name))
+        if isinstance(self.function, type) and hasattr(self.function, "named_parameters"):  # torch may not be imported
+            raise UsageError(f"a variant must be a module, such as {self.function.__name__}(...), and not its class")
+
+    def _validate_names(self, field_name: str) -> None:
+        """Raise unless the field is a list of names. One name alone becomes such a list."""
+        names = getattr(self, field_name)
+        if isinstance(names, str):
+            object.__setattr__(self, field_name, (names,))
+        elif not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+            raise UsageError(f"a Variant's {field_name} must be a list of names, not {names!r}")
+
+    def _validate_types(self) -> None:
+        require_flag("a Variant's mutates", self.mutates)
+        require_flag("a Variant's isolated", self.isolated)
         for name in ("paste", "advice", "revision"):
-            if not isinstance(value := getattr(self, name), str | None):
+            value = getattr(self, name)
+            if not isinstance(value, str | None):
                 raise UsageError(f"a Variant's {name} must be text, not {type(value).__name__}")
         if not isinstance(self.env, Mapping) or not all(isinstance(key, str) for key in self.env):
             raise UsageError(f"a Variant's env must be a dict of names and values, not {self.env!r}")
         if not isinstance(self.python, str | os.PathLike | None):
             raise UsageError(f"a Variant's python must be the path of an interpreter, not {self.python!r}")
-        if self.revision == "":
-            raise UsageError('a Variant\'s revision is empty; name one, such as "HEAD" or "main"')
-        if self.revision and not self.paste:  # today's source would not be what was timed
-            object.__setattr__(self, "paste", f"# The code as it stood at the git revision {self.revision!r}.")
-        is_number = isinstance(self.tolerance, int | float) and not isinstance(self.tolerance, bool)
-        if self.tolerance is not None and not (is_number and 0 < self.tolerance < 1):
-            raise UsageError(f"a Variant's tolerance is a fraction between 0 and 1, not {self.tolerance!r}")
+
+    def _validate_precision(self) -> None:
+        """Raise if `tolerance` or `autocast` is invalid. A dtype for `autocast` is stored by its name."""
+        if self.tolerance is not None:
+            is_number = isinstance(self.tolerance, int | float) and not isinstance(self.tolerance, bool)
+            if not (is_number and 0 < self.tolerance < 1):
+                raise UsageError(f"a Variant's tolerance is a fraction between 0 and 1, not {self.tolerance!r}")
         if self.autocast is not None:
             object.__setattr__(self, "autocast", as_label(self.autocast))
             require_choice("autocast dtype", self.autocast, ["bfloat16", "float16"])
-        if isinstance(self.function, type) and hasattr(self.function, "named_parameters"):
-            raise UsageError(f"a variant must be a module, such as {self.function.__name__}(...), and not its class")
 
 
 @dataclass(frozen=True)
@@ -120,16 +138,17 @@ class Op:
     cases: Sequence[Case] = ({},)
     edge_cases: Mapping[str, tuple | EdgeCase] = field(default_factory=dict)
     gradient_cases: Mapping[str, EdgeCase] = field(default_factory=dict)  # edge cases for backward=True
-    compiled: Mapping[str, Variant] = field(default_factory=dict)  # rivals that take seconds to build
     footprint: Callable[..., float] | None = None  # case -> bytes that a worker needs; refuses a bad case
     reads_all_input: bool = True  # a gather reads only as much as it writes
 
     def __post_init__(self) -> None:
-        variants = {name: each if isinstance(each, Variant) else Variant(each) for name, each in self.variants.items()}
+        variants = {}
+        for name, variant in self.variants.items():
+            variants[name] = variant if isinstance(variant, Variant) else Variant(variant)
         object.__setattr__(self, "variants", variants)
 
     def only(self, *names: str) -> "Op":
-        """The operation with only these rivals, or with none.
+        """Return the operation with only these rivals. With no names, it has none.
 
         >>> compare({"mine": my_cummax}, op=ops.cummax.only("torch.cummax"))
         """
@@ -199,47 +218,68 @@ PRESETS = {
 
 
 def as_label(value: Any) -> Any:
-    """How a case's value is stored: a dtype by its name, and a tuple as text.
+    """Return a case's value as it is stored: a dtype by its name, and a tuple as text.
 
     >>> as_label(torch.float16), as_label((8, 16))
     ('float16', '8x16')
     """
-    torch = sys.modules.get("torch")
+    torch = sys.modules.get("torch")  # no value is a torch.dtype unless torch has been imported
     if torch and isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return np.dtype(value).name
     if isinstance(value, tuple):
-        items = [as_label(item) for item in value]
-        if not all(isinstance(item, bool | int | float | str | None) for item in items):
-            return value
-        is_shape = items and all(type(item) is int and item >= 0 for item in items)
-        return "x".join(map(str, items)) if is_shape else f"({', '.join(map(str, items))})"
-    return value.item() if isinstance(value, np.generic) else value
+        return _tuple_as_label(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    return value
 
 
-def require_within_limit(what: str, count: int, known: bool = True) -> None:
+def _tuple_as_label(value: tuple) -> str | tuple:
+    """Return a shape as "8x16", and other scalars as "(a, 0.5)". A tuple of anything else is returned as it is."""
+    items = [as_label(item) for item in value]
+    if not all(isinstance(item, bool | int | float | str | None) for item in items):
+        return value
+    texts = [str(item) for item in items]
+    if items and all(type(item) is int and item >= 0 for item in items):
+        return "x".join(texts)
+    return f"({', '.join(texts)})"
+
+
+def require_within_limit(what: str, count: int) -> None:
+    """Raise if one comparison cannot take this many "cases", "variants" or "rows"."""
     if count > _LIMITS[what]:
-        amount = f"{count:,}" if known else f"over {_LIMITS[what]:,}"
-        raise UsageError(f"that is {amount} {what}, and one comparison takes at most {_LIMITS[what]:,}")
+        raise _limit_error(what, f"{count:,}")
 
 
 def limited(what: str, values: Iterable[Any]) -> list[Any]:
-    """The values as a list. Too many are refused at once, even if they never end."""
+    """Return the values as a list, or raise if there are too many. An endless iterator is refused too."""
     if isinstance(values, Sized):
         require_within_limit(what, len(values))
-    found = list(itertools.islice(values, _LIMITS[what] + 1))
-    require_within_limit(what, len(found), known=False)
-    return found
+    limit = _LIMITS[what]
+    first_values = list(itertools.islice(values, limit + 1))
+    if len(first_values) > limit:
+        raise _limit_error(what, f"over {limit:,}")
+    return first_values
+
+
+def _limit_error(what: str, amount: str) -> UsageError:
+    return UsageError(
+        f"that is {amount} {what}, and one comparison takes at most {_LIMITS[what]:,}; split it into several"
+    )
 
 
 def grid(**axes: Iterable[Any]) -> list[Case]:
-    """Cases for every combination of the values.
+    """Return a case for every combination of the values. A single value needs no list.
 
     >>> grid(a=[1, 2], b=3)
     [{'a': 1, 'b': 3}, {'a': 2, 'b': 3}]
     """
-    given = [[axis] if isinstance(axis, str) or not isinstance(axis, Iterable) else axis for axis in axes.values()]
-    lists = [limited("cases", axis) for axis in given]
-    require_within_limit("cases", math.prod(map(len, lists)))
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]
+    values_by_axis = []
+    for axis in axes.values():
+        if isinstance(axis, str) or not isinstance(axis, Iterable):
+            values_by_axis.append([axis])
+        else:
+            values_by_axis.append(limited("cases", axis))
+    require_within_limit("cases", math.prod(map(len, values_by_axis)))
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*values_by_axis)]

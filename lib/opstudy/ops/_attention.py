@@ -7,27 +7,30 @@ from torch import Tensor, tensor
 
 from opstudy.ops import _softmax
 from opstudy.ops._common import footprint, parse_dtype, parse_shape
-from opstudy.ops._from_softmax import attention_variants, stock_steps
+from opstudy.ops._from_softmax import attention_variants
 from opstudy.spec import Op, grid
-from opstudy.system.compiling import compiled
 
 
 def reference(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return _softmax.reference((scores * scale).masked_fill(~mask, -inf), -1)
+    logits = (scores * scale).masked_fill(~mask, -inf)
+    return _softmax.reference(logits, -1)
 
 
 def setup(shape: str, dtype: str = "float32") -> tuple[Tensor, Tensor, float]:
-    """The last quarter of the tokens is padding. All heads share the mask."""
-    sizes = parse_shape(shape if "x" in shape else f"1x{shape}")
+    """Return scores, a mask and a scale. The last quarter of the tokens is padding, and all heads share the mask."""
+    if "x" not in shape:
+        shape = f"1x{shape}"  # one query
+    sizes = parse_shape(shape)
     queries, keys = sizes[-2:]
-    mask = (torch.arange(queries) < queries - queries // 4)[:, None] & (torch.arange(keys) < keys - keys // 4)
-    return (8 * torch.randn(sizes)).to(parse_dtype(dtype)), mask, 0.125
+    is_real_query = torch.arange(queries) < queries - queries // 4
+    is_real_key = torch.arange(keys) < keys - keys // 4
+    scores = (8 * torch.randn(sizes)).to(parse_dtype(dtype))
+    return scores, is_real_query[:, None] & is_real_key, 0.125
 
 
 OP = Op(
     name="scale, mask and softmax",
     variants=attention_variants(),
-    compiled={"torch.compile": compiled(stock_steps, fullgraph=True)},
     reference=reference,
     check="relative",
     setup=setup,

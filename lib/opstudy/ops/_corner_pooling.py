@@ -15,8 +15,9 @@ _DIRECTIONS = ["forward", "reversed"]
 
 
 def reference(x: Tensor, dim: int, reverse: bool) -> Tensor:
-    flipped = (dim,) if reverse else ()
-    return torch.from_numpy(np.flip(np.maximum.accumulate(np.flip(x.numpy(), flipped), dim), flipped).copy())
+    flipped_axes = (dim,) if reverse else ()
+    maxima = np.maximum.accumulate(np.flip(x.numpy(), flipped_axes), dim)
+    return torch.from_numpy(np.flip(maxima, flipped_axes).copy())
 
 
 def setup(shape: str, dim: int = -2, direction: str = "forward") -> tuple[Tensor, int, bool]:
@@ -31,7 +32,7 @@ OP = Op(
     check="exact",
     setup=setup,
     cases=grid(shape="1x128x256x256", direction=["forward", "reversed"]),
-    footprint=lambda shape, dim=-2, **others: footprint(56, direction=_DIRECTIONS)(shape, dim=dim, **others),
+    footprint=footprint(56, default_dim=-2, direction=_DIRECTIONS),
     edge_cases={
         "negative values": (tensor([[-3.0], [-1], [-2]]), -2, True),
         "NaN": (tensor([[1], [nan], [3], [2]]), -2, True),

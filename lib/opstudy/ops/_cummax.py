@@ -15,18 +15,21 @@ _VALUES = ["prices", "signed", "falling"]
 
 
 def reference(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """In NumPy, so that it shares no fault with torch.cummax."""
+    """Return the running maximum and its indices. It uses NumPy, so that it shares no fault with torch.cummax."""
     if x.numel() <= 1:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     rows = x.detach().movedim(dim, -1).numpy()
-    is_record = (rows == np.maximum.accumulate(rows, -1)) | (rows != rows)
-    latest = np.maximum.accumulate(np.where(is_record, np.arange(rows.shape[-1]), 0), -1)
-    indices = torch.from_numpy(latest).movedim(-1, dim)
+    is_record = (rows == np.maximum.accumulate(rows, -1)) | np.isnan(rows)
+    latest_record = np.maximum.accumulate(np.where(is_record, np.arange(rows.shape[-1]), 0), -1)
+    indices = torch.from_numpy(latest_record).movedim(-1, dim)
     return x.gather(dim, indices), indices
 
 
 def setup(shape: str, dim: int = -1, dtype: str = "float32", values: str = "prices") -> tuple[Tensor, int]:
-    """`prices` is a positive random walk, `signed` is noise, and `falling` counts down to 0, as on the forum."""
+    """Return an input and the dim to scan.
+
+    For `values`, "prices" is a positive random walk, "signed" is noise, and "falling" counts down to 0 as on the forum.
+    """
     require_choice("values", values, _VALUES)
     sizes = parse_shape(shape)
     if values == "falling":

@@ -12,7 +12,7 @@ from opstudy.spec import Op, grid
 
 
 def reference(prices: Tensor) -> Tensor:
-    """Day by day, so that it shares no fault with a library's scan."""
+    """Return the drawdown. It goes day by day, so that it shares no fault with a library's scan."""
     days = prices.numpy()
     peaks = days.copy()
     for day in range(1, len(days)):
@@ -21,7 +21,7 @@ def reference(prices: Tensor) -> Tensor:
 
 
 def setup(shape: str) -> tuple[Tensor]:
-    """Random walks, as (days, assets), with 2% of the prices missing."""
+    """Return random walks, as (days, assets), with 2% of the prices missing."""
     sizes = parse_shape(shape)
     prices = 100 * (0.02 * torch.randn(sizes)).cumsum(0).exp()
     return (prices.masked_fill(torch.rand(sizes) < 0.02, nan),)

@@ -9,20 +9,26 @@ from opstudy.spec import Op, Pool, grid
 
 
 def reference(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """One row at a time, so that it shares no fault with a library's gather."""
-    return np.array([table[row] for row in rows.tolist()], table.dtype).reshape(len(rows), table.shape[1])
+    """Return the rows. It takes one at a time, so that it shares no fault with a library's gather."""
+    gathered = [table[row] for row in rows.tolist()]
+    return np.array(gathered, table.dtype).reshape(len(rows), table.shape[1])
 
 
 def setup(rows: int, cols: int = 50, batch: int = 1000) -> tuple[np.ndarray, Pool]:
-    """A float64 table in Fortran order, as pandas hands it over, and batches drawn with replacement."""
+    """Return a float64 table in Fortran order, as pandas hands it over, and batches drawn with replacement."""
     generator = np.random.default_rng(torch.initial_seed())
     return with_pool(generator.random((cols, rows)).T, batch, generator)
 
 
 def footprint(rows: int, cols: int = 50, batch: int = 1000) -> float:
-    for name, value in {"rows": rows, "cols": cols, "batch": batch}.items():
-        require_whole_number(name, value)
-    return 8 * cols * (4 * rows + 6 * batch) + 200 * batch  # the table, two in C order, and take's own copy
+    """Return the bytes that a case needs, or raise if its sizes are not positive whole numbers."""
+    require_whole_number("rows", rows)
+    require_whole_number("cols", cols)
+    require_whole_number("batch", batch)
+    table_bytes = 8 * cols * rows
+    batch_bytes = 8 * cols * batch
+    # A worker holds the table, two copies in C order, and the copy that `take` makes.
+    return 4 * table_bytes + 6 * batch_bytes + 200 * batch
 
 
 _SMALL = np.asfortranarray(np.arange(15.0).reshape(5, 3))

@@ -7,40 +7,43 @@ from torch import Tensor, tensor
 
 from opstudy.errors import require_choice
 from opstudy.ops._common import footprint, parse_dtype, parse_shape
-from opstudy.ops._from_softmax import aten_safe_softmax, softmax_variants
+from opstudy.ops._from_softmax import softmax_variants
 from opstudy.spec import EdgeCase, Op, grid
-from opstudy.system.compiling import compiled
 
 _MASKS = ["no mask", "padded"]
 
 
 def reference(x: Tensor, dim: int) -> Tensor:
-    """From exp and sum alone, so that it shares no fault with torch.softmax."""
+    """Return the safe softmax. It uses only exp and sum, so that it shares no fault with torch.softmax."""
     if not x.numel():
         return x.clone()
-    masked = (x == -inf).all(dim, keepdim=True)
-    x = x.masked_fill(masked, 0)
+    is_fully_masked = (x == -inf).all(dim, keepdim=True)
+    x = x.masked_fill(is_fully_masked, 0)
     exp = (x - x.detach().amax(dim, keepdim=True)).exp()
-    return (exp / exp.sum(dim, keepdim=True)).masked_fill(masked, 0)
+    return (exp / exp.sum(dim, keepdim=True)).masked_fill(is_fully_masked, 0)
 
 
 def setup(shape: str, dtype: str = "float32", dim: int = -1, mask: str = "no mask") -> tuple[Tensor, int]:
-    """`padded` masks the last quarter of the keys and of the queries, so some rows are masked throughout."""
+    """Return logits and their dim. The shape 2×3 gives the input of the published test.
+
+    "padded" masks the last quarter of the keys and of the queries, so some rows are masked throughout.
+    """
     require_choice("mask", mask, _MASKS)
     sizes = parse_shape(shape)
-    x = tensor([[1, 2, -inf], [3, 4, 5]]) if sizes == (2, 3) else torch.randn(sizes)  # 2×3 is the published test
+    x = tensor([[1, 2, -inf], [3, 4, 5]]) if sizes == (2, 3) else torch.randn(sizes)
     if mask == "padded":
-        rows = x.movedim(dim, -1)
-        rows[..., rows.shape[-1] - rows.shape[-1] // 4 :] = -inf
+        rows = x.movedim(dim, -1)  # a view, so writing to it changes x
+        keys = rows.shape[-1]
+        rows[..., keys - keys // 4 :] = -inf
         if rows.ndim > 1:
-            rows[..., rows.shape[-2] - rows.shape[-2] // 4 :, :] = -inf
+            queries = rows.shape[-2]
+            rows[..., queries - queries // 4 :, :] = -inf
     return x.to(parse_dtype(dtype)), dim
 
 
 OP = Op(
     name="safe softmax",
     variants=softmax_variants(),
-    compiled={"torch.compile": compiled(aten_safe_softmax, fullgraph=True)},
     reference=reference,
     check="relative",
     setup=setup,
