@@ -1,4 +1,9 @@
-"""Fast replacements for safe softmax, token sampling and cummax in PyTorch, and for NumPy's row gather."""
+"""Fast replacements for safe softmax, token sampling and cummax in PyTorch, and for NumPy's row gather.
+
+Each operation has a file with its public functions, which choose a route: Numba's loops (`_numba_*` launches them, and
+`*_loops` holds them), Triton's kernels (`_triton_*`), or PyTorch's stock ops (`_stock`). On a small input that choice
+takes as long as the work, so those functions spell out conditions that would otherwise be calls.
+"""
 
 from ._cummax import cummax, cummax_values
 from ._sampling import SamplingProcessor, sample, truncated_softmax

@@ -14,11 +14,11 @@ from ._routing import dense, is_axis, needs_gradient, needs_stock_gradient, need
 _DEVICES = ("cpu", "cuda")
 
 _SMALL = 2048  # below this many elements, starting a kernel on the CPU costs more than it saves
-_MEDIUM = 32768  # the same where the input must be copied or a gradient recorded
+_MEDIUM = 32768  # the same limit where the input must be copied, or a gradient recorded
 
 
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool = False) -> torch.return_types.cummax:
-    """Like `torch.cummax`: the running maximum along `dim`, and the index in `x` that each value came from.
+    """Return the running maximum along `dim`, and the index in `x` that each value came from, like `torch.cummax`.
 
     A tie takes the later element. A NaN holds to the end of the line, unless `skip_nan` passes over it;
     NaNs before the first number then stay NaN. `reverse` scans from the end towards the start.
@@ -27,20 +27,31 @@ def cummax(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool = False
     >>> values, indices
     (tensor([1., 3., 3., 3.]), tensor([0, 1, 2, 2]))
     """
+    # The shortcut for a plain call on a small or medium input.
     if type(x) is Tensor and not (reverse or skip_nan or is_dynamo_compiling() or (_gpu.IS_ENABLED and x.is_cuda)):
-        if (elements := x.numel()) < _SMALL:
+        elements = x.numel()
+        if elements < _SMALL:
             return x.cummax(dim)
         if elements < _MEDIUM and type(dim) is int and not x.requires_grad and (address := ready_address(x)):
             scan = small_scan(x.shape, x.dtype, dim)
-            return scan(address) if scan else x.cummax(dim)
-    if not _suits_kernel(x, dim, reverse or skip_nan):
-        return _stock.cummax(x, dim, reverse, skip_nan) if reverse or skip_nan else torch.cummax(x, dim)
-    function = _cummax_op if is_compiling() else _Cummax.apply if needs_gradient(x) else _values_and_indices
-    return torch.return_types.cummax(function(x, dim, reverse, skip_nan))
+            return x.cummax(dim) if scan is None else scan(address)
+
+    has_options = reverse or skip_nan
+    if not _suits_kernel(x, dim, has_options):
+        if has_options:
+            return _stock.cummax(x, dim, reverse, skip_nan)
+        return torch.cummax(x, dim)
+    if is_compiling():
+        result = _cummax_op(x, dim, reverse, skip_nan)
+    elif needs_gradient(x):
+        result = _Cummax.apply(x, dim, reverse, skip_nan)
+    else:
+        result = _values_and_indices(x, dim, reverse, skip_nan)
+    return torch.return_types.cummax(result)
 
 
 def cummax_values(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool = False) -> Tensor:
-    """`cummax(...).values`, without the time and memory that the indices take, unless a gradient needs them.
+    """Return `cummax(...).values`, without the time and memory that the indices take, unless a gradient needs them.
 
     >>> prices = torch.tensor([100.0, torch.nan, 80.0, 120.0])
     >>> cummax_values(prices, 0, skip_nan=True)
@@ -49,11 +60,15 @@ def cummax_values(x: Tensor, dim: int, *, reverse: bool = False, skip_nan: bool 
     if not _suits_kernel(x, dim, reverse or skip_nan):
         return cummax(x, dim, reverse=reverse, skip_nan=skip_nan)[0]
     if needs_gradient(x):
-        return (_cummax_op if is_compiling() else _Cummax.apply)(x, dim, reverse, skip_nan)[0]
-    return (_values_op if is_compiling() else _values)(x, dim, reverse, skip_nan)
+        scan_with_indices = _cummax_op if is_compiling() else _Cummax.apply
+        return scan_with_indices(x, dim, reverse, skip_nan)[0]
+    if is_compiling():
+        return _values_op(x, dim, reverse, skip_nan)
+    return _values(x, dim, reverse, skip_nan)
 
 
 def _suits_kernel(x: Tensor, dim: int, has_options: bool) -> bool:
+    """Return whether a kernel can take this call, and would be worth starting."""
     if not isinstance(x, Tensor):
         return False
     if _gpu.IS_ENABLED and x.is_cuda:
@@ -78,8 +93,12 @@ def _values(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> Tensor:
 
 
 def _scan(x: Tensor, values: Tensor, indices: Tensor | None, dim: int, reverse: bool, skip_nan: bool) -> None:
-    if x.numel() > 0:
-        (_gpu if x.is_cuda else _numba_cummax).scan(x, values, indices, dim, reverse, skip_nan)
+    if x.numel() == 0:
+        return
+    if x.is_cuda:
+        _gpu.scan(x, values, indices, dim, reverse, skip_nan)
+    else:
+        _numba_cummax.scan(x, values, indices, dim, reverse, skip_nan)
 
 
 def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -98,7 +117,7 @@ def _backward(ctx: Any, grad: Tensor | None, _index_grad: None) -> tuple[Tensor 
 
 
 class _Cummax(torch.autograd.Function):
-    """For eager code, where it costs far less to call than the custom op."""
+    """The gradient for eager code, where this costs far less to call than the custom op."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> tuple[Tensor, Tensor]:

@@ -13,11 +13,16 @@ from ._pointer import malloc, pointer_to
 from ._vector import I32, I64, call, primitive
 
 Arguments = tuple[int, int, int, int, int, int, int, int]  # a task that needs fewer ignores the rest
-_OUT_OF_MEMORY, _TASK, _ITEM_TIME = 8, 9, 10  # the words that follow the arguments
+
+# A launch puts three more words after the arguments. These are their positions.
+_OUT_OF_MEMORY = 8  # set by a task that could not allocate
+_TASK = 9  # the task's address, for `_timed`
+_ITEM_TIME = 10  # the nanoseconds that an item took, set by `_timed`
 
 
 @primitive
 def _address_of(_values: Any) -> Any:
+    """Copy a tuple to the stack, and return its address."""
     return types.int64, lambda builder, values: builder.ptrtoint(cgutils.alloca_once_value(builder, values), I64)
 
 
@@ -34,6 +39,8 @@ def _call(_address: Any, *_words: Any) -> Any:
 
 @primitive
 def _nanoseconds(_clock: Any) -> Any:
+    """Read a POSIX clock."""
+
     def emit(builder: ir.IRBuilder, clock: ir.Value) -> ir.Value:
         now = cgutils.alloca_once(builder, ir.ArrayType(I64, 2))
         call(builder, "clock_gettime", I32, builder.trunc(clock, I32), now)
@@ -44,19 +51,28 @@ def _nanoseconds(_clock: Any) -> Any:
 
 
 def _timed(begin: int, end: int, arguments: Any) -> None:
-    """Run one thread's share of a task. The first share's CPU time gives that of an item."""
-    start = _nanoseconds(time.CLOCK_THREAD_CPUTIME_ID) if begin == 0 else 0
+    """Run one thread's share of a task. The first share also records the CPU time that an item took."""
+    if begin != 0:
+        _call(arguments[_TASK], begin, end, arguments)
+        return
+    start = _nanoseconds(time.CLOCK_THREAD_CPUTIME_ID)
     _call(arguments[_TASK], begin, end, arguments)
-    if begin == 0:
-        arguments[_ITEM_TIME] = (_nanoseconds(time.CLOCK_THREAD_CPUTIME_ID) - start) // end
+    arguments[_ITEM_TIME] = (_nanoseconds(time.CLOCK_THREAD_CPUTIME_ID) - start) // end
 
 
 def _launch(task: int, begin: int, end: int, arguments: Arguments, parallel_for: int, timer: int, grain: int) -> int:
+    """Run the task at the address `task` on the items from `begin` to `end`.
+
+    `parallel_for` is the address of PyTorch's function for its thread pool, or 0 to use this thread alone. A thread
+    gets at least `grain` items. If `timer` is the address of `_timed`, this returns the nanoseconds that an item took.
+    """
     address = _address_of(arguments + (0, task, 0))  # noqa: RUF005 (Numba cannot unpack into a tuple)
     if not parallel_for:
         _call(task, begin, end, address)
-    elif _call(parallel_for, begin, end, grain, timer or task, address):
-        raise RuntimeError("PyTorch's thread pool could not run the kernel")
+    else:
+        entry_point = timer if timer != 0 else task
+        if _call(parallel_for, begin, end, grain, entry_point, address) != 0:
+            raise RuntimeError("PyTorch's thread pool could not run the kernel")
     if pointer_to("int64", address)[_OUT_OF_MEMORY]:
         raise MemoryError("a kernel could not allocate its working memory")
     return pointer_to("int64", address)[_ITEM_TIME]
@@ -64,7 +80,10 @@ def _launch(task: int, begin: int, end: int, arguments: Arguments, parallel_for:
 
 @inlined
 def allocate(arguments: Any, size: int) -> int:
-    """Memory for a task to `free`, with room to align it. On 0 the task must return, and its launch then raises."""
+    """Return the address of `size` bytes, and of room to align them, which the task must `free`.
+
+    If there is no memory, it returns 0. The task must then return, and its launch raises MemoryError.
+    """
     memory = malloc(size + 64)
     if memory == 0:
         arguments[_OUT_OF_MEMORY] = 1
@@ -73,12 +92,12 @@ def allocate(arguments: Any, size: int) -> int:
 
 @functools.cache
 def launcher() -> Callable[[int, int, int, Arguments, int, int, int], int]:
-    """`_launch`, compiled. With no `parallel_for`, it uses no other thread."""
+    """Return `_launch`, compiled."""
     word = types.int64
     return compile_builtin(_launch, word(word, word, word, types.UniTuple(word, 8), word, word, word), nogil=True)
 
 
 @functools.cache
 def item_timer() -> Any:
-    """`_timed`, compiled. A launch that is given its address returns the nanoseconds that an item took."""
+    """Return `_timed`, compiled."""
     return compile_task(_timed)

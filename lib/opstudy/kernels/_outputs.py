@@ -21,20 +21,27 @@ if _ASK_FOR_HUGE_PAGES:
 
 
 def new_output(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised tensor shaped as the contiguous `like`. A large one asks for huge pages, as NumPy's do."""
-    return _with_huge_pages(torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype))
+    """Return an uninitialised tensor shaped as the contiguous `like`. A large one asks for huge pages, as in NumPy."""
+    out = torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
+    return _with_huge_pages(out)
 
 
 @functools.lru_cache(maxsize=1024)
 def output_maker(shape: torch.Size, dtype: torch.dtype) -> Callable[[], Tensor]:
-    """`new_output` for one shape on the CPU. It allocates as torch.compile's code does, in under half the time."""
+    """Return a function that allocates an output of this shape on the CPU.
+
+    It allocates as torch.compile's code does, in under half the time of `new_output`.
+    """
     strides = tuple(shape[axis + 1 :].numel() for axis in range(len(shape)))
     allocate = functools.partial(_empty_strided_cpu, tuple(shape), strides, dtype)
-    return allocate if shape.numel() * dtype.itemsize < _FRESH_BYTES else lambda: _with_huge_pages(allocate())
+    if shape.numel() * dtype.itemsize < _FRESH_BYTES:
+        return allocate
+    return lambda: _with_huge_pages(allocate())
 
 
 def _with_huge_pages(out: Tensor) -> Tensor:
     if out.nbytes >= _FRESH_BYTES and _ASK_FOR_HUGE_PAGES and out.is_cpu:
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        _madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)  # a refusal is harmless
+        bytes_to_page = -out.data_ptr() % mmap.PAGESIZE  # the advice must start at the edge of a page
+        # A refusal is harmless, so the result is ignored.
+        _madvise(out.data_ptr() + bytes_to_page, out.nbytes - bytes_to_page, mmap.MADV_HUGEPAGE)
     return out

@@ -28,7 +28,8 @@ class Span(types.Type):
 
     def __init__(self, lanes: int, partial: bool) -> None:
         self.lanes, self.partial = lanes, partial
-        super().__init__(f"{'partial_' if partial else ''}span_of_{lanes}")
+        kind = "partial_span" if partial else "span"
+        super().__init__(f"{kind}_of_{lanes}")
 
 
 @register_model(Pointer)
@@ -39,7 +40,7 @@ class _PointerModel(models.PrimitiveModel):
 
 @unbox(Pointer)
 def _point_at_object(pointer: Pointer, python_object: ir.Value, unboxer: Any) -> NativeValue:
-    """A Python object that is passed for a pointer arrives as its own address."""
+    """Make a Python object that is passed for a pointer arrive as the address of that object."""
     return NativeValue(unboxer.builder.bitcast(python_object, ELEMENTS[pointer.element].as_pointer()))
 
 
@@ -51,7 +52,7 @@ class _SpanModel(models.PrimitiveModel):
 
 @primitive
 def pointer_to(element: Any, _address: Any) -> Any:
-    """A pointer to the dtype that `element` names, or None if it is None."""
+    """Return a pointer to the dtype that `element` names, or None if it is None."""
     if element == types.none:
         return types.none, lambda *_: _NONE
     target = ELEMENTS[element.literal_value].as_pointer()
@@ -82,7 +83,7 @@ def is_half(pointer: Pointer) -> Any:
 
 @primitive
 def malloc(_bytes: Any) -> Any:
-    """The address of new memory, or 0 if there is none."""
+    """Return the address of new memory, or 0 if there is none."""
     return types.int64, lambda builder, size: builder.ptrtoint(call(builder, "malloc", _NONE.type, size), I64)
 
 
@@ -110,7 +111,7 @@ def prefetch(_pointer: Pointer, _index: Any) -> Any:
 
 @primitive
 def filled(pointer: Pointer, lanes: Any, _scalar: Any) -> Any:
-    """A vector in the precision that `pointer`'s floats are worked in, with `scalar` in every lane."""
+    """Return a vector in the precision that `pointer`'s floats are worked in, with `scalar` in every lane."""
     vector = Vector(working_dtype(pointer.element), lanes.literal_value)
     return vector, lambda builder, _pointer, _lanes, scalar: as_vector(builder, scalar, vector.llvm)
 
@@ -122,7 +123,7 @@ def span(_start: Any, lanes: Any) -> Any:
 
 @primitive
 def span_until(_start: Any, lanes: Any, _stop: Any) -> Any:
-    """A span cut off at `stop`. Lanes beyond it load as zero and are not stored."""
+    """Return a span cut off at `stop`. Lanes beyond it load as zero and are not stored."""
 
     def emit(builder: ir.IRBuilder, start: ir.Value, _lanes: ir.Value, stop: ir.Value) -> ir.Value:
         return cgutils.pack_array(builder, [start, builder.sub(stop, start)])

@@ -15,6 +15,10 @@ from ._routing import FLOATS, dense, needs_gradient, needs_stock_ops, suits_numb
 from ._sampling_loops import sampling_task
 
 _SLACK = 8  # a probability that misses a limit by this many roundings counts as lying on it
+_NO_TOKEN = -1  # what the loop draws from a row that has no valid distribution
+
+# The arguments as the loop and `_stock.truncated_softmax` take them: scale, top_k, droppable_share and least_gap.
+_Limits = tuple[float, int, float, float]
 
 
 def truncated_softmax(
@@ -25,7 +29,7 @@ def truncated_softmax(
     top_p: float | None = None,
     min_p: float | None = None,
 ) -> Tensor:
-    """The probabilities along the last dim after Hugging Face's warpers, in their order. Dropped tokens get 0.
+    """Return the probabilities along the last dim after Hugging Face's warpers, in their order. Dropped tokens get 0.
 
     `top_k` and `min_p` keep every token that ties with one that they keep. `top_p` keeps as many of the tied tokens
     as it needs, the last ones first. As in `safe_softmax`, a row of -inf gives zeros, and one with NaN or +inf NaN.
@@ -33,10 +37,11 @@ def truncated_softmax(
     >>> truncated_softmax(torch.tensor([0.1, 0.6, 0.1, 0.2]).log(), top_p=0.7)
     tensor([0.0000, 0.7500, 0.0000, 0.2500])
     """
-    options = _options(logits, temperature, top_k, top_p, min_p)
+    limits = _as_limits(logits, temperature, top_k, top_p, min_p)
     if not _suits_kernel(logits) or needs_gradient(logits):
-        return _stock.truncated_softmax(logits, *options).to(logits.dtype)
-    return _run(logits, output_maker(logits.shape, logits.dtype)(), options, draws=False)
+        return _stock.truncated_softmax(logits, *limits).to(logits.dtype)
+    out = output_maker(logits.shape, logits.dtype)()
+    return _run(logits, out, limits, draws=False)
 
 
 def sample(
@@ -55,15 +60,17 @@ def sample(
     >>> sample(torch.tensor([[0.1, 0.9], [0.8, 0.2]]).log(), top_p=0.7)
     tensor([1, 0])
     """
-    options = _options(logits, temperature, top_k, top_p, min_p)
+    limits = _as_limits(logits, temperature, top_k, top_p, min_p)
     if _suits_kernel(logits):
+        # The loop reads a seed for each row from its output, and writes the token over it.
         seeds = output_maker(logits.shape[:-1], torch.int64)().random_(generator=generator)
-        tokens = _run(logits, seeds, options, draws=True)
+        tokens = _run(logits, seeds, limits, draws=True)
         _require_tokens(tokens.view(-1).tolist())
         return tokens
-    rows = _stock.truncated_softmax(logits.detach().reshape(-1, logits.shape[-1]), *options)
-    if not (is_compiling() or needs_stock_ops() or logits.is_meta):  # `multinomial` would leave a GPU unusable
-        _require_tokens(torch.where(rows.sum(-1) > 0, 0, -1).tolist())
+    rows = _stock.truncated_softmax(logits.detach().reshape(-1, logits.shape[-1]), *limits)
+    can_read_values = not (is_compiling() or needs_stock_ops() or logits.is_meta)
+    if can_read_values:  # on a bad row, `multinomial` would leave a GPU unusable
+        _require_tokens(torch.where(rows.sum(-1) > 0, 0, _NO_TOKEN).tolist())
     return torch.multinomial(rows, 1, generator=generator).view(logits.shape[:-1])
 
 
@@ -80,11 +87,12 @@ class SamplingProcessor:
         self.options = options
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return torch.full_like(scores, -math.inf).scatter_(-1, sample(scores, **self.options).unsqueeze(-1), 0.0)
+        tokens = sample(scores, **self.options)
+        return torch.full_like(scores, -math.inf).scatter_(-1, tokens.unsqueeze(-1), 0.0)
 
 
-def _options(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> tuple[float, int, float, float]:
-    """1 / temperature, top_k or 0, the share of probability that top-p may drop, and min-p's limit on logit - peak."""
+def _as_limits(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> _Limits:
+    """Validate the arguments, and return them in the form that `_stock.truncated_softmax` describes."""
     if not isinstance(logits, Tensor) or logits.dtype not in FLOATS:
         raise TypeError(f"logits must be a tensor of floats, not {getattr(logits, 'dtype', type(logits).__name__)}")
     if logits.ndim == 0 or logits.shape[-1] == 0:
@@ -96,17 +104,18 @@ def _options(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: An
     for name, value in ("top_p", top_p), ("min_p", min_p):
         if value is not None and not (_is_number(value) and 0 <= value <= 1):
             raise ValueError(f"{name} must be a number from 0 to 1, or None for no limit, not {value!r}")
-    slack = _SLACK * (2.0**-52 if logits.dtype == torch.float64 else 2.0**-23)
+
+    rounding_error = 2.0**-52 if logits.dtype == torch.float64 else 2.0**-23
+    slack = _SLACK * rounding_error
     temperature = min(max(float(temperature), 1e-37), 1e37)  # so that its inverse is a normal float32
-    return (
-        1 / temperature,
-        int(top_k) if top_k is not None and top_k < logits.shape[-1] else 0,
-        0.0 if top_p is None else (1 - float(top_p)) * (1 + slack),
-        (math.log(min_p) - slack) * temperature if min_p else -math.inf,
-    )
+    top_k = int(top_k) if top_k is not None and top_k < logits.shape[-1] else 0
+    droppable_share = 0.0 if top_p is None else (1 - float(top_p)) * (1 + slack)
+    least_gap = (math.log(min_p) - slack) * temperature if min_p else -math.inf
+    return 1 / temperature, top_k, droppable_share, least_gap
 
 
 def _is_number(value: Any) -> bool:
+    """Return whether `value` is a real number and no bool. The usual types go first, as the test for Real is slow."""
     return type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool))
 
 
@@ -114,16 +123,18 @@ def _suits_kernel(logits: Tensor) -> bool:
     return not is_compiling() and suits_numba(logits) and not needs_stock_ops() and logits.numel() > 0
 
 
-def _run(logits: Tensor, out: Tensor, options: tuple[float, ...], draws: bool) -> Tensor:
+def _run(logits: Tensor, out: Tensor, limits: _Limits, draws: bool) -> Tensor:
+    """Fill `out` with a token for each row if `draws`, and otherwise with the probabilities."""
     rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
     if rows.stride(1) != 1 or rows.is_neg() or not rows.data_ptr():
         rows = dense(rows)
-    (count, length), boxed = rows.shape, array("d", options)
-    arguments = rows.data_ptr(), out.data_ptr(), length, rows.stride(0), boxed.buffer_info()[0], 0, 0, 0
+    count, length = rows.shape
+    boxed_limits = array("d", limits)  # a task takes only integers, so they go by address
+    arguments = rows.data_ptr(), out.data_ptr(), length, rows.stride(0), boxed_limits.buffer_info()[0], 0, 0, 0
     sampling_task(FLOATS[rows.dtype], draws).run(count, count * length, arguments)
     return out
 
 
 def _require_tokens(tokens: list[int]) -> None:
-    if -1 in tokens:
-        raise ValueError(f"cannot sample from row {tokens.index(-1)}: it holds NaN or +inf, or no finite logit")
+    if _NO_TOKEN in tokens:
+        raise ValueError(f"cannot sample from row {tokens.index(_NO_TOKEN)}: it holds NaN or +inf, or no finite logit")

@@ -16,7 +16,7 @@ _SMALL_FOR_AUTOGRAD = 4096  # below this many elements, a gradient written in Py
 def safe_softmax(
     x: Tensor, dim: int, dtype: torch.dtype | None = None, *, mask: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
-    """softmax(x * scale + mask) along `dim`, with zeros for a row that is entirely -inf.
+    """Return softmax(x * scale + mask) along `dim`, with zeros for a row that is entirely -inf.
 
     Without `mask` and `scale` it is `torch.ops.aten._safe_softmax`. `dtype` converts `x` first.
     A boolean `mask` is True where an element is kept; a float one is added. It must broadcast to `x`.
@@ -31,32 +31,43 @@ def safe_softmax(
     if mask is not None:
         _check_mask(mask, x)
     elif scale is None and type(dim) is int and (address := ready_address(x)):
+        # The shortcut for the commonest call: contiguous rows, with no mask and no scale.
         rows = plain_rows(x.shape, x.dtype, dim)
-        if rows is not None:
-            if not (x.requires_grad and torch.is_grad_enabled()):
-                return rows.forward(address)
-            if rows.elements >= _SMALL_FOR_AUTOGRAD:
-                return _apply_plain(x, address, rows)
-    if (
+        if rows is not None and not (x.requires_grad and torch.is_grad_enabled()):
+            return rows.forward(address)
+        if rows is not None and rows.elements >= _SMALL_FOR_AUTOGRAD:
+            return _apply_plain(x, address, rows)
+
+    can_use_numba = (
         suits_numba(x)
         and x.dtype in FLOATS
         and is_axis(dim, x)
         and (mask is None or suits_numba(mask))
         and (scale is None or not isinstance(scale, Tensor))
         and not needs_stock_ops()
-    ):
-        if is_compiling():
-            return _softmax_op(x, dim, mask, scale)
-        if not needs_gradient(x, mask):
-            return _numba_softmax.forward(x, dim, mask, scale)
-        if x.numel() >= _SMALL_FOR_AUTOGRAD:
-            return _Softmax.apply(x, dim, mask, scale)
-    elif _gpu.suits_softmax(x, dim, mask, scale):
-        return (_Softmax.apply if needs_gradient(x, mask) else _kernels(x).forward)(x, dim, mask, scale)
+    )
+    if not can_use_numba:
+        return _softmax_without_numba(x, dim, mask, scale)
+    if is_compiling():
+        return _softmax_op(x, dim, mask, scale)
+    if not needs_gradient(x, mask):
+        return _numba_softmax.forward(x, dim, mask, scale)
+    if x.numel() >= _SMALL_FOR_AUTOGRAD:
+        return _Softmax.apply(x, dim, mask, scale)
     return _stock.safe_softmax(x, dim, mask, scale)
 
 
+def _softmax_without_numba(x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Return the softmax from Triton's kernels if they apply, and otherwise from stock ops."""
+    if not _gpu.suits_softmax(x, dim, mask, scale):
+        return _stock.safe_softmax(x, dim, mask, scale)
+    if needs_gradient(x, mask):
+        return _Softmax.apply(x, dim, mask, scale)
+    return _kernels(x).forward(x, dim, mask, scale)
+
+
 def _check_mask(mask: Tensor, x: Tensor) -> None:
+    """Raise unless the mask is a boolean or floating-point tensor that broadcasts to `x`."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a tensor, not {type(mask).__name__}")
     if mask.dtype != torch.bool and not mask.is_floating_point():
@@ -67,7 +78,7 @@ def _check_mask(mask: Tensor, x: Tensor) -> None:
 
 
 def _kernels(x: Tensor) -> Any:
-    """The module with `forward` and `backward` for x's device."""
+    """Return the module with `forward` and `backward` for x's device."""
     if not x.is_cuda:
         return _numba_softmax
     from . import _triton_softmax
@@ -77,12 +88,18 @@ def _kernels(x: Tensor) -> Any:
 
 def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, ctx.dim, mask, ctx.scale = inputs
-    keeps = mask is not None and mask.dtype == torch.bool
-    ctx.bias_shape = mask.shape if mask is not None and mask.requires_grad else None
-    ctx.save_for_backward(output, mask if keeps else None)
+    ctx.bias_shape = None  # the shape of an added mask that needs a gradient too
+    keep = None
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            keep = mask
+        elif mask.requires_grad:
+            ctx.bias_shape = mask.shape
+    ctx.save_for_backward(output, keep)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
+    """Return the gradients of the four arguments. Only `x` and an added mask can have one."""
     output, keep = ctx.saved_tensors
     backward = _stock.softmax_backward if needs_stock_gradient(grad) else _kernels(output).backward
     if ctx.bias_shape is None:
@@ -93,7 +110,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None
 
 
 class _Softmax(torch.autograd.Function):
-    """For eager code, where it costs far less to call than the custom op."""
+    """The gradient for eager code, where this costs far less to call than the custom op."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Tensor:
@@ -105,24 +122,27 @@ class _Softmax(torch.autograd.Function):
 
 
 class _PlainSoftmax(torch.autograd.Function):
-    """The commonest case, in as little Python as can be: a kernel pushes the interpreter out of the cache."""
+    """`_Softmax` for plain rows, in as little Python as possible: a kernel pushes the interpreter out of the cache."""
 
     @staticmethod
     def forward(ctx: Any, _x: Tensor, address: int, rows: PlainRows) -> Tensor:
-        output, ctx.rows = rows.forward(address), rows
+        output = rows.forward(address)
+        ctx.rows = rows
         ctx.save_for_backward(output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (output,) = ctx.saved_tensors
-        if not torch.is_grad_enabled() and (grad_address := ready_address(grad)) and (address := ready_address(output)):
-            return ctx.rows.backward(address, grad_address), None, None
+        if not torch.is_grad_enabled():
+            grad_address = ready_address(grad)
+            if grad_address and (address := ready_address(output)):
+                return ctx.rows.backward(address, grad_address), None, None
         backward = _stock.softmax_backward if needs_stock_gradient(grad) else _numba_softmax.backward
         return backward(output, grad, -1, None, None), None, None
 
 
-# `Function.apply` only adds support for torch.func, which `ready_address` has ruled out.
+# This skips `Function.apply`, which only adds support for torch.func. `ready_address` has ruled that out.
 _apply_plain = super(torch.autograd.Function, _PlainSoftmax).apply
 
 _softmax_op = torch.library.custom_op(

@@ -5,13 +5,15 @@ from torch import Tensor
 
 
 def logits(x: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """x * scale + mask. As in the kernel, half-precision logits are formed in float32 and never rounded."""
+    """Return x * scale + mask. As in the kernel, half-precision logits are formed in float32 and never rounded."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if scale is not None:
         x = x * scale
     if mask is None:
         return x
-    return torch.where(mask, x, -torch.inf) if mask.dtype == torch.bool else x + mask.to(x.dtype)
+    if mask.dtype == torch.bool:
+        return torch.where(mask, x, -torch.inf)
+    return x + mask.to(x.dtype)
 
 
 def safe_softmax(x: Tensor, dim: int, mask: Tensor | None = None, scale: float | None = None) -> Tensor:
@@ -27,21 +29,25 @@ def softmax_backward(output: Tensor, grad: Tensor, dim: int, keep: Tensor | None
     return logits_grad if scale is None else logits_grad * scale
 
 
-def truncated_softmax(x: Tensor, scale: float, top_k: int, share: float, least: float) -> Tensor:
-    """Top-p may drop `share` of the probability, and min-p drops the logits that are below the peak plus `least`."""
+def truncated_softmax(x: Tensor, scale: float, top_k: int, droppable_share: float, least_gap: float) -> Tensor:
+    """Return the softmax of x * scale, without the tokens that top-k, top-p and min-p drop.
+
+    `scale` is 1 / temperature, and a `top_k` of 0 is no limit. Top-p may drop `droppable_share` of the probability.
+    Min-p drops each token whose logit, minus the largest, is below `least_gap`.
+    """
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     peak = x.detach().amax(-1, keepdim=True)
     shifted = x - peak.masked_fill(peak == -torch.inf, 0)
     scaled = shifted * scale
     if top_k:
         scaled = scaled.masked_fill(x < x.topk(top_k).values[..., -1:], -torch.inf)
-    if share:
-        order = x.argsort(dim=-1, stable=True)
-        sums = scaled.detach().gather(-1, order).exp().cumsum(-1)
-        dropped = sums <= share * sums[..., -1:]
-        dropped[..., -1] = False
-        scaled = scaled.masked_fill(dropped.scatter(-1, order, dropped), -torch.inf)
-    return safe_softmax(scaled.masked_fill(shifted < least, -torch.inf), -1)
+    if droppable_share:
+        ascending = x.argsort(dim=-1, stable=True)
+        running_sums = scaled.detach().gather(-1, ascending).exp().cumsum(-1)
+        is_dropped = running_sums <= droppable_share * running_sums[..., -1:]
+        is_dropped[..., -1] = False  # the likeliest token always stays
+        scaled = scaled.masked_fill(is_dropped.scatter(-1, ascending, is_dropped), -torch.inf)
+    return safe_softmax(scaled.masked_fill(shifted < least_gap, -torch.inf), -1)
 
 
 def cummax(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> torch.return_types.cummax:
@@ -58,7 +64,8 @@ def cummax(x: Tensor, dim: int, reverse: bool, skip_nan: bool) -> torch.return_t
     else:
         values, indices = source.cummax(dim)
     if reverse:
-        values, indices = values.flip(dim), x.shape[dim] - 1 - indices.flip(dim)
+        values = values.flip(dim)
+        indices = x.shape[dim] - 1 - indices.flip(dim)
     return torch.return_types.cummax((values, indices))
 
 

@@ -23,6 +23,7 @@ _PYTHON_GRAIN = 262144
 
 
 def _find_parallel_for() -> int | None:
+    """Return the address of `torch_parallel_for`, or None if this PyTorch lacks it."""
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
     except (OSError, AttributeError):
@@ -47,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Task:
-    """A compiled function of (begin, end, arguments), which does a range of independent items."""
+    """A compiled function of (begin, end, arguments), which processes a range of independent items."""
 
     def __init__(self, compiled: Any) -> None:
         self.compiled = compiled
@@ -55,20 +56,24 @@ class Task:
         self._launch = launcher()
 
     def run(self, items: int, elements: int, arguments: Arguments, timed: bool = False) -> int:
-        """Do the items, which hold `elements` elements between them. The GIL is released meanwhile.
+        """Process the items, and release the GIL meanwhile.
 
-        If it is `timed` and PyTorch's pool ran them, it returns the nanoseconds that an item took; otherwise 0.
+        `elements` is how many they hold between them, and decides the number of threads; 0 keeps the work on this one.
+        If it is `timed` and PyTorch's pool ran them, it returns the nanoseconds that an item took, and otherwise 0.
         """
-        most_threads = elements // (_TORCH_GRAIN if _parallel_for else _PYTHON_GRAIN)
+        elements_per_thread = _TORCH_GRAIN if _parallel_for else _PYTHON_GRAIN
+        most_threads = elements // elements_per_thread
         if most_threads < 2:
             return self._launch(self._address, 0, items, arguments, 0, 0, 0)
         if _parallel_for:
-            timer, grain = item_timer().address if timed else 0, items // most_threads or 1
-            return self._launch(self._address, 0, items, arguments, _parallel_for, timer, grain)
+            timer = item_timer().address if timed else 0
+            items_per_thread = items // most_threads if items >= most_threads else 1
+            return self._launch(self._address, 0, items, arguments, _parallel_for, timer, items_per_thread)
         self._run_on_python_threads(items, min(most_threads, torch.get_num_threads()), arguments)
         return 0
 
     def _run_on_python_threads(self, items: int, threads: int, arguments: Arguments) -> None:
+        """Split the items evenly. This thread takes the first share, and the pool takes the others."""
         bounds = sorted({items * thread // threads for thread in range(threads + 1)})
         others = []
         try:
@@ -78,7 +83,7 @@ class Task:
         finally:
             _wait_for(others)
         for other in others:
-            other.result()
+            other.result()  # it raises what that thread raised
 
 
 class StallGuard:
@@ -91,28 +96,44 @@ class StallGuard:
     _LONGEST_PAUSE = 1.0
 
     def __init__(self) -> None:
-        self._pause, self._resume_at = 0.0, -math.inf
+        self._pause = 0.0  # how long the latest pause was, in seconds
+        self._resume_at = -math.inf  # when it ends
 
     def threads(self) -> int:
+        """Return how many threads a task would get now."""
         return 1 if perf_counter() < self._resume_at else torch.get_num_threads()
 
     def run(self, task: Task, items: int, elements: int, arguments: Arguments) -> None:
-        """As `task.run`, for items that all take about as long."""
+        """Run a task as `Task.run` does, and pause the threads if they stalled. Its items must be alike in cost."""
         start = perf_counter()
-        alone = task.run(items, 0 if start < self._resume_at else elements, arguments, timed=True) * items * 1e-9
+        if start < self._resume_at:
+            elements = 0  # which keeps the task on this thread
+        item_nanoseconds = task.run(items, elements, arguments, timed=True)
+        if not item_nanoseconds:  # PyTorch's pool was not used
+            return
         end = perf_counter()
-        if alone and (lost := end - start - alone) > max(alone / 2, self._SHORTEST_STALL):
-            # A lone stall costs a short pause. One soon after a pause means that the core is still busy.
-            is_repeat = start - self._resume_at < 4 * lost
-            self._pause = min(lost + 4 * self._pause if is_repeat else lost, self._LONGEST_PAUSE)
-            self._resume_at = end + self._pause
+        seconds_on_one_thread = item_nanoseconds * items * 1e-9
+        seconds_lost = end - start - seconds_on_one_thread
+        if seconds_lost > max(seconds_on_one_thread / 2, self._SHORTEST_STALL):
+            self._start_pause(start, end, seconds_lost)
+
+    def _start_pause(self, start: float, end: float, seconds_lost: float) -> None:
+        """Pause the threads after a call that stalled.
+
+        A lone stall costs a short pause. One soon after a pause means that the core is still busy, so the pause grows.
+        """
+        pause = seconds_lost
+        if start - self._resume_at < 4 * seconds_lost:
+            pause += 4 * self._pause
+        self._pause = min(pause, self._LONGEST_PAUSE)
+        self._resume_at = end + self._pause
 
 
 stall_guard = StallGuard()  # for the kernels whose stock ops use one thread, and so never wait
 
 
 def _wait_for(writers: list[Future[int]]) -> None:
-    """Even after Ctrl-C, the outputs must outlive the threads that write to them."""
+    """Wait until the threads have finished, even after Ctrl-C: the outputs must outlive their writers."""
     try:
         wait(writers)
     except BaseException:
@@ -122,4 +143,5 @@ def _wait_for(writers: list[Future[int]]) -> None:
 
 def even_tiles(tiles: int, slabs: int, threads: int) -> int:
     """Round a slab's tiles up, so that every thread gets the same number."""
-    return tiles + -tiles % (threads // math.gcd(slabs, threads))
+    multiple = threads // math.gcd(slabs, threads)
+    return (tiles + multiple - 1) // multiple * multiple

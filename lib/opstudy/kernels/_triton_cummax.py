@@ -12,6 +12,7 @@ COLUMNS = Tuning(32, Tile(1024, 8, 32), Tile(1024, 8, 32), enough_programs=512, 
 
 
 def scan(x: Tensor, values: Tensor, indices: Tensor | None, dim: int, reverse: bool, skip_nan: bool) -> None:
+    """Fill `values` and `indices` with the cumulative maximum. All three tensors are contiguous."""
     tiling = plan(x.shape, dim, ROWS, COLUMNS, x.numel() >= HUGE)
     options = {"REVERSE": reverse, "SKIP_NAN": skip_nan and x.is_floating_point()}
     if tiling.is_whole:

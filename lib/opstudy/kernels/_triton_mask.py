@@ -13,7 +13,7 @@ _AXES = 3  # beside `dim`; attention has the batch, the head and the query
 
 
 def with_layout(mask: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, tuple[int, ...]]:
-    """The mask, copied only if it has to be, and the strides and sizes that `load_mask` takes."""
+    """Return the mask, copied only if it has to be, and the strides and sizes that `load_mask` takes."""
     if mask.is_neg() or not mask.data_ptr():
         mask = dense(mask)
     layout = _layout(shape, mask.expand(shape).stride(), dim % len(shape))
@@ -24,7 +24,7 @@ def with_layout(mask: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, tupl
 
 @functools.lru_cache(maxsize=1024)
 def _layout(shape: torch.Size, all_strides: tuple[int, ...], dim: int) -> tuple[int, ...] | None:
-    """None if more than _AXES axes remain after merging those that step evenly."""
+    """Return the layout for `load_mask`, or None if over _AXES axes remain after merging those that step evenly."""
     sizes: list[int] = []
     strides: list[int] = []
     for axis in reversed(range(len(shape))):

@@ -16,6 +16,7 @@ COLUMNS = Tuning(512, Tile(2048, 16, 32), Tile(4096, 16, 32), enough_programs=51
 
 
 def forward(x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Return the safe softmax of x * scale + mask."""
     x = dense(x)
     tiling, mask_and_scale = _prepare(x, dim, mask, scale, ROWS, COLUMNS)
     out = torch.empty_like(x)
@@ -33,7 +34,7 @@ def forward(x: Tensor, dim: int, mask: Tensor | None, scale: float | None) -> Te
 
 
 def backward(output: Tensor, grad: Tensor, dim: int, keep: Tensor | None, scale: float | None) -> Tensor:
-    """The gradient of `x`. Of the two kinds of mask, only a boolean one changes it."""
+    """Return the gradient of `x`. `keep` is the mask if that was boolean; an added mask does not change it."""
     output, grad = dense(output), dense(grad)
     tiling, mask_and_scale = _prepare(output, dim, keep, scale, ROWS, COLUMNS)
     out = torch.empty_like(output)
@@ -52,9 +53,13 @@ def backward(output: Tensor, grad: Tensor, dim: int, keep: Tensor | None, scale:
 def _prepare(
     x: Tensor, dim: int, mask: Tensor | None, scale: float | None, for_rows: Tuning, for_columns: Tuning
 ) -> tuple[Tiling, tuple[Any, ...]]:
-    """The tiling, and the kernels' arguments `mask`, `layout` and `scale`."""
-    is_huge, layout = x.numel() >= HUGE, None
+    """Return the tiling, and the kernels' arguments `mask`, `layout` and `scale`."""
+    is_huge = x.numel() >= HUGE
+    layout = None
     if mask is not None:
         mask, layout = with_layout(mask, x.shape, dim)
-        is_huge |= mask.untyped_storage().nbytes() >= HUGE  # a small view can reach far into its storage
-    return plan(x.shape, dim, for_rows, for_columns, is_huge), (mask, layout, 1.0 if scale is None else float(scale))
+        if mask.untyped_storage().nbytes() >= HUGE:  # a small view can reach far into its storage
+            is_huge = True
+    tiling = plan(x.shape, dim, for_rows, for_columns, is_huge)
+    scale = 1.0 if scale is None else float(scale)
+    return tiling, (mask, layout, scale)

@@ -28,6 +28,8 @@ _STRICT_ARITHMETIC = {
 
 @dataclass(frozen=True, eq=False)
 class Tile:
+    """How many elements a program, and each of its threads, takes at once."""
+
     elements: int
     per_thread: int
     columns: int = 1  # the fewest neighbouring lines, where `dim` is not last
@@ -46,9 +48,11 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Tiling:
+    """How one tensor is cut up for a launch."""
+
     lines: int
     tiles: int
-    is_whole: bool
+    is_whole: bool  # whether a line fits in one block
     parts: int
     blocks: int  # in each part
     arguments: dict[str, Any]  # those that every kernel takes
@@ -56,19 +60,26 @@ class Tiling:
 
 @functools.lru_cache(maxsize=1024)
 def plan(shape: torch.Size, dim: int, for_rows: Tuning, for_columns: Tuning, is_huge: bool) -> Tiling:
-    length, inner = shape[dim], math.prod(shape[dim % len(shape) + 1 :])
+    """Return the tiling for a contiguous tensor of this shape."""
+    length = shape[dim]
+    inner = math.prod(shape[dim % len(shape) + 1 :])
     lines = shape.numel() // length
     tuning = for_rows if inner == 1 else for_columns
     fits_registers = length <= tuning.longest_whole
     tile = tuning.whole if fits_registers else tuning.looped
 
     fewest_lines = min(power_of_two(inner), tile.columns)
-    block = power_of_two(length) if fits_registers else min(power_of_two(length), tile.elements // fewest_lines)
+    block = power_of_two(length)
+    if not fits_registers:
+        block = min(block, tile.elements // fewest_lines)
     tile_lines = max(fewest_lines, tile.elements // block)
-    tiles, all_blocks = math.ceil(lines / tile_lines), math.ceil(length / block)
+    tiles = math.ceil(lines / tile_lines)
+    all_blocks = math.ceil(length / block)
 
-    # A program reads its lines' summaries as one tile, so there are no more parts than a block has steps.
-    wanted_parts = 1 if tiles >= tuning.enough_programs else min(math.ceil(tuning.programs_when_cut / tiles), block)
+    wanted_parts = 1
+    if tiles < tuning.enough_programs:
+        # A program reads its lines' summaries as one tile, so there are no more parts than a block has steps.
+        wanted_parts = min(math.ceil(tuning.programs_when_cut / tiles), block)
     blocks = math.ceil(all_blocks / wanted_parts)
     arguments = {
         "length": length,
@@ -81,10 +92,12 @@ def plan(shape: torch.Size, dim: int, for_rows: Tuning, for_columns: Tuning, is_
         "num_warps": min(math.ceil(block * tile_lines / (_WARP * tile.per_thread)), _MOST_WARPS),
         **_STRICT_ARITHMETIC,
     }
-    return Tiling(lines, tiles, all_blocks == 1, math.ceil(all_blocks / blocks), blocks, arguments)
+    parts = math.ceil(all_blocks / blocks)
+    return Tiling(lines, tiles, is_whole=all_blocks == 1, parts=parts, blocks=blocks, arguments=arguments)
 
 
 def power_of_two(least: int) -> int:
+    """Return the smallest power of two that is at least `least`."""
     return 1 << (least - 1).bit_length()
 
 
