@@ -29,7 +29,6 @@ from opstudy.spec import CONTROL, NOT_CHECKED
 FAULTS = ("wrong", "error", "crashed", "timeout", "flagged")
 JUDGED = ("ok", NOT_CHECKED)  # the statuses that get a verdict
 CLOSE_CALL = 1.2  # about the most that placement moved a ratio in calibration
-HOST_IS_THE_LIMIT = "more samples cannot help, since the machine’s own speed moves this ratio"
 _LAUNCH_BOUND_SHARE = 0.5  # of a caller's wait, below which the device is mostly idle
 
 
@@ -215,7 +214,7 @@ def _advice(evidence: Evidence, threads: np.ndarray) -> np.ndarray:
 def machine_is_the_limit(threads: int) -> str:
     """Return the advice for an interval that more samples cannot narrow, with the remedy for this thread count."""
     remedy = "threads=1, or pinned cores" if threads > 1 else "pinned cores, or a quieter machine"
-    return f"{HOST_IS_THE_LIMIT}: use {remedy}"
+    return f"more samples cannot help, since the machine’s own speed moves this ratio: use {remedy}"
 
 
 def mean(rows: pd.DataFrame) -> dict[str, Any]:
