@@ -11,7 +11,7 @@ import torch
 import opstudy
 from opstudy import ops
 from opstudy.errors import UsageError
-from opstudy.system import devices
+from opstudy.system import device_survey, devices
 from opstudy.system.processes import inherited_environment
 
 
@@ -37,7 +37,7 @@ def test_torchs_warning_of_an_old_driver_is_passed_on(monkeypatch):
         return False
 
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
-    monkeypatch.setattr(devices, "survey", lambda kinds, **_: {"cuda": devices._count("cuda")})
+    monkeypatch.setattr(devices, "survey", lambda kinds, **_: {"cuda": device_survey._availability("cuda")})
     with pytest.raises(UsageError, match=r"torch sees none \(The NVIDIA driver on your system is too old"):
         devices.require.__wrapped__("cuda")
 
@@ -99,7 +99,7 @@ def test_lazy_mode_cannot_compile(monkeypatch):
 
 def test_lazy_mode_on_a_stock_torch_is_explained():
     error = AssertionError("Stock PyTorch version 2.7.1 is not supported in Lazy mode.")
-    assert devices._explain(error).startswith("lazy mode needs Intel's build of torch")
+    assert device_survey._explain(error).startswith("lazy mode needs Intel's build of torch")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An executed notebook, made fit to store and share."""
+"""Make an executed notebook fit to store and share."""
 
 import re
 from collections.abc import Collection
@@ -8,61 +8,96 @@ from opstudy.system import cells, privacy
 from opstudy.system.privacy import scrub, scrub_markup
 
 INJECTED_TAG = "injected-parameters"
+_LAYOUT_NUMBERS = ("execution_count", "width", "height")  # the keys of an output's numbers that are not data
+_MARKUP_KEYS = ("text/html", "image/svg+xml", "narrow")
+_BINARY_TYPES = ("image/", "application/pdf")
 
 
 def make_shareable(notebook: Any) -> None:
-    """Take out private parameters, folders, logins, secrets, warnings and widgets."""
-    notebook.metadata = {key: notebook.metadata[key] for key in ("kernelspec",) if key in notebook.metadata}
-    for cell in notebook.cells:
-        cell.metadata = {"tags": cell.metadata.get("tags", [])}
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    sources = [cell.source for cell in code]
-    for position, cell in enumerate(code):
+    """Remove private parameters, folders, logins, secrets, warnings and widgets from a notebook, in place."""
+    _drop_metadata(notebook)
+    code_cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    sources = [cell.source for cell in code_cells]
+    for position, cell in enumerate(code_cells):
         with privacy.after_cells(sources[: position + 1]):  # no output can hold a value that is set later
             cell.outputs = _shareable_outputs(cell.outputs)
-    private = {setting.name for source in sources for setting in cells.settings(source) or [] if setting.is_private}
+    private_names = _private_names(sources)
     with privacy.after_cells(sources):
         for cell in notebook.cells:
-            cell.source = _with_hidden_values(cell.source, private) if cell.cell_type == "code" else cell.source
-            if INJECTED_TAG in cell.metadata["tags"]:  # run_dir is a temporary folder
-                cell.source = scrub(re.sub(r"(?m)^run_dir = .*\n?", "", cell.source)).strip()
-            cell.source = privacy.scrub_source(cell.source)
+            cell.source = _shareable_source(cell, private_names)
 
 
-def _with_hidden_values(source: str, private: Collection[str]) -> str:
-    """An empty value stays, since it says only that nothing was given."""
+def _drop_metadata(notebook: Any) -> None:
+    """Remove all metadata but the notebook's kernel and the cells' tags."""
+    notebook.metadata = {key: value for key, value in notebook.metadata.items() if key == "kernelspec"}
+    for cell in notebook.cells:
+        cell.metadata = {"tags": cell.metadata.get("tags", [])}
+
+
+def _private_names(sources: list[str]) -> set[str]:
+    names = set()
+    for source in sources:
+        for setting in cells.settings(source) or []:
+            if setting.is_private:
+                names.add(setting.name)
+    return names
+
+
+def _shareable_source(cell: Any, private_names: Collection[str]) -> str:
+    source = cell.source
+    if cell.cell_type == "code":
+        source = _with_hidden_values(source, private_names)
+    if INJECTED_TAG in cell.metadata["tags"]:
+        source = re.sub(r"(?m)^run_dir = .*\n?", "", source)  # it is a temporary folder
+        source = scrub(source).strip()
+    return privacy.scrub_source(source)
+
+
+def _with_hidden_values(source: str, private_names: Collection[str]) -> str:
+    """Replace the values that a cell assigns to private parameters. An empty value stays, since it reveals nothing."""
     lines = source.encode().splitlines(keepends=True)  # `ast` counts columns in bytes
-    for setting in reversed(cells.settings(source) or []):
-        if setting.name in private and setting.value not in ("", [], None):
-            node, last = setting.node, setting.node.end_lineno or 1
-            before, after = lines[node.lineno - 1][: node.col_offset], lines[last - 1][node.end_col_offset :]
-            lines[node.lineno - 1 : last] = [before + f'"{privacy.HIDDEN}"'.encode() + after]
+    for setting in reversed(cells.settings(source) or []):  # from the end, so that the other positions stay true
+        if setting.name not in private_names or setting.value in ("", [], None):
+            continue
+        value = setting.node
+        first_line = value.lineno - 1
+        last_line = (value.end_lineno or 1) - 1
+        before = lines[first_line][: value.col_offset]
+        after = lines[last_line][value.end_col_offset :]
+        lines[first_line : last_line + 1] = [before + f'"{privacy.HIDDEN}"'.encode() + after]
     return b"".join(lines).decode()
 
 
 def _shareable_outputs(outputs: list[Any]) -> list[Any]:
-    kept: list[Any] = []
+    shareable: list[Any] = []
     for output in outputs:
-        if output.get("name") == "stderr" or any("widget" in kind for kind in output.get("data", {})):
+        if output.get("name") == "stderr" or _is_widget(output):
             continue
-        if kept and output.output_type == kept[-1].output_type == "stream":
-            kept[-1].text += output.text  # a path may have been printed in two pieces
+        if shareable and output.output_type == shareable[-1].output_type == "stream":
+            shareable[-1].text += output.text  # a path may have been printed in two pieces
         else:
-            kept.append(output)
-    for output in kept:
+            shareable.append(output)
+    for output in shareable:
         output.update({key: _scrubbed(output[key]) for key in output.keys() - {"output_type", "name"}})
-    return kept
+    return shareable
+
+
+def _is_widget(output: Any) -> bool:
+    return any("widget" in media_type for media_type in output.get("data", {}))
 
 
 def _scrubbed(value: Any, key: str = "") -> Any:
-    """Any part of an output. `key` is its name there, which for data is its media type."""
+    """Scrub any part of an output. `key` is the part's name in the output, which for data is its media type."""
     if isinstance(value, dict):
         return {name: _scrubbed(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_scrubbed(item, key) for item in value]
+    if isinstance(value, int | float) and key not in _LAYOUT_NUMBERS:
+        return privacy.label(value)
     if not isinstance(value, str):
-        is_data = isinstance(value, int | float) and key not in ("execution_count", "width", "height")
-        return privacy.label(value) if is_data else value
-    if key in ("text/html", "image/svg+xml", "narrow"):
+        return value
+    if key in _MARKUP_KEYS:
         return scrub_markup(value)
-    return value if key.startswith(("image/", "application/pdf")) else scrub(value)
+    if key.startswith(_BINARY_TYPES):
+        return value
+    return scrub(value)

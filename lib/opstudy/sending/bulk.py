@@ -1,152 +1,142 @@
-"""Large arrays travel beside the pickles, once each, however many functions hold them. Mapped files stay mapped."""
+"""Send large arrays in one file beside the pickles, once each, however many functions hold them.
 
-import ctypes
-import functools
+A pickle holds only an array's offset in that file. An array that maps a file of its own stays mapped.
+"""
+
 import os
-import re
 import sys
-import warnings
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
-import xxhash
 
 from opstudy.errors import UsageError
+from opstudy.sending.mapped_files import MappedFiles, digest
 
-_MAPS = Path("/proc/self/maps")
-_LEAST_BYTES = 2**20
-_MOST_READ = 2**30  # Linux reads under 2 GiB at a time
+_LARGE_BYTES = 2**20
+_BYTES_PER_READ = 2**30  # Linux reads under 2 GiB at a time
+
+
+@dataclass(frozen=True)
+class _WrittenArray:
+    offset: int
+    memory: np.ndarray  # kept alive, so that no other array gets its address
+    holders: set[object] = field(default_factory=set)
 
 
 class Writer:
+    """Writes the large arrays that a pickler meets, in the caller's process."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        self._written: dict[tuple[str, int, int], tuple[int, object]] = {}
-        self._holders: dict[int, set[object]] = {}
+        self._mapped_files = MappedFiles()
+        self._written: dict[tuple[str, int, int], _WrittenArray] = {}  # by library, address and size
 
     @property
     def shared(self) -> tuple[int, ...]:
-        return tuple(place for place, holders in self._holders.items() if len(holders) > 1)
+        """The offsets of the arrays that have more than one holder."""
+        return tuple(array.offset for array in self._written.values() if len(array.holders) > 1)
 
     def reduce(self, value: Any, holder: object) -> tuple | None:
-        """How to pickle an array or a tensor's storage as its place in the file; None for anything else."""
+        """Return how to pickle a large or mapped array, or a tensor's storage. Return None for any other value.
+
+        `holder` stands for the pickle that refers to the value.
+        """
+        if issubclass(type(value), np.ndarray):
+            return self._reduce_array(value, holder)
         torch = sys.modules.get("torch")
-        if type(value) in (np.ndarray, np.memmap) and (mapped := self._mapping_of(*_bounds(value))):
-            start = value.ctypes.data - _bounds(value)[0]
-            return _map_array, (mapped, type(value), value.shape, value.dtype, start, value.strides)
-        if isinstance(value, np.memmap) and value.filename and value.size:
-            raise UsageError(f"{value.filename} is mapped here, and a worker cannot map the same. Open it in setup")
-        if type(value) is np.ndarray and value.nbytes >= _LEAST_BYTES and value.flags.forc:
-            if value.dtype.hasobject:
-                return None
-            order = "C" if value.flags.c_contiguous else "F"
-            place = self._write("numpy", value.ravel("K").view(np.uint8), holder)
-            return _load_array, (place, value.nbytes, value.dtype, value.shape, order)
         if torch and type(value) is torch.storage.TypedStorage:
-            storage = value._untyped_storage
-            if storage.device.type != "cpu":
-                return None
-            if mapped := self._mapping_of(storage.data_ptr(), storage.data_ptr() + storage.nbytes()):
-                return _map_storage, (mapped, value.dtype)
-            if storage.nbytes() >= _LEAST_BYTES:
-                place = self._write("torch", torch.empty(0, dtype=torch.uint8).set_(storage).numpy(), holder)
-                return _load_storage, (place, storage.nbytes(), value.dtype)
+            return self._reduce_storage(value._untyped_storage, value.dtype, holder)
         return None
 
-    def _mapping_of(self, start: int, end: int) -> tuple[str, str, int, int] | None:
-        """The file that this memory maps, with NumPy's mode, the offset and the size. Only Linux tells."""
-        for low, high, flags, offset, file in self._mappings:
-            if low <= start < end <= high and Path(file).is_file():
-                mode = "r" if flags[1] != "w" else "r+" if flags[3] == "s" else "c"
-                mapped = file, mode, offset + start - low, end - start
-                own = (ctypes.c_uint8 * (end - start)).from_address(start)
-                # A private mapping that was written to is no longer the file.
-                return mapped if mode != "c" or _digest(own) == _digest(_map(*mapped)) else None
-        return None
+    def _reduce_array(self, array: np.ndarray, holder: object) -> tuple | None:
+        if type(array) in (np.ndarray, np.memmap):
+            mapped = self._mapped_files.reduce_array(array)
+            if mapped:
+                return mapped
+        if isinstance(array, np.memmap) and array.filename and array.size:
+            raise UsageError(
+                f"an array maps {array.filename} in a way that a worker cannot repeat. Open the file in setup instead"
+            )
+        if type(array) is not np.ndarray or array.nbytes < _LARGE_BYTES:
+            return None
+        is_contiguous = array.flags.c_contiguous or array.flags.f_contiguous
+        if not is_contiguous or array.dtype.hasobject:
+            return None
+        order = "C" if array.flags.c_contiguous else "F"
+        offset = self._write("numpy", array.ravel("K").view(np.uint8), holder)
+        return _load_array, (offset, array.nbytes, array.dtype, array.shape, order)
 
-    @functools.cached_property
-    def _mappings(self) -> list[tuple[int, int, str, int, str]]:
-        text = os.fsdecode(_MAPS.read_bytes()) if _MAPS.exists() else ""
-        found = re.findall(r"^(\w+)-(\w+) (\S+) (\w+) \S+ \d+ +(/(?!dev/shm/).*)$", text, re.MULTILINE)
-        return [(int(low, 16), int(high, 16), flags, int(at, 16), file) for low, high, flags, at, file in found]
+    def _reduce_storage(self, storage: Any, dtype: Any, holder: object) -> tuple | None:
+        if storage.device.type != "cpu":
+            return None
+        mapped = self._mapped_files.reduce_storage(storage, dtype)
+        if mapped:
+            return mapped
+        if storage.nbytes() < _LARGE_BYTES:
+            return None
+        torch = sys.modules["torch"]
+        memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return _load_storage, (self._write("torch", memory, holder), storage.nbytes(), dtype)
 
     def _write(self, library: str, memory: np.ndarray, holder: object) -> int:
+        """Write these bytes unless they are in the file already, and return their offset."""
         key = (library, memory.ctypes.data, memory.nbytes)
         if key not in self._written:
-            self._written[key] = self.file.tell(), memory  # held, so that no other array gets its address
+            self._written[key] = _WrittenArray(self.file.tell(), memory)
             self.file.write(memory.data)
             self.file.flush()
-        place = self._written[key][0]
-        self._holders.setdefault(place, set()).add(holder)
-        return place
+        self._written[key].holders.add(holder)
+        return self._written[key].offset
 
 
 class Reader:
-    """What one task has loaded. It is read and not mapped, since a file's pages are smaller than an array's."""
+    """Loads arrays from the writer's file, in a worker.
+
+    They are read and not mapped, since a file's pages are smaller than an array's.
+    """
 
     def __init__(self) -> None:
-        self.descriptor = -1
+        self.descriptor = -1  # of the writer's file
         self._watched: tuple[int, ...] = ()
-        self._loaded: dict[int, Any] = {}
-        self._digests: dict[int, int] = {}
+        self._loaded: dict[int, Any] = {}  # by offset
+        self._digests: dict[int, int] = {}  # of the watched arrays, by offset
 
     def forget(self, watched: tuple[int, ...]) -> None:
-        self._loaded, self._digests, self._watched = {}, {}, watched
+        """Drop the loaded arrays, and from here on watch those at these offsets for changes."""
+        self._loaded = {}
+        self._digests = {}
+        self._watched = watched
 
     def has_changed(self) -> bool:
-        """Whether a watched array was written to since it was loaded, or since this was last asked."""
-        before, self._digests = self._digests, {place: _digest(self._loaded[place]) for place in self._digests}
+        """Return whether a watched array was written to since it was loaded, or since this was last asked."""
+        before = self._digests
+        self._digests = {offset: digest(self._loaded[offset]) for offset in before}
         return before != self._digests
 
-    def load(self, place: int, size: int, allocate: Any) -> Any:
-        if place not in self._loaded:
-            memory = self._loaded[place] = allocate(size)
-            for start in range(0, size, _MOST_READ):
-                os.preadv(self.descriptor, [np.asarray(memory)[start : start + _MOST_READ].data], place + start)
-            if place in self._watched:
-                self._digests[place] = _digest(memory)
-        return self._loaded[place]
+    def load(self, offset: int, size: int, allocate: Callable[[int], Any]) -> Any:
+        """Return the bytes at an offset, in memory from `allocate`. Every holder gets the same memory."""
+        if offset not in self._loaded:
+            memory = self._loaded[offset] = allocate(size)
+            for start in range(0, size, _BYTES_PER_READ):
+                chunk = np.asarray(memory)[start : start + _BYTES_PER_READ]
+                os.preadv(self.descriptor, [chunk.data], offset + start)
+            if offset in self._watched:
+                self._digests[offset] = digest(memory)
+        return self._loaded[offset]
 
 
 reader = Reader()
 
 
-def _digest(memory: Any) -> int:
-    return xxhash.xxh3_64_intdigest(np.asarray(memory).data)
+def _load_array(offset: int, size: int, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    memory = reader.load(offset, size, lambda size: np.empty(size, np.uint8))
+    return np.ndarray(shape, dtype, memory, order=order)
 
 
-def _load_array(place: int, size: int, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    return np.ndarray(shape, dtype, reader.load(place, size, lambda size: np.empty(size, np.uint8)), order=order)
-
-
-def _load_storage(place: int, size: int, dtype: Any) -> Any:
+def _load_storage(offset: int, size: int, dtype: Any) -> Any:
     import torch
 
-    memory = reader.load(place, size, lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"))
+    memory = reader.load(offset, size, lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"))
     return torch.storage.TypedStorage(wrap_storage=memory.untyped_storage(), dtype=dtype, _internal=True)
-
-
-def _bounds(array: np.ndarray) -> tuple[int, int]:
-    return getattr(np.lib, "array_utils", np).byte_bounds(array)  # NumPy 2 moved it
-
-
-def _map(file: str, mode: Any, offset: int, size: int) -> np.memmap:
-    return np.memmap(file, np.uint8, mode, offset, (size,))
-
-
-def _map_array(mapped: tuple, kind: type, shape: tuple, dtype: np.dtype, start: int, strides: tuple) -> np.ndarray:
-    memory = _map(*mapped)
-    array = np.ndarray.__new__(kind, shape, dtype, memory, start, strides)
-    if kind is np.memmap:
-        vars(array).update(vars(memory))
-    return array
-
-
-def _map_storage(mapped: tuple, dtype: Any) -> Any:
-    import torch
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the caller has had torch's warning of memory that is read-only
-        storage = torch.from_numpy(_map(*mapped)).untyped_storage()
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

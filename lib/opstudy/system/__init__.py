@@ -1,1 +1,1 @@
-"""The machine: its devices, files and processes, and what must not be said of it."""
+"""The machine: its devices, files and processes, and the removal of what is private to it."""

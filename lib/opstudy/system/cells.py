@@ -1,7 +1,6 @@
 """The cells that this notebook has run, and the parameters that they set."""
 
 import ast
-import contextlib
 import functools
 import sys
 from collections.abc import Iterator
@@ -11,55 +10,83 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Setting:
+    """One assignment in a cell of parameters, such as `rows: int = 8  # private`."""
+
     name: str
     value: Any  # Ellipsis if it is not a literal
-    node: ast.expr
+    node: ast.expr  # the right-hand side
     annotation: ast.expr | None
     is_private: bool
 
 
 def shell() -> Any:
-    """IPython's, if this process runs a notebook or a console."""
-    return sys.modules["IPython"].get_ipython() if hasattr(sys.modules.get("IPython"), "get_ipython") else None
+    """Return IPython's shell, or None if this process runs no notebook or console. IPython is never imported here."""
+    ipython: Any = sys.modules.get("IPython")
+    if not hasattr(ipython, "get_ipython"):
+        return None
+    return ipython.get_ipython()
 
 
 def executed() -> list[str]:
-    """The source of each, in the order that they ran."""
-    return shell().history_manager.input_hist_raw if shell() else []
+    """Return the source of each cell that has run, in order."""
+    ipython = shell()
+    if not ipython:
+        return []
+    return ipython.history_manager.input_hist_raw
 
 
 def running() -> tuple[str | None, int]:
-    """The cell that is running, where the front end names it, as JupyterLab and VS Code do; and how many ran before."""
-    request = shell().get_parent() if hasattr(shell(), "get_parent") else {}
+    """Return the id of the cell that is running, and the number of cells in the history.
+
+    The id is None unless the front end sends one, as JupyterLab and VS Code do.
+    """
+    ipython = shell()
+    request = ipython.get_parent() if hasattr(ipython, "get_parent") else {}
     return request.get("metadata", {}).get("cellId"), len(executed())
 
 
 @functools.cache
 def settings(source: str) -> list[Setting] | None:
-    """What a cell of parameters sets. None for a cell that does anything but assign to names."""
+    """Return what a cell of parameters sets, or None for a cell that does anything but assign to names."""
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError):
         return None
-    found, lines = [], source.encode().splitlines()  # `ast` counts columns in bytes
+    lines = source.encode().splitlines()  # `ast` counts columns in bytes
+    assignments = []
     for statement in statements:
+        annotation: ast.expr | None
         match statement:
-            case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(ast.Name(name), _, ast.expr() as node):
-                value: Any = ...
-                with contextlib.suppress(ValueError, TypeError):
-                    value = ast.literal_eval(node)
-                comment = lines[(statement.end_lineno or 1) - 1][statement.end_col_offset :].strip()
-                annotation = getattr(statement, "annotation", None)
-                found.append(Setting(name, value, node, annotation, comment.startswith(b"# private")))
+            case ast.Assign(targets=[ast.Name(name)], value=node):
+                annotation = None
+            case ast.AnnAssign(target=ast.Name(name), value=ast.expr() as node):
+                annotation = statement.annotation
             case _:
                 return None
-    return found
+        assignments.append(Setting(name, _literal(node), node, annotation, _is_marked_private(statement, lines)))
+    return assignments
 
 
 def parts(value: Any) -> Iterator[Any]:
-    """The texts and numbers in a parameter's value. Empty ones and booleans say too little to count."""
-    if isinstance(value, dict | list | tuple | set):
-        for item in value.items() if isinstance(value, dict) else value:
+    """Yield the texts and numbers in a parameter's value. Empty texts, zeros and booleans say too little to count."""
+    if isinstance(value, dict):
+        yield from parts(list(value.items()))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
             yield from parts(item)
-    elif value and isinstance(value, str | int | float) and value is not True:
+    elif value and isinstance(value, str | int | float) and not isinstance(value, bool):
         yield value
+
+
+def _literal(node: ast.expr) -> Any:
+    """Return the value of a literal, or Ellipsis for any other expression."""
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return ...
+
+
+def _is_marked_private(statement: ast.stmt, lines: list[bytes]) -> bool:
+    last_line = lines[(statement.end_lineno or 1) - 1]
+    comment = last_line[statement.end_col_offset :].strip()
+    return comment.startswith(b"# private")

@@ -1,25 +1,32 @@
-"""The clock that times calls. It is taken before any of the user's code runs, which may replace `time`'s."""
+"""The clock that times calls. It is saved before any of the user's code runs, which may replace `time.perf_counter`."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Iterable
 
-_taken = [time.perf_counter]  # in a list, since freezegun replaces the names that modules have for it
+_saved_clock = [time.perf_counter]  # in a list, since freezegun replaces every module variable that holds it
 
 
 def take() -> None:
-    _taken[0] = time.perf_counter
+    """Save the current `time.perf_counter` as the clock that `now` reads."""
+    _saved_clock[0] = time.perf_counter
 
 
 def now() -> float:
-    return _taken[0]()
+    return _saved_clock[0]()
 
 
 def cpu_seconds(threads: Iterable[int]) -> float:
-    """What these threads of this process have used so far, by their own clocks. Those that have ended count as 0."""
+    """Return the CPU time that these threads of this process have used so far.
+
+    A thread that has ended counts as 0, and so does every thread on a system other than Linux.
+    """
+    if sys.platform != "linux":
+        return 0.0
     total = 0.0
-    for thread in threads if sys.platform == "linux" else []:
+    for thread in threads:
+        clock_id = ~thread << 3 | 6  # how Linux names a thread's clock
         with contextlib.suppress(OSError):
-            total += time.clock_gettime(~thread << 3 | 6)  # how Linux names a thread's clock
+            total += time.clock_gettime(clock_id)
     return total

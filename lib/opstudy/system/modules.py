@@ -1,4 +1,4 @@
-"""The user's own code, as against the installed libraries."""
+"""Tell the user's code from the installed libraries."""
 
 import functools
 import re
@@ -7,12 +7,17 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
 IN_LIBRARY_FOLDER = re.compile(r".*/(?:site|dist)-packages(?:/[^/]+|$)")
-_BUILT_IN = (f"{sysconfig.get_path('stdlib')}/", f"{PACKAGE}/")
+_STDLIB_AND_OPSTUDY = (f"{sysconfig.get_path('stdlib')}/", f"{PACKAGE}/")
+_BUILT_IN_NOTEBOOKS = f"{PACKAGE}/notebooks/"
 
 
 @functools.cache
 def is_installed(file: str | Path) -> bool:
-    """The code beside the built-in notebooks counts as the user's, even in a wheel."""
+    """Return whether a file or folder belongs to the standard library, to opstudy or to an installed package.
+
+    The code beside the built-in notebooks counts as the user's, even in a wheel.
+    """
     path = f"{file}/"
-    is_library = path.startswith(_BUILT_IN) or bool(IN_LIBRARY_FOLDER.match(str(file)))
-    return is_library and not path.startswith(f"{PACKAGE}/notebooks/")
+    if path.startswith(_BUILT_IN_NOTEBOOKS):
+        return False
+    return path.startswith(_STDLIB_AND_OPSTUDY) or bool(IN_LIBRARY_FOLDER.match(str(file)))

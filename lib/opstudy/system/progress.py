@@ -21,8 +21,9 @@ from opstudy.system.privacy import visible
 
 # Set by `opstudy report`, which shows the progress itself so that none lands in the notebook.
 PROGRESS_FILE = "OPSTUDY_PROGRESS_FILE"
-_SAID = ".said"
-_LONG_SECONDS = 20
+_MESSAGES_SUFFIX = ".said"  # of the file beside it, which holds the messages of `say_privately`
+_LONG_SECONDS = 20  # a log mentions only the steps that take this long
+_LEAST_FRACTION_TO_EXTRAPOLATE = 0.25  # before that, first calls and compilation would mislead
 
 
 @dataclass(frozen=True)
@@ -33,45 +34,61 @@ class _Status:
     elapsed_seconds: float = 0
 
     def __str__(self) -> str:
-        if self.fraction >= 0.25:  # before that, first calls and compilation would mislead
-            return f"{self.label}, about {duration(self.elapsed_seconds * (1 / self.fraction - 1))} left"
-        return f"{self.label}, at least {duration(self.least_seconds)}" if self.least_seconds >= 5 else self.label
+        if self.fraction >= _LEAST_FRACTION_TO_EXTRAPOLATE:
+            seconds_left = self.elapsed_seconds * (1 / self.fraction - 1)
+            return f"{self.label}, about {duration(seconds_left)} left"
+        if self.least_seconds >= 5:
+            return f"{self.label}, at least {duration(self.least_seconds)}"
+        return self.label
 
 
 _Show = Callable[[_Status], None]
 
 
 def say(text: str) -> None:
-    """Standard output is kept for a command's answer."""
+    """Print a message on standard error. Standard output is kept for a command's answer."""
     print(visible(text), file=sys.stderr, flush=True)
 
 
 def say_privately(text: str) -> None:
-    """Tell the user, and no page. `opstudy report` drops a notebook's standard error, so it passes this on itself."""
-    if path := os.environ.get(PROGRESS_FILE):
-        with Path(path).with_suffix(_SAID).open("a", encoding="utf-8") as file:
-            print(visible(text), file=file)
-    else:
+    """Show a message to the user, and keep it out of every page.
+
+    `opstudy report` drops a notebook's standard error, so there the message goes to a file, which `following` prints.
+    """
+    progress_file = os.environ.get(PROGRESS_FILE)
+    if not progress_file:
         say(text)
+        return
+    with Path(progress_file).with_suffix(_MESSAGES_SUFFIX).open("a", encoding="utf-8") as file:
+        print(visible(text), file=file)
 
 
 def duration(seconds: float) -> str:
-    """As roughly as a forecast deserves."""
-    return f"{max(5, 5 * round(seconds / 5))} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+    """Write a duration as roughly as a forecast deserves: to 5 seconds, or to a minute."""
+    if seconds < 90:
+        return f"{max(5, 5 * round(seconds / 5))} s"
+    return f"{seconds / 60:.0f} min"
 
 
 @contextlib.contextmanager
 def progress(label: str, least_seconds: float = 0) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes the fraction done."""
+    """Show the progress of one step. Yield a function that takes the fraction done."""
     start = time.monotonic()
     with _display() as show:
+
+        def update(fraction: float) -> None:
+            show(_Status(label, least_seconds, min(fraction, 1.0), time.monotonic() - start))
+
         show(_Status(label, least_seconds))
-        yield lambda fraction: show(_Status(label, least_seconds, min(fraction, 1.0), time.monotonic() - start))
+        yield update
 
 
 @contextlib.contextmanager
 def following(name: str, path: Path) -> Iterator[Callable[[], None]]:
-    """Yield a function that shows the latest progress of a process whose `PROGRESS_FILE` is `path`."""
+    """Yield a function that shows the latest progress of a process whose `PROGRESS_FILE` is `path`.
+
+    On leaving, print the messages that the process gave to `say_privately`.
+    """
     with _display() as show:
 
         def refresh() -> None:
@@ -81,16 +98,21 @@ def following(name: str, path: Path) -> Iterator[Callable[[], None]]:
 
         show(_Status(name))
         yield refresh
-    if path.with_suffix(_SAID).exists():
-        say(path.with_suffix(_SAID).read_text("utf-8").rstrip())
+    messages = path.with_suffix(_MESSAGES_SUFFIX)
+    if messages.exists():
+        say(messages.read_text("utf-8").rstrip())
 
 
 def _display() -> AbstractContextManager[_Show]:
-    if path := os.environ.get(PROGRESS_FILE):
-        return _in_file(Path(path))
+    """Choose how to show progress, by where this process's output goes."""
+    progress_file = os.environ.get(PROGRESS_FILE)
+    if progress_file:
+        return _in_file(Path(progress_file))
     if hasattr(cells.shell(), "kernel"):
         return _in_notebook()
-    return _in_terminal() if sys.stderr.isatty() else _in_log()
+    if sys.stderr.isatty():
+        return _in_terminal()
+    return _in_log()
 
 
 @contextlib.contextmanager
@@ -104,7 +126,7 @@ def _in_file(path: Path) -> Iterator[_Show]:
 
 @contextlib.contextmanager
 def _in_notebook() -> Iterator[_Show]:
-    """tqdm would write to standard error, which JupyterLab shows as a red band even once it is blank."""
+    """Show an HTML bar. tqdm writes to standard error, which JupyterLab shows as a red band even once it is blank."""
     from IPython.display import DisplayHandle
 
     def show(status: _Status) -> None:

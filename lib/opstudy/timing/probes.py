@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,78 +22,113 @@ import psutil
 from opstudy.system import clock, machine
 from opstudy.system.devices import Device
 
-_TICK = 0.01  # the resolution of the system's CPU counters, in seconds
+_TICK_SECONDS = 0.01  # the resolution of the system's CPU counters
+_SHORTEST_LOAD_SECONDS = 15 * _TICK_SECONDS  # over less time, those counters say too little
+_BUSY_CPU_TIMES = ("user", "nice", "system", "irq", "softirq", "steal")
 _TOLERATED_CORES = 0.2
-_LARGEST_COPY = 2**28
+_WORKING_SHARE = 0.05  # a thread that runs for more of the time than this is at work
+_STALLED_SHARE = 0.2  # threads that together wait for more of the time than this are stalled
+_LARGEST_COPY_BYTES = 2**28
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
 
 
+@dataclass(frozen=True)
+class _LoadMark:
+    time: float
+    others_seconds: float  # the CPU time that other processes had used by then
+
+
 class LoadWatch:
-    """Other processes' use of the CPUs that this one runs on. A hypervisor's counts too."""
+    """Watches how much other processes, and a hypervisor, use the CPUs that this process runs on."""
 
     def __init__(self) -> None:
         self._cpus = machine.usable_cpus()
-        self._marks: list[tuple[float, float]] = []
+        self._marks: list[_LoadMark] = []
         self.mark()
 
     def mark(self) -> None:
-        self._marks.append((clock.now(), self._others_seconds()))
+        """Start a new period for `read`."""
+        self._marks.append(_LoadMark(clock.now(), self._others_seconds()))
 
     def read(self, threads: int) -> tuple[float, bool]:
-        """The cores that others used on average, and whether that left too few for `threads`.
+        """Return the cores that others used on average, and whether that left too few for `threads`.
 
         It covers the time since the last mark, or since an earlier one if that is too short for the counters.
         """
         now = clock.now()
-        start, before = next((each for each in reversed(self._marks) if now - each[0] > 15 * _TICK), self._marks[0])
-        others, elapsed = max(0.0, self._others_seconds() - before), now - start
-        spare = max(0, len(self._cpus) - threads) * _physical_share()
-        rounding = 1.5 * _TICK * math.sqrt(len(self._cpus))
-        return others / elapsed, others - rounding > (spare + _TOLERATED_CORES) * elapsed
+        start = self._last_usable_mark(now)
+        elapsed = now - start.time
+        others_seconds = max(0.0, self._others_seconds() - start.others_seconds)
+        spare_cores = max(0, len(self._cpus) - threads) * _cores_per_logical_cpu()
+        rounding_error = 1.5 * _TICK_SECONDS * math.sqrt(len(self._cpus))
+        is_busy = others_seconds - rounding_error > (spare_cores + _TOLERATED_CORES) * elapsed
+        return others_seconds / elapsed, is_busy
+
+    def _last_usable_mark(self, now: float) -> _LoadMark:
+        for mark in reversed(self._marks):
+            if now - mark.time > _SHORTEST_LOAD_SECONDS:
+                return mark
+        return self._marks[0]
 
     def _others_seconds(self) -> float:
-        times = psutil.cpu_times(percpu=True)
-        kinds = ("user", "nice", "system", "irq", "softirq", "steal")
-        busy = sum(getattr(times[cpu], kind, 0.0) for cpu in self._cpus if cpu < len(times) for kind in kinds)
-        own = psutil.Process().cpu_times()
-        return busy - time.process_time() - own.children_user - own.children_system
+        """Return the time that these CPUs have spent on anything but this process and its children."""
+        times_by_cpu = psutil.cpu_times(percpu=True)
+        usable = [times_by_cpu[cpu] for cpu in self._cpus if cpu < len(times_by_cpu)]
+        busy_seconds = sum(getattr(times, kind, 0.0) for times in usable for kind in _BUSY_CPU_TIMES)
+        this_process = psutil.Process().cpu_times()
+        return busy_seconds - time.process_time() - this_process.children_user - this_process.children_system
 
 
 @functools.cache
-def _physical_share() -> float:
+def _cores_per_logical_cpu() -> float:
     return (psutil.cpu_count(logical=False) or 1) / (psutil.cpu_count() or 1)
 
 
+@dataclass(frozen=True)
+class _ThreadSeconds:
+    running: float = 0.0
+    waiting: float = 0.0  # for a core
+
+
 class ThreadWatch:
-    """How this process's threads run, and wait for a core, from now on. Only Linux tells."""
+    """Watches how long this process's threads run, and wait for a core, from its creation on. Only Linux tells."""
 
     def __init__(self) -> None:
-        self._before, self._start = self._seconds(), clock.now()
+        self._at_start = _seconds_by_thread()
+        self._start = clock.now()
 
     def helpers_at_work(self) -> int:
-        """The threads besides this one that use the CPU."""
-        least, own = 0.05 * (clock.now() - self._start), threading.get_native_id()
-        return len([thread for thread, (running, _) in self._since().items() if thread != own and running > least])
+        """Count the threads besides this one that have used the CPU."""
+        least_seconds = _WORKING_SHARE * (clock.now() - self._start)
+        working = {thread for thread, seconds in self._since_start().items() if seconds.running > least_seconds}
+        return len(working - {threading.get_native_id()})
 
     def are_stalled(self) -> bool:
-        return sum(waiting for _, waiting in self._since().values()) > 0.2 * (clock.now() - self._start)
+        """Return whether the threads have spent much of the time waiting for a core."""
+        waiting = sum(seconds.waiting for seconds in self._since_start().values())
+        return waiting > _STALLED_SHARE * (clock.now() - self._start)
 
-    def _since(self) -> dict[int, np.ndarray]:
-        return {thread: seconds - self._before.get(thread, 0) for thread, seconds in self._seconds().items()}
+    def _since_start(self) -> dict[int, _ThreadSeconds]:
+        differences = {}
+        for thread, now in _seconds_by_thread().items():
+            before = self._at_start.get(thread, _ThreadSeconds())
+            differences[thread] = _ThreadSeconds(now.running - before.running, now.waiting - before.waiting)
+        return differences
 
-    @staticmethod
-    def _seconds() -> dict[int, np.ndarray]:
-        found = {}
-        for folder in Path("/proc/self/task").glob("*"):
-            waiting = 0.0
-            with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no such count
-                waiting = int((folder / "schedstat").read_text().split()[1]) / 1e9
-            found[int(folder.name)] = np.array([clock.cpu_seconds([int(folder.name)]), waiting])
-        return found
+
+def _seconds_by_thread() -> dict[int, _ThreadSeconds]:
+    seconds = {}
+    for folder in Path("/proc/self/task").glob("*"):
+        thread = int(folder.name)
+        waiting = 0.0
+        with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no such count
+            waiting = int((folder / "schedstat").read_text().split()[1]) / 1e9
+        seconds[thread] = _ThreadSeconds(clock.cpu_seconds([thread]), waiting)
+    return seconds
 
 
 def wait_for_idle_threads() -> None:
-    """A pool spins for a while after its last work. One that goes on for half a second is left to it."""
+    """Wait up to half a second for the other threads to rest. A pool spins for a while after its last work."""
     for _ in range(25):
         threads = ThreadWatch()
         time.sleep(0.02)
@@ -105,70 +141,43 @@ class _HeapCounts(ctypes.Structure):
 
 
 def heap_bytes() -> int:
-    """What glibc's allocator has handed out and not got back; 0 where there is no such count."""
-    counts = _mallinfo()() if _mallinfo() else None
-    return counts.uordblks + counts.hblkhd if counts else 0
+    """Return what glibc's allocator has handed out and not got back, or 0 where there is no such count."""
+    mallinfo = _mallinfo()
+    if mallinfo is None:
+        return 0
+    counts = mallinfo()
+    return counts.uordblks + counts.hblkhd  # from the heap, and mapped on their own
 
 
 @functools.cache
 def _mallinfo() -> Any:
-    if function := getattr(ctypes.CDLL(None), "mallinfo2", None):
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if function is not None:
         function.restype = _HeapCounts
     return function
 
 
 def peak_bytes(call: Callable[[], object], device: Device) -> int | None:
-    """The memory that a call adds at its highest, output included; None where the system cannot tell."""
+    """Make the call, and return the most memory that it added, output included. None if the system cannot tell."""
     if device.is_accelerator:
         return device.peak_bytes(call)
-    if machine.replaced_allocator(os.environ):  # it keeps its freed pages, so the call would seem to need none
-        call()
-        return None
-    try:
-        ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that are already counted
-        Path("/proc/self/clear_refs").write_text("5")
-        before = _high_water_mark()
-    except (OSError, AttributeError):
-        call()
-        return None
+    before = _reset_high_water_mark()
     call()
+    if before is None:
+        return None
     return max(0, _high_water_mark() - before)
 
 
-@functools.cache
-def evictor(device: Device, use_torch: bool) -> Callable[[], object]:
-    """A function that pushes all else out of the device's caches, by a pass over twice as much memory as they hold.
-
-    It adds, because a plain fill may bypass the caches. torch's threads each sweep their own core's.
-    """
-    count = 2 * device.cache_bytes() // 4
-    use_torch = use_torch or device.is_accelerator
-    memory = device.place(sys.modules["torch"].ones(count)) if use_torch else np.ones(count, np.float32)
-    return functools.partial(operator.iadd, memory, 1)
-
-
-def copy_seconds(moved_bytes: int, device: Device, use_torch: bool, evict: Callable[[], object] | None) -> float | None:
-    """How long a plain copy, into memory that is already there, takes to read and write as many bytes."""
-    size = min(moved_bytes // 2, _LARGEST_COPY)
-    if size < 4:
+def _reset_high_water_mark() -> int | None:
+    """Lower this process's peak memory to what it holds at present, and return that. None if it cannot be done."""
+    if machine.replaced_allocator(os.environ):  # it keeps its freed pages, so a call would seem to need none
         return None
-    if use_torch:
-        torch = sys.modules["torch"]
-        source, target = (device.place(torch.ones(size // 4)) for _ in range(2))
-        copy = target.copy_
-    else:
-        source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
-        copy = lambda values: np.copyto(target, values)  # noqa: E731
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < 50 and sum(times) < 0.01 and not evict):
-        if evict:
-            evict()
-            device.synchronize()
-        start = clock.now()
-        copy(source)
-        device.synchronize()
-        times.append(clock.now() - start)
-    return statistics.median(times) * (moved_bytes // 2) / size
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or a call would reuse pages that are already counted
+        Path("/proc/self/clear_refs").write_text("5")
+        return _high_water_mark()
+    except (OSError, AttributeError):
+        return None
 
 
 def _high_water_mark() -> int:
@@ -176,3 +185,55 @@ def _high_water_mark() -> int:
     if not match:
         raise OSError("no VmHWM")
     return int(match[1]) * 1024
+
+
+@functools.cache
+def evictor(device: Device, use_torch: bool) -> Callable[[], object]:
+    """Return a function that empties the device's caches, by going over twice as much memory as they hold.
+
+    It adds to that memory, because a plain fill may bypass the caches. torch's threads each sweep their own core's.
+    """
+    count = 2 * device.cache_bytes() // 4  # of float32 values
+    if use_torch or device.is_accelerator:
+        memory = device.place(sys.modules["torch"].ones(count))
+    else:
+        memory = np.ones(count, np.float32)
+    return functools.partial(operator.iadd, memory, 1)
+
+
+def copy_seconds(moved_bytes: int, device: Device, use_torch: bool, evict: Callable[[], object] | None) -> float | None:
+    """Return how long a plain copy takes to read and write `moved_bytes` in all, into memory that is already there."""
+    copied_bytes = moved_bytes // 2  # each is read once and written once
+    size = min(copied_bytes, _LARGEST_COPY_BYTES)
+    if size < 4:
+        return None
+    copy, source = _copier(size, device, use_torch)
+    times: list[float] = []
+    while _needs_another_copy(times, is_cold=evict is not None):
+        if evict:
+            evict()
+            device.synchronize()
+        start = clock.now()
+        copy(source)
+        device.synchronize()
+        times.append(clock.now() - start)
+    return statistics.median(times) * copied_bytes / size
+
+
+def _copier(size: int, device: Device, use_torch: bool) -> tuple[Callable[[Any], object], Any]:
+    """Return a function that copies its argument into `size` bytes of memory, and an argument for it."""
+    if use_torch:
+        torch = sys.modules["torch"]
+        source = device.place(torch.ones(size // 4))
+        target = device.place(torch.ones(size // 4))
+        return target.copy_, source
+    source = np.ones(size, np.uint8)
+    target = np.ones(size, np.uint8)
+    return lambda values: np.copyto(target, values), source
+
+
+def _needs_another_copy(times: list[float], is_cold: bool) -> bool:
+    """Ask for three copies, and for up to 50 if they are quick and need no eviction."""
+    if len(times) < 3:
+        return True
+    return not is_cold and len(times) < 50 and sum(times) < 0.01
