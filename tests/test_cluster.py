@@ -19,7 +19,7 @@ import pytest
 
 import opstudy
 from opstudy import cli, store
-from opstudy.cluster import client, shipping
+from opstudy.cluster import client, receiving, shipping
 from opstudy.errors import UsageError
 from opstudy.run import notebooks
 from opstudy.system import machine
@@ -116,7 +116,8 @@ def test_what_comes_back_is_only_data(made_up, tmp_path):
     files |= dict.fromkeys(["../out", "good/../../out", str(tmp_path / "out"), "good/extra"], b"")
     run = Path("results/r-1")
     answer = {"files": files, "code": 1, "ending": "exited with code 1"}
-    client._keep(client._Host("127.0.0.2", "", run), answer, ["good", "torn", "renamed", "raised", "absent"], False)
+    host = receiving.Host("127.0.0.2", "", run)
+    receiving.store_answer(host, answer, ["good", "torn", "renamed", "raised", "absent"], is_private=False)
 
     failures = store.failures(run)
     assert failures.pop("torn").startswith("What came back cannot be read: samples.parquet is damaged")
@@ -146,7 +147,7 @@ def test_a_host_is_asked_by_calls_that_a_scheduler_without_opstudy_can_unpickle(
 
     monkeypatch.setitem(sys.modules, "opstudy.host", SimpleNamespace(report=lambda *given: given))
     monkeypatch.setattr(client, "_POLL_SECONDS", 0)
-    host = client._Host("name", "worker", Path("run"))
+    host = receiving.Host("name", "worker", Path("run"))
     assert list(client._answers(Client(), [host], ["a"], {"b": b""})) == [(host, (["a"], {"b": b""}))]
 
 

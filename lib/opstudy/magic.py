@@ -5,7 +5,7 @@ import builtins
 import dis
 import inspect
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -19,8 +19,9 @@ from opstudy.errors import UsageError, require_choice
 from opstudy.results import Results
 from opstudy.spec import Variant
 
-_OF_VARIANTS = {"mutates": False, "tolerance": None}
-_OPTIONS = _OF_VARIANTS | {
+# The default of each option. The first go to every `Variant`, and the others to `compare`.
+_VARIANT_OPTIONS = {"mutates": False, "tolerance": None}
+_DEFAULTS = _VARIANT_OPTIONS | {
     name: parameter.default
     for name, parameter in inspect.signature(comparison.compare).parameters.items()
     if name not in ("variants", "setup", "cases", "op")
@@ -29,14 +30,16 @@ _OPTIONS = _OF_VARIANTS | {
 
 @dataclass(frozen=True)
 class _Line:
+    """The statements of one variant."""
+
     text: str
     statements: list[ast.stmt]
-    names: list[str]  # that it takes from the notebook
-    written: set[str]
+    notebook_names: list[str]  # the notebook's variables that it reads
+    assigned_names: set[str]
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """What `%load_ext opstudy` calls."""
+    """Register `%%compare` with an IPython shell. `%load_ext opstudy` calls this."""
 
     @comparison.interruptible
     def compare(line: str, cell: str) -> Results:
@@ -48,7 +51,8 @@ def load_ipython_extension(shell: Any) -> None:
         """
         source = f"# %%compare {line}\n{cell}"  # so that lines have the numbers that the reader sees
         try:
-            return _compare(source, shell.compile.cache(source), _options(line, shell.user_ns), shell.user_ns)
+            file = shell.compile.cache(source)  # so that a traceback can quote the cell
+            return _compare(source, file, _options(line, shell.user_ns), shell.user_ns)
         except UsageError as error:
             raise MagicError(str(error)) from None  # IPython prints these without a traceback
 
@@ -56,100 +60,159 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _compare(source: str, file: str, options: dict[str, Any], notebook: dict[str, Any]) -> Results:
-    lines = list(_lines(source, notebook))
+    """Compare the lines of a cell. `notebook` holds the notebook's variables."""
+    lines = [_read_line(source, statements, notebook) for statements in _statements_by_line(source)]
     if not lines:
-        raise UsageError("%%compare needs a line for each variant, below its own")
-    names = _argument_names(lines, notebook, options.get("backward", False))
-    arguments = tuple(notebook[name] for name in names)
-    own = {name: options.pop(name) for name in _OF_VARIANTS if name in options}
+        raise UsageError("%%compare needs a line for each variant, below the line with its options")
+    variant_options = {name: value for name, value in options.items() if name in _VARIANT_OPTIONS}
+    compare_options = {name: value for name, value in options.items() if name not in _VARIANT_OPTIONS}
+    argument_names = _argument_names(lines, notebook, options.get("backward", False))
+    arguments = tuple(notebook[name] for name in argument_names)
     variants: dict[str, Variant] = {}
     for line in lines:
         name = " ".join(line.text.split())
-        name += f" (line {line.statements[0].lineno})" * (name in variants)
-        variants[name] = Variant(_function(line, names, file, notebook), paste=line.text, **own)
-    return comparison.compare(variants, setup=lambda: arguments, **options)
+        if name in variants:
+            name += f" (line {line.statements[0].lineno})"
+        function = _as_function(line, argument_names, file, notebook)
+        variants[name] = Variant(function, paste=line.text, **variant_options)
+    return comparison.compare(variants, setup=lambda: arguments, **compare_options)
 
 
 def _options(line: str, notebook: dict[str, Any]) -> dict[str, Any]:
-    """`--name value`, or `--name` alone for a flag. A value that is not plain text is a Python expression."""
-    options = {}
+    """Read the options on the magic's line: `--name value`, `--name=value`, or `--name` alone for a flag."""
     try:
         words = shlex.split(line, comments=True)
     except ValueError as error:
-        raise UsageError(f"the options cannot be read: {error}") from None
+        raise UsageError(f"the options {line!r} cannot be read: {error}") from None
+    options = {}
     while words:
-        given, equals, value = words.pop(0).partition("=")
-        name = given.removeprefix("--").replace("-", "_")
-        require_choice("option", f"--{name}" if given.startswith("--") else given, [f"--{each}" for each in _OPTIONS])
-        if not equals and _OPTIONS[name] is not False and (not words or words[0].startswith("--")):
-            raise UsageError(f"{given} needs a value")
+        option, equals, text = words.pop(0).partition("=")
+        name = _option_name(option)
         if not equals:
-            value = "True" if _OPTIONS[name] is False else words.pop(0)
-        is_text = isinstance(_OPTIONS[name], str) or name == "experiment" or (name == "check" and value in RULES)
+            text = _take_value(option, words, is_flag=_DEFAULTS[name] is False)
         try:
-            options[name] = value if is_text else eval(value, notebook)
+            options[name] = text if _is_plain_text(name, text) else eval(text, notebook)
         except Exception as error:
-            raise UsageError(f"{given} {value}: {type(error).__name__}: {error}") from None
+            raise UsageError(f"{option} {text}: {type(error).__name__}: {error}") from None
     return options
 
 
-def _lines(source: str, notebook: dict[str, Any]) -> Iterator[_Line]:
-    """Statements that share a line are one variant, and so is one that runs over several."""
+def _option_name(option: str) -> str:
+    """Turn an option such as "--memory-gib" into its parameter's name. Raise UsageError if there is no such option."""
+    name = option.removeprefix("--").replace("-", "_")
+    spelling = f"--{name}" if option.startswith("--") else option
+    require_choice("option", spelling, [f"--{known}" for known in _DEFAULTS])
+    return name
+
+
+def _take_value(option: str, words: list[str], is_flag: bool) -> str:
+    """Return the text of an option's value. Unless it is a flag, that is the next word, which is taken from `words`."""
+    if is_flag:
+        return "True"
+    if not words or words[0].startswith("--"):
+        raise UsageError(f"{option} needs a value")
+    return words.pop(0)
+
+
+def _is_plain_text(name: str, text: str) -> bool:
+    """Return whether an option's value is the text itself. Any other is a Python expression."""
+    return isinstance(_DEFAULTS[name], str) or name == "experiment" or (name == "check" and text in RULES)
+
+
+def _statements_by_line(source: str) -> list[list[ast.stmt]]:
+    """Group a cell's statements into variants. Those that share a line are one, and a statement may span several."""
     try:
-        body = ast.parse(source).body
-        compile(source, "<cell>", "exec")  # which alone refuses a stray return
+        statements = ast.parse(source).body
+        compile(source, "<cell>", "exec")  # only compiling refuses a stray return
     except SyntaxError as error:
         raise UsageError(f"line {error.lineno}: {error.msg}: {(error.text or '').strip()}") from None
     groups: list[list[ast.stmt]] = []
-    for statement in body:
-        if groups and statement.lineno == groups[-1][-1].end_lineno:
+    last_line = None
+    for statement in statements:
+        if statement.lineno == last_line:
             groups[-1].append(statement)
         else:
             groups.append([statement])
-    for statements in groups:
-        text = "; ".join(ast.get_source_segment(source, statement) or "" for statement in statements)
-        written: set[str] = set()
-        read = list(dict.fromkeys(_names_read(compile(text, "<cell>", "exec"), written)))
-        if unknown := [name for name in read if name not in notebook and not hasattr(builtins, name)]:
-            raise UsageError(f"line {statements[0].lineno}: name {unknown[0]!r} is not defined")
-        yield _Line(text, statements, [name for name in read if name in notebook], written)
+        last_line = statement.end_lineno
+    return groups
 
 
-def _names_read(code: CodeType, written: set[str]) -> Iterator[str]:
-    """The names that the code reads before it assigns them. Bytecode has them in the order of evaluation."""
+def _read_line(source: str, statements: list[ast.stmt], notebook: dict[str, Any]) -> _Line:
+    """Find the names that a variant's statements read and assign. Raise UsageError if one is not defined."""
+    text = "; ".join(ast.get_source_segment(source, statement) or "" for statement in statements)
+    assigned_names: set[str] = set()
+    notebook_names = []
+    for name in dict.fromkeys(_names_read(compile(text, "<cell>", "exec"), assigned_names)):
+        if name in notebook:
+            notebook_names.append(name)
+        elif not hasattr(builtins, name):
+            raise UsageError(f"line {statements[0].lineno}: name {name!r} is not defined")
+    return _Line(text, statements, notebook_names, assigned_names)
+
+
+def _names_read(code: CodeType, assigned: set[str]) -> Iterator[str]:
+    """Yield the names that code reads before it assigns them, and add those that it assigns to `assigned`.
+
+    It reads the bytecode, which has them in the order of evaluation.
+    """
     for instruction in dis.get_instructions(code):
         if isinstance(instruction.argval, CodeType):
-            yield from _names_read(instruction.argval, written)
+            yield from _names_read(instruction.argval, assigned)
         elif instruction.opname in ("STORE_NAME", "STORE_GLOBAL"):
-            written.add(instruction.argval)
-        elif instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL") and instruction.argval not in written:
+            assigned.add(instruction.argval)
+        elif instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL") and instruction.argval not in assigned:
             yield instruction.argval
 
 
 def _argument_names(lines: list[_Line], notebook: dict[str, Any], backward: bool) -> list[str]:
-    """The names that hold arrays. They are given other values in the second check."""
-    used = {name: notebook[name] for line in lines for name in line.names if not inspect.ismodule(notebook[name])}
+    """Return the variables that become the variants' arguments, so that the checks can give them other values.
+
+    They are those that hold arrays.
+    """
+    variables = {name: notebook[name] for line in lines for name in line.notebook_names}
+    variables = {name: value for name, value in variables.items() if not inspect.ismodule(value)}
     # A function that a line calls would go on seeing the old values of an array that it holds.
-    held = {id(leaf) for value in used.values() if callable(value) for leaf in trees.held_by(value).values()}
-    found = {name: set(map(id, filter(arrays.is_array, trees.leaves(value, callable)))) for name, value in used.items()}
-    names = [name for name, own in found.items() if own and not own & held]
-    # Gradients can be compared only for the arrays that every line uses.
-    return [name for name in names if not backward or all(name in line.names for line in lines)]
+    held_by_functions = _ids_held_by_functions(variables.values())
+    names = []
+    for name, value in variables.items():
+        array_ids = {id(leaf) for leaf in trees.leaves(value, callable) if arrays.is_array(leaf)}
+        if array_ids and array_ids.isdisjoint(held_by_functions):
+            names.append(name)
+    if backward:  # gradients can be compared only for the arrays that every line uses
+        return [name for name in names if all(name in line.notebook_names for line in lines)]
+    return names
 
 
-def _function(line: _Line, arguments: list[str], file: str, notebook: dict[str, Any]) -> Any:
-    """It returns the value of the line's last expression, or of the name that the line assigns last."""
-    *body, last = line.statements
-    value = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "target", None)
-    if isinstance(last, ast.Expr):
-        body.append(ast.copy_location(ast.Return(last.value), last))
-    elif isinstance(value, ast.Name) and not isinstance(last, ast.For):
-        body += [last, ast.copy_location(ast.Return(ast.Name(value.id, ast.Load())), last)]
-    else:
-        body.append(last)
-    rebound = [f"{name}={name}" for name in line.names if name in line.written and name not in arguments]
-    module = ast.parse(f"def variant({', '.join(arguments + rebound)}): pass")
-    module.body[0].body = body  # type: ignore[attr-defined]
+def _ids_held_by_functions(values: Iterable[Any]) -> set[int]:
+    ids: set[int] = set()
+    for function in filter(callable, values):
+        ids.update(map(id, trees.held_by(function).values()))
+    return ids
+
+
+def _as_function(line: _Line, argument_names: list[str], file: str, notebook: dict[str, Any]) -> Any:
+    """Compile a line into a function of these arguments, whose globals are the notebook's variables."""
+    # A variable that the line reads and then assigns is local, so it starts from the notebook's value.
+    reassigned = [name for name in line.notebook_names if name in line.assigned_names and name not in argument_names]
+    parameters = argument_names + [f"{name}={name}" for name in reassigned]
+    module = ast.parse(f"def variant({', '.join(parameters)}): pass")
+    module.body[0].body = _with_return(line.statements)  # type: ignore[attr-defined]
     defined: dict[str, Any] = {}
     exec(compile(ast.fix_missing_locations(module), file, "exec"), notebook, defined)
     return defined["variant"]
+
+
+def _with_return(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Make statements return the value of the last one, if it is an expression or assigns to a name."""
+    *earlier, last = statements
+    match last:
+        case ast.Expr(value=value):
+            return [*earlier, ast.copy_location(ast.Return(value), last)]
+        case (
+            ast.Assign(targets=[ast.Name(name), *_])
+            | ast.AugAssign(target=ast.Name(name))
+            | ast.AnnAssign(target=ast.Name(name))
+        ):
+            return [*statements, ast.copy_location(ast.Return(ast.Name(name, ast.Load())), last)]
+        case _:
+            return statements

@@ -1,4 +1,4 @@
-"""`opstudy report --cluster`: the same studies on every host of a Dask cluster, each stored as a run of its own."""
+"""Start the same studies on every host of a Dask cluster, and wait for their runs."""
 
 import contextlib
 import operator
@@ -7,60 +7,65 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opstudy import store
 from opstudy.cluster import shipping
+from opstudy.cluster.receiving import LOST, Host, store_answer
 from opstudy.diff import machines
 from opstudy.errors import UsageError
 from opstudy.run import notebooks, runs
-from opstudy.system.files import staging
 from opstudy.system.progress import say
 
-_LOST = "The host was lost, or the command was stopped, before the run came back."
-_STUDY_FILES = [store.NOTEBOOK, *(f"{table}.parquet" for table in store.SCHEMAS)]
+_ADDRESS = re.compile(r"(tcp://|tls://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
 _POLL_SECONDS = 0.5
 _FETCH_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class _Host:
-    name: str  # for the terminal only
-    worker: str
-    folder: Path
 
 
 def report(
     address: str, studies: list[str], preset: str, device: str, run: str | None, settings: list[str]
 ) -> tuple[Path, bool]:
-    """The page of machines, and whether every host finished every study."""
+    """Run studies on each host, and store one run for each.
+
+    Return the page that sets the machines side by side, and whether every host finished every study.
+    """
     run = runs.checked_name(run, preset, device)  # whether the device is there is for each host to say
     chosen = notebooks.choose(studies)
-    names = [notebook.name for notebook in chosen.values()]
+    study_names = [notebook.name for notebook in chosen.values()]
     assigned = notebooks.assign(list(chosen.values()), settings)
-    private = any(notebook.private(assigned[notebook.name]) for notebook in chosen.values())
-    own = shipping.files_of(notebook for study, notebook in chosen.items() if study.endswith(".ipynb"))
-    arguments = [f"--preset={preset}", f"--device={device}", *(word for each in settings for word in ("-p", each))]
-    arguments += [Path(study).name for study in chosen]
+    is_private = any(notebook.private(assigned[notebook.name]) for notebook in chosen.values())
+    user_files = shipping.files_of(notebook for study, notebook in chosen.items() if study.endswith(".ipynb"))
+    arguments = _host_arguments(list(chosen), preset, device, settings)
 
     with _connect(address) as client:
         hosts = _hosts(client, run)
         for host in hosts:
             say(f"{host.folder.name}: on {host.name}")
-            for study in names:  # written first, so that it stands however this process ends
-                store.mark_failed(host.folder, study, _LOST)
-        for host, answer in _answers(client, hosts, arguments, own):
-            _keep(host, answer, names, private)
+            for study in study_names:  # written first, so that it stands however this process ends
+                store.mark_failed(host.folder, study, LOST)
+        for host, answer in _answers(client, hosts, arguments, user_files):
+            store_answer(host, answer, study_names, is_private)
+
     folders = [host.folder for host in hosts]
     for folder in folders:
         runs.render(str(folder))
-    return machines.render(folders), not any(map(store.failures, folders))
+    page = machines.render(folders)
+    is_complete = not any(store.failures(folder) for folder in folders)
+    return page, is_complete
+
+
+def _host_arguments(studies: list[str], preset: str, device: str, settings: list[str]) -> list[str]:
+    """Return the arguments of `opstudy report` on a host, where the user's notebooks lie in the working folder."""
+    arguments = [f"--preset={preset}", f"--device={device}"]
+    for setting in settings:
+        arguments += ["-p", setting]
+    return arguments + [Path(study).name for study in studies]
 
 
 def _connect(address: str) -> Any:
-    if not re.fullmatch(r"(tcp://|tls://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", address):
+    """Return a Dask client of the scheduler at this address. Raise UsageError if there is none."""
+    if not _ADDRESS.fullmatch(address):
         raise UsageError(f"--cluster takes a Dask scheduler's address, such as tcp://head-node:8786, not {address!r}")
     try:
         from distributed import Client
@@ -72,88 +77,62 @@ def _connect(address: str) -> Any:
         raise UsageError(f"cannot reach a Dask scheduler at {address}: {error}") from None
 
 
-def _hosts(client: Any, run: str) -> list[_Host]:
+def _hosts(client: Any, run: str) -> list[Host]:
+    """Return the cluster's hosts, each with one of its Dask workers and a new run named after `run`."""
     from distributed.comm import get_address_host
 
-    workers = {get_address_host(worker): worker for worker in sorted(client.nthreads())}  # one of each host's
-    if not workers:
-        raise UsageError("the cluster has no workers yet; start them, and wait until they have joined")
-    hosts = [_Host(*pair, store.folder_of(f"{run}-{number}")) for number, pair in enumerate(workers.items(), 1)]
-    if taken := [host.folder.name for host in hosts if host.folder.exists()]:
-        raise UsageError(f"the run {taken[0]} is already stored, and a cluster's runs are not resumed; use a new name")
+    worker_of_host = {get_address_host(worker): worker for worker in sorted(client.nthreads())}
+    if not worker_of_host:
+        raise UsageError("the cluster has no Dask workers yet; start them, and wait until they have joined")
+    hosts = []
+    for number, (name, worker) in enumerate(worker_of_host.items(), 1):
+        folder = store.folder_of(f"{run}-{number}")
+        if folder.exists():
+            raise UsageError(
+                f"the run {folder.name} is already stored, and a cluster's runs are not resumed; use a new name"
+            )
+        hosts.append(Host(name, worker, folder))
     return hosts
 
 
 def _answers(
-    client: Any, hosts: list[_Host], arguments: list[str], own: dict[str, bytes]
-) -> Iterator[tuple[_Host, Any]]:
-    """What each host returned or raised, as it comes. None stands for a host that was lost."""
-    waiting = {}
-    for host in hosts:
-        pinned = {"workers": [host.worker], "allow_other_workers": False, "pure": False, "retries": 0}
-        # Named, not pickled: the scheduler needs no opstudy, and a host without it can say so.
-        task = client.submit(pkgutil.resolve_name, "opstudy.host:report", **pinned)
-        waiting[host] = client.submit(operator.methodcaller("__call__", arguments, own), task, **pinned)
+    client: Any, hosts: list[Host], arguments: list[str], user_files: dict[str, bytes]
+) -> Iterator[tuple[Host, Any]]:
+    """Start every host, and yield each with what it returned or raised, as that comes. A lost host's answer is None."""
+    waiting = {host: _submit(client, host, arguments, user_files) for host in hosts}
     while waiting:
         time.sleep(_POLL_SECONDS)
-        present = [host.worker for host in waiting]
-        if client.status == "running":  # a client that loses its scheduler cancels every task
-            with contextlib.suppress(OSError, RuntimeError, CancelledError):
-                present = list(client.nthreads())
-        # Dask itself would wait for ever for a lost worker to come back.
-        for host in [host for host, future in waiting.items() if future.done() or host.worker not in present]:
-            future, answer = waiting.pop(host), None
-            try:
-                answer = future.result(_FETCH_SECONDS) if future.done() and not future.cancelled() else None
-            except Exception as error:
-                answer = error
+        lost = _lost_hosts(client, list(waiting))
+        ended = [host for host, future in waiting.items() if future.done() or host in lost]
+        for host in ended:
+            future = waiting.pop(host)
+            answer = _answer_of(future)
             future.release()
             yield host, answer
 
 
-def _keep(host: _Host, answer: Any, studies: list[str], private: bool) -> None:
-    """Store what a host sent. Only the files expected are looked up, so no name of the host's becomes a path."""
-    files: Any = {}
-    stored = shown = _LOST
-    if isinstance(answer, ImportError):
-        stored = shown = "The host's Dask worker cannot import opstudy. Install this version in its environment."
-    elif isinstance(answer, Exception):  # its text may hold addresses
-        stored = f"The run did not come back, because of {type(answer).__name__}."
-        shown = f"{stored} {answer}"
-    elif isinstance(answer, dict) and isinstance(answer.get("files"), dict):
-        files, shown = answer["files"], f"On the host, opstudy {answer.get('ending')}"
-        stored = "The host refused. Its reason may quote private data, so only the terminal has it."
-        stored = stored if private else shown
-    elif answer is not None:
-        stored = shown = "The host's answer is not a run."
-
-    for study in studies:
-        contents = {name: files.get(f"{study}/{name}") for name in _STUDY_FILES}
-        reason, said = stored, shown
-        # If the command was killed, its ending says more than the marker that it left.
-        if isinstance(marker := files.get(f"{study}.failed"), bytes) and answer.get("code") == 1:
-            reason = said = marker.decode(errors="replace")
-        elif any(content is not None for content in contents.values()):
-            reason = said = _store_study(host.folder, study, contents)
-        if reason:
-            anonymous = re.sub(rf"(?<![\w.-]){re.escape(host.name)}(?![\w-])", "HOST", reason)
-            store.mark_failed(host.folder, study, anonymous)
-        say(f"{host.folder.name}: {study}: " + (f"failed: {said.partition(chr(10))[0]}" if reason else "done"))
+def _submit(client: Any, host: Host, arguments: list[str], user_files: dict[str, bytes]) -> Any:
+    """Start `opstudy.host.report` on one host, and return its future."""
+    on_this_host = {"workers": [host.dask_worker], "allow_other_workers": False, "pure": False, "retries": 0}
+    # The function is named and not pickled, so the scheduler needs no opstudy, and a host without it can say so.
+    function = client.submit(pkgutil.resolve_name, "opstudy.host:report", **on_this_host)
+    return client.submit(operator.methodcaller("__call__", arguments, user_files), function, **on_this_host)
 
 
-def _store_study(run: Path, study: str, contents: dict[str, Any]) -> str:
-    """Returns why not, if it is not a whole study."""
-    with staging(run) as folder:
-        for name, content in contents.items():
-            if isinstance(content, bytes):
-                (folder / name).write_bytes(content)
-        try:
-            tables = store.read_study(folder)
-            notebooks.read(folder / store.NOTEBOOK)
-        except UsageError as error:
-            return f"What came back cannot be read: {str(error).replace(f'{folder}/', '')}"
-        if set(tables["provenance"].study) != {study}:
-            return "What came back is another study."
-        folder.rename(run / study)
-    (run / f"{study}.failed").unlink(missing_ok=True)
-    return ""
+def _lost_hosts(client: Any, hosts: list[Host]) -> list[Host]:
+    """Return the hosts whose Dask worker has left the cluster. Dask itself would wait for ever for it to come back."""
+    if client.status == "running":  # a client that loses its scheduler cancels every task
+        with contextlib.suppress(OSError, RuntimeError, CancelledError):
+            workers = list(client.nthreads())
+            return [host for host in hosts if host.dask_worker not in workers]
+    return []
+
+
+def _answer_of(future: Any) -> Any:
+    """Return what a task returned, or the exception that it raised, or None if it never finished."""
+    try:
+        if not future.done() or future.cancelled():
+            return None
+        return future.result(_FETCH_SECONDS)
+    except Exception as error:
+        return error

@@ -47,7 +47,7 @@ def reduce_autotuner(autotuner: Any) -> tuple:
 
 def _outside_values(function: FunctionType, definition: ast.FunctionDef) -> dict[str, Any]:
     """Return the globals and closure variables that a kernel's definition uses, by name."""
-    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
     mentioned = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
     local_names = {definition.name, *function.__code__.co_varnames, *function.__code__.co_cellvars}
     # Triton's interpreter looks for the language module among the globals, whether or not the kernel mentions it.

@@ -28,7 +28,6 @@ _LONGEST_CUT = 200  # the longest start of a value that is looked for before "..
 _SHORTEST_TEXT = 3
 _SHORTEST_NUMBER = 4
 # Its groups are the digits and the exponent.
-_NUMBER = 3, 4
 _NUMBER = re.compile(r"(?:(?<![\w.])|(?<=[_x]))(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)([eE][-+]?\d+)?(?!\d|[a-f]\w*\d)")
 _QUOTED_ERROR = re.compile(r"(?:(?<=cannot be compared)|(?<= raised)) .*", re.DOTALL)  # in a row that did not fail
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -132,7 +131,7 @@ def label(value: Any) -> Any:
 
 def withhold_data(row: dict[str, Any]) -> dict[str, Any]:
     """Return a row of a private comparison without what was computed from its data, which would give that away."""
-    emptied = {key: "" for key in ("input", "expected", "actual") if key in row}
+    emptied: dict[str, Any] = {key: "" for key in ("input", "expected", "actual") if key in row}
     if row["status"] in ("error", "crashed"):
         message = f"{row.get('error_type', 'its worker ended')}; the details are private"
     elif row["status"] == "wrong":
