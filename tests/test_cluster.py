@@ -145,7 +145,7 @@ def test_a_host_is_asked_by_calls_that_a_scheduler_without_opstudy_can_unpickle(
             future.set_result(pickle.loads(sent)(*(a.result() if isinstance(a, Future) else a for a in arguments)))
             return future
 
-    monkeypatch.setitem(sys.modules, "opstudy.host", SimpleNamespace(report=lambda *given: given))
+    monkeypatch.setitem(sys.modules, "opstudy.host", SimpleNamespace(report=lambda *arguments: arguments))
     monkeypatch.setattr(client, "_POLL_SECONDS", 0)
     host = receiving.Host("name", "worker", Path("run"))
     assert list(client._answers(Client(), [host], ["a"], {"b": b""})) == [(host, (["a"], {"b": b""}))]
@@ -189,8 +189,8 @@ def test_a_notebook_is_sent_with_the_modules_that_it_imports(notebook):
         "plain/code.py": "not Python",
     }
     sent |= {"support/__init__.py": "from . import unused", "support/templates/page.html": ""}
-    kept = ["unused.py", "prices.csv", "plain/prices.csv", "support/.env", "support/.git/config", "support/a.pyc"]
-    write(sent | dict.fromkeys(kept, ""))
+    unsent = ["unused.py", "prices.csv", "plain/prices.csv", "support/.env", "support/.git/config", "support/a.pyc"]
+    write(sent | dict.fromkeys(unsent, ""))
     name = notebook("mine", "%matplotlib inline\nimport os; import one as first", "from support.more import unused")
     assert set(shipping.files_of([notebooks.find(name)])) == {name, *sent}
 

@@ -39,12 +39,12 @@ def prepared(conversion, **arguments):
     ],
 )
 def test_each_other_order_is_tried_once_and_keeps_the_values(make, array, orders):
-    found = layouts.conversions({"x": make(array)})
-    assert [each.order for each in found] == list(orders)
-    for each in found:
-        (converted,) = prepared(each, x=make(array))
+    conversions = layouts.conversions({"x": make(array)})
+    assert [conversion.order for conversion in conversions] == list(orders)
+    for conversion in conversions:
+        (converted,) = prepared(conversion, x=make(array))
         assert type(converted) is type(make(array)) and np.array_equal(converted, array)
-        assert np.asarray(converted).transpose(orders[each.order]).flags.c_contiguous
+        assert np.asarray(converted).transpose(orders[conversion.order]).flags.c_contiguous
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def searched(made_up):
         def compare(variants, setup):
             runs.append(variants)
             times = {name: seconds.get(name, 1) for name in variants}
-            times = {name: each if isinstance(each, str) else [each] * 4 for name, each in times.items()}
+            times = {name: time if isinstance(time, str) else [time] * 4 for name, time in times.items()}
             reading = {"case": '{"n": 1}', "worker": 0, "values": {"converting_seconds": 2.0}}
             return made_up(
                 {1: times}, readings=[reading | {"variant": name} for name in variants], threads=1, **options

@@ -53,10 +53,10 @@ def parse(declaration, text):
     ],
 )
 def test_a_value_takes_the_declared_type_and_survives_being_written_again(declaration, text, value):
-    found = parse(declaration, text)
-    assert (found, parameters.as_source(found)) == (value, parameters.as_source(value))
-    assert parse(declaration, as_typed(found)) == eval(parameters.as_source(found)) == value
-    assert json.loads(json.dumps(parameters.as_json(found))) == parameters.as_json(value)
+    parsed = parse(declaration, text)
+    assert (parsed, parameters.as_source(parsed)) == (value, parameters.as_source(value))
+    assert parse(declaration, as_typed(parsed)) == eval(parameters.as_source(parsed)) == value
+    assert json.loads(json.dumps(parameters.as_json(parsed))) == parameters.as_json(value)
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,8 @@ def test_no_marked_value_reaches_any_file_that_a_run_writes(notebook, tmp_path, 
     draw = random.Random(0)
     table, first, second, token, user, password = ("".join(draw.choices("bcdfghjklm", k=12)) for _ in range(6))
     margin, count = round(draw.uniform(0.5, 1), 6), draw.randrange(10**8, 10**9)
-    (home := tmp_path / f"Ada {user}").mkdir()
+    home = tmp_path / f"Ada {user}"
+    home.mkdir()
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("SERVICE_TOKEN", token)
     Path("url.txt").write_text(f"https://li:{password}@example.org")
@@ -197,8 +198,8 @@ def test_no_marked_value_reaches_any_file_that_a_run_writes(notebook, tmp_path, 
     )
     study = notebook("mine", PLANTING, DRAWING, "study.save()", parameters=parameters)
     fails = notebook("fails", "raise OSError(margin)", parameters=parameters)
-    given = f"margin={margin} table={table}.csv columns=[{first},{second}]"
-    assert cli.main(["report", study, fails, "--run", "r", "--preset", "smoke", "--params", given]) == 1
+    settings = f"margin={margin} table={table}.csv columns=[{first},{second}]"
+    assert cli.main(["report", study, fails, "--run", "r", "--preset", "smoke", "--params", settings]) == 1
     assert cli.main(["diff", "r", "r"]) == 0
 
     numbers = [str(margin)[:-1], f">{margin:.3}<", str(margin / 2)[:8], f"{margin:.2%}", str(count), f"{count:,}"]

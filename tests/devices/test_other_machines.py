@@ -26,7 +26,8 @@ tomllib = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else 
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-REQUIRED = {canonicalize_name(each.name): each.specifier for each in map(Requirement, PROJECT["dependencies"])}
+DEPENDENCIES = [Requirement(line) for line in PROJECT["dependencies"]]
+REQUIRED = {canonicalize_name(dependency.name): dependency.specifier for dependency in DEPENDENCIES}
 CONDA_NAMES = {"matplotlib": "matplotlib-base", "nbconvert": "nbconvert-core", "seaborn": "seaborn-base"}
 CONDA_NAMES |= {"torch": "pytorch", "xxhash": "python-xxhash", "jupyter-client": "jupyter_client"}
 
@@ -102,19 +103,19 @@ def installer():
     return runpy.run_path(str(ROOT / "scripts/install.py"))
 
 
-@pytest.mark.parametrize(("numpy", "is_held_back"), [("1.26.4", True), ("2.1.0", False)])
-def test_pyarrow_is_held_back_beside_numpy_1(installer, numpy, is_held_back, monkeypatch):
+@pytest.mark.parametrize(("numpy", "held_back"), [("1.26.4", ["pyarrow<26"]), ("2.1.0", [])])
+def test_pyarrow_is_held_back_beside_numpy_1(installer, numpy, held_back, monkeypatch):
     monkeypatch.setattr(sys, "prefix", "/usr")
     monkeypatch.setattr(importlib.metadata, "version", {"torch": "2.5.1", "numpy": numpy}.get)
-    assert installer["constraints"]() == ["torch==2.5.1", f"numpy=={numpy}"] + ["pyarrow<26"] * is_held_back
+    assert installer["constraints"]() == ["torch==2.5.1", f"numpy=={numpy}", *held_back]
 
 
 def test_the_packages_for_an_install_without_numba_are_those_of_the_project(installer, monkeypatch, tmp_path):
     (tmp_path / "opstudy-0.dist-info").mkdir()
     stated = [*PROJECT["dependencies"], "jupyterlab>=4; extra == 'lab'"]
-    (tmp_path / "opstudy-0.dist-info/METADATA").write_text("".join(f"Requires-Dist: {each}\n" for each in stated))
+    (tmp_path / "opstudy-0.dist-info/METADATA").write_text("".join(f"Requires-Dist: {line}\n" for line in stated))
     monkeypatch.chdir(tmp_path)
-    names = {Requirement(each).name for each in installer["requirements"](["numba", "llvmlite"])}
+    names = {Requirement(line).name for line in installer["requirements"](["numba", "llvmlite"])}
     assert names == REQUIRED.keys() - {"numba", "llvmlite"}
     with pytest.raises(SystemExit, match="does not need nunba"):
         installer["requirements"](["nunba"])

@@ -57,7 +57,7 @@ class Writer:
                 return mapped
         if isinstance(array, np.memmap) and array.filename and array.size:
             raise UsageError(
-                f"an array maps {array.filename} in a way that a worker cannot repeat. Open the file in setup instead"
+                f"an array maps {array.filename}, and a worker cannot map the same contents. Open the file in setup"
             )
         if type(array) is not np.ndarray or array.nbytes < _LARGE_BYTES:
             return None
