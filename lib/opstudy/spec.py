@@ -159,31 +159,37 @@ class Op:
 
 @dataclass(frozen=True)
 class Preset:
-    workers: int  # fresh interpreters
+    """How much to measure. docs/method.md explains workers, passes, rounds and blocks."""
+
+    workers: int
     rounds: int  # in each pass
-    least_rounds: int  # for slow calls, in a worker's first pass
+    least_rounds: int  # that a slow variant takes part in, in a worker's first pass
     block_seconds: float
     retries: int  # of a case that another process disturbed
-    memory_gib: float  # for one worker's data
+    memory_gib: float  # for one process's data
     passes: int = 1  # over all the cases, in each worker
-    more_workers: int = 0  # in a second stage, for the cases that are still open
-    allowance: float = 0  # seconds that a variant may cost for each case, in all of a worker's later passes
-    slow_seconds: float = 0.015  # that calls which outlast a block get in each pass
+    more_workers: int = 0  # the extra ones, for cases whose verdict is still open
+    allowance: float = 0  # the seconds that a variant may cost on one case, in all of a worker's later passes
+    slow_seconds: float = 0.015  # what a variant gets in each pass, if one call outlasts a block
 
     @property
     def seconds(self) -> float:
-        """What a quick variant is timed for, in each case and worker."""
+        """How long a variant with short calls is timed for, in each case and worker."""
         return self.passes * self.rounds * self.block_seconds
 
     def for_pass(self, number: int, build_seconds: float = 0) -> "Preset":
-        """A case that took long to build, for each variant, gets few passes, and so more rounds in each."""
+        """Return the preset for one pass over a case that took `build_seconds` to build for each variant.
+
+        A case that is slow to build gets few passes, and so it gets more rounds in each.
+        """
         seconds = min(build_seconds / 2, self.allowance)
-        rounds = min(max(self.rounds, int(seconds / self.block_seconds / 2)), self.rounds * self.passes)
-        least_rounds = 1 if number else self.least_rounds
+        affordable_rounds = int(seconds / self.block_seconds / 2)
+        rounds = min(max(self.rounds, affordable_rounds), self.rounds * self.passes)
+        least_rounds = self.least_rounds if number == 0 else 1
         return replace(self, rounds=rounds, least_rounds=least_rounds, slow_seconds=max(self.slow_seconds, seconds))
 
     def in_one_pass(self) -> "Preset":
-        """All of a worker's rounds at once, in longer blocks, for where a process cannot be forked."""
+        """Return the preset with all of a worker's rounds in one pass, for where a new process is slow to start."""
         if self.passes == 1:
             return self
         return replace(self, passes=1, rounds=self.rounds * self.passes, block_seconds=4 * self.block_seconds)

@@ -134,5 +134,10 @@ def test_polars_frames_are_compared_by_name_and_exactly(run):
     def frame(x, names="ab", later=0):
         return pl.DataFrame({names[0]: (x * 1000).astype(int) + 2**60 + later, names[1]: x})
 
-    variants = {"a": frame, "b": frame, "swapped": lambda x: frame(x, "ba"), "later": lambda x: frame(x, later=10**6)}
+    variants = {
+        "a": frame,
+        "b": frame,
+        "with_changed_weights": lambda x: frame(x, "ba"),
+        "later": lambda x: frame(x, later=10**6),
+    }
     assert_statuses(run(variants, lambda: np.random.rand(9)), "ok, ok, wrong, wrong")

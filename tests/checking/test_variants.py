@@ -195,7 +195,7 @@ def test_the_copying_is_left_out_of_the_time(monkeypatch):
         return lambda arguments: clock.append(clock.pop() + seconds) or arguments
 
     monkeypatch.setattr("opstudy.system.clock.now", lambda: clock[0])
-    call = calls.Call(taking(1e-5), [(1,)], fresh=taking(1e-3))
+    call = calls.Call(taking(1e-5), [(1,)], fresh_arguments=taking(1e-3))
     timer = timing.Timer({"it": call}, PRESETS["smoke"], Device("cpu"), str)
     timer.warm_up("it", 1e-5)
     assert timer._block("it").seconds == pytest.approx(1e-5)

@@ -23,18 +23,20 @@ class Call:
 
     function: Function
     argument_sets: list[tuple]  # of successive calls
-    fresh: Callable[[tuple], tuple] | None = None  # untimed: makes the arguments of a call that changes something
+    fresh_arguments: Callable[[tuple], tuple] | None = (
+        None  # untimed: makes the arguments of a call that changes something
+    )
     mode: Mode = contextlib.nullcontext  # untimed: entered around the calls
-    own: Any = None  # the user's function or module, which `function` wraps
+    users_function: Any = None  # the user's function or module, which `function` wraps
     mutates: bool = False
     was_prepared: bool = False  # the user's function is what a prepare step returned
-    # Observing its first call sets these two:
-    lasting: set[trees.Path] | None = None  # what each call changes further
+    # Observing its first call sets these two.
+    changed_by_every_call: set[trees.Path] | None = None
     undo: Callable[[], None] = lambda: None  # puts that back as it was
 
     def arguments(self, position: int = 0) -> tuple:
         arguments = self.argument_sets[position]
-        return self.fresh(arguments) if self.fresh else arguments
+        return self.fresh_arguments(arguments) if self.fresh_arguments else arguments
 
     def run(self, arguments: tuple) -> Any:
         with self.mode():

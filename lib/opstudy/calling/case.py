@@ -110,18 +110,18 @@ class BuiltCase:
         variant = self.job.variants[name]
         prepared = self.prepare(name, self.inputs)
         compiler: Compiler | None = pickle.loads(variant.prepare or b"") if variant.compiles else None
-        user_function = compiler.compiles if compiler else prepared.function
-        if user_function is None:
-            user_function = pickle.loads(variant.function)
-        if user_function is None:
+        users_function = compiler.compiles if compiler else prepared.function
+        if users_function is None:
+            users_function = pickle.loads(variant.function)
+        if users_function is None:
             raise TypeError("the variant has no function, so its prepare step must return one")
-        calls.move_module(user_function, self.device)
+        calls.move_module(users_function, self.device)
         self.calls[name] = Call(
-            function=self._wrapped(name, user_function, compiler),
+            function=self._wrapped(name, users_function, compiler),
             argument_sets=calls.argument_sets(prepared.arguments),
-            fresh=self._style.copy_arguments if variant.mutates else None,
+            fresh_arguments=self._style.copy_arguments if variant.mutates else None,
             mode=self._style.mode,
-            own=user_function,
+            users_function=users_function,
             mutates=variant.mutates,
             was_prepared=prepared.function is not None,
         )
@@ -181,16 +181,16 @@ class BuiltCase:
             return Prepared(arguments, returned, seconds, step)
         return Prepared(self._style.as_arguments(returned), None, seconds, step)
 
-    def _wrapped(self, name: str, user_function: Function, compiler: Compiler | None) -> Function:
+    def _wrapped(self, name: str, users_function: Function, compiler: Compiler | None) -> Function:
         """Return the user's function with whichever of the compiler, autocast and the backward pass apply."""
-        function = user_function
+        function = users_function
         if compiler:
             function = compiler.start_afresh(trees.leaves(self.inputs.on_device))
         autocast = self.job.autocast_of(name)
         if autocast:
             function = calls.with_autocast(function, self.device.kind, autocast)
         if self._style.backward:
-            function = gradients.Backward(function, self._style.upstream, user_function)
+            function = gradients.Backward(function, self._style.upstream, users_function)
         return function
 
     def _compile(self, name: str) -> float:
@@ -211,7 +211,7 @@ class BuiltCase:
             with compilations.watch(name), call.mode():
                 yield
 
-        seconds = compilations.compile(name, call.own, call_on_each_argument_set)
+        seconds = compilations.compile(name, call.users_function, call_on_each_argument_set)
         self.calls[name] = replace(call, mode=watched_mode)
         return seconds
 

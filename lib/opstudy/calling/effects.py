@@ -35,7 +35,7 @@ class Result:
     changed: dict[Path, Any] = field(default_factory=dict)  # leaves as the call left them; None for one that it removed
     names: dict[Path, str] = field(default_factory=dict)  # of the changed leaves, for messages
     unchanged: dict[Path, Any] = field(default_factory=dict)  # all the other leaves
-    lasting: set[Path] = field(default_factory=set)  # what a second call changes further
+    changed_by_every_call: set[Path] = field(default_factory=set)  # what a second call changes further
     returned: set[Path] = field(default_factory=set)  # what it changed and also gives as its output
     mutates: bool = False
     was_prepared: bool = False  # its prepare step may have called it, and so moved its buffers on
@@ -49,7 +49,7 @@ class Result:
         return cls(returned)
 
     @property
-    def signature(self) -> int | None:
+    def fingerprint(self) -> int | None:
         """A hash that is equal for two results that are the same bit for bit. None if a part cannot be read."""
         changed_arguments = []
         if self.mutates:
@@ -104,41 +104,41 @@ class _Changes:
         return any(isinstance(self.before.leaves.get(path), Iterator) for path in self.in_copies)
 
 
-def observe(call: Call, given: tuple, run: Callable[[tuple], Any]) -> Result:
+def observe(call: Call, case_arguments: tuple, run: Callable[[tuple], Any]) -> Result:
     """Make one call, return all that it did, and undo what would reach the next call.
 
-    `run` makes the call, on the `given` arguments or on a copy of them. The first time that a call leaves something
+    `run` makes the call, on `case_arguments` or on a copy of them. The first time that a call leaves something
     behind, it is made twice, and `call` is amended so that later calls start as the first did. This raises
     InputChanged for a change that the variant may not make.
     """
     call.undo()
-    arguments = _arguments_for(call, given)
-    before = Snapshot(arguments, call.own)
+    arguments = _arguments_for(call, case_arguments)
+    before = Snapshot(arguments, call.users_function)
     before.save(call.mutates)
     result = Result.of(run(arguments))
-    changes = _Changes.between(before, Snapshot(arguments, call.own), call.mutates)
+    changes = _Changes.between(before, Snapshot(arguments, call.users_function), call.mutates)
     _require_allowed(call, changes)
 
     # These come first, since the second call and the undoing both overwrite what this call left.
     _record_output(result, call, arguments, changes)
-    arrays_left = {path: frozen(changes.after.leaves[path]) for path in changes.left_in_arrays}
+    arrays_left = {path: host_copy(changes.after.leaves[path]) for path in changes.left_in_arrays}
 
-    if call.lasting is None and _may_affect_next_call(call, changes):
-        run(_arguments_for(call, given))
-        changed_again = changes.after.differences(Snapshot(arguments, call.own))
-        call.lasting = set(changed_again) & set(changes.left_behind)
+    if call.changed_by_every_call is None and _may_affect_next_call(call, changes):
+        run(_arguments_for(call, case_arguments))
+        changed_again = changes.after.differences(Snapshot(arguments, call.users_function))
+        call.changed_by_every_call = set(changed_again) & set(changes.left_behind)
         if not call.mutates:
-            _refuse_lasting_changes(call, changes, call.lasting)
-        _make_repeatable(call, changes, call.lasting)
-    result.lasting = call.lasting or set()
+            _refuse_lasting_changes(call, changes, call.changed_by_every_call)
+        _make_repeatable(call, changes, call.changed_by_every_call)
+    result.changed_by_every_call = call.changed_by_every_call or set()
 
-    _undo(call, changes, result.lasting)
+    _undo(call, changes, result.changed_by_every_call)
     _record_changes(result, call, changes, arrays_left)
     return result
 
 
 def _arguments_for(call: Call, arguments: tuple) -> tuple:
-    return call.fresh(arguments) if call.fresh else arguments
+    return call.fresh_arguments(arguments) if call.fresh_arguments else arguments
 
 
 def _require_allowed(call: Call, changes: _Changes) -> None:
@@ -146,7 +146,7 @@ def _require_allowed(call: Call, changes: _Changes) -> None:
     if isinstance(call.function, Backward):
         call.function.require_upstream_intact()
     if not call.mutates or changes.used_up_an_iterator:
-        changes.before.require_intact(changes.after, call.own)
+        changes.before.require_intact(changes.after, call.users_function)
 
 
 def _record_output(result: Result, call: Call, arguments: tuple, changes: _Changes) -> None:
@@ -157,7 +157,7 @@ def _record_output(result: Result, call: Call, arguments: tuple, changes: _Chang
     if call.mutates and result.returns_nothing and _works_on_its_arguments(arguments, changes):
         result.output = _stand_in_for_output(arguments, changes)
     elif changes.left_in_arrays:
-        result.output = frozen(result.output)  # it may be one of those arrays
+        result.output = host_copy(result.output)  # it may be one of those arrays
 
 
 def _works_on_its_arguments(arguments: tuple, changes: _Changes) -> bool:
@@ -206,17 +206,19 @@ def _refuse_lasting_changes(call: Call, changes: _Changes, lasting: set[Path]) -
     """
     for path in changes.caches_on_arguments:
         if path in lasting and not is_buffer_or_gradient(path):
-            raise InputChanged(f"changed its input `{snapshots.name_of_argument(call.own, path)}`", REMEDY)
+            raise InputChanged(f"changed its input `{snapshots.name_of_argument(call.users_function, path)}`", REMEDY)
     for path in changes.overwritten_arrays:
         if path in lasting and not is_buffer_or_gradient(path):
-            raise InputChanged(f"changed `{snapshots.name_of(call.own, path)}`, which it holds or closes over", REMEDY)
+            raise InputChanged(
+                f"changed `{snapshots.name_of(call.users_function, path)}`, which it holds or closes over", REMEDY
+            )
 
 
 def _make_repeatable(call: Call, changes: _Changes, lasting: set[Path]) -> None:
     """Amend `call`, so that each later call starts as the first did.
 
-    `call.undo` runs before each observed call. `call.fresh` runs before timed calls too, which is needed where they
-    would otherwise find their work done, or have other work to do.
+    `call.undo` runs before each observed call. `call.fresh_arguments` runs before timed calls too, which is needed
+    where they would otherwise find their work done, or have other work to do.
     """
     caches = changes.caches_on_arguments
     paths = [*lasting, *caches]
@@ -224,7 +226,7 @@ def _make_repeatable(call: Call, changes: _Changes, lasting: set[Path]) -> None:
         paths += changes.overwritten_arrays
     call.undo = changes.before.restorer(paths)
     if call.mutates or caches:
-        call.fresh = functools.partial(_undo_then_copy, call.undo, call.fresh)
+        call.fresh_arguments = functools.partial(_undo_then_copy, call.undo, call.fresh_arguments)
 
 
 def _undo_then_copy(undo: snapshots.Undo, fresh: Callable[[tuple], tuple] | None, arguments: tuple) -> tuple:
@@ -252,7 +254,7 @@ def _record_changes(result: Result, call: Call, changes: _Changes, arrays_left: 
     for path, values in arrays_left.items():
         if works_by_changing or is_buffer_or_gradient(path):
             result.changed[path] = values
-    result.names = {path: snapshots.name_of(call.own, path) for path in result.changed}
+    result.names = {path: snapshots.name_of(call.users_function, path) for path in result.changed}
     result.unchanged = {path: leaf for path, leaf in after.leaves.items() if path not in result.changed}
     result.mutates = call.mutates
     result.was_prepared = call.was_prepared and not call.mutates
@@ -266,15 +268,15 @@ def _is_module_bookkeeping(path: Path, snapshot: Snapshot) -> bool:
 @contextlib.contextmanager
 def undone(call: Call) -> Iterator[None]:
     """Undo what the calls made inside do to arrays, so that a checked call starts from the state before them."""
-    before = Snapshot(call.argument_sets[0], call.own)
+    before = Snapshot(call.argument_sets[0], call.users_function)
     before.save(call.mutates)
     yield
-    after = Snapshot(call.argument_sets[0], call.own)
+    after = Snapshot(call.argument_sets[0], call.users_function)
     restore = before.restorer(filter(after.has_array_at, before.differences(after)))
     restore()
 
 
-def frozen(tree: Any) -> Any:
+def host_copy(tree: Any) -> Any:
     """Return a copy on the host. Variants may share an output buffer, and would then agree with anything."""
     return trees.rebuilt(tree, _copy_if_possible)
 

@@ -37,14 +37,14 @@ def copied(arguments: tuple) -> tuple:
 class Backward:
     """A function's forward pass and then its backward pass, from the same upstream gradient for every variant.
 
-    `upstream` is that gradient, or None for a random one. `own` is the user's function or module, which `function` may
-    wrap, and in which the parameters are looked for.
+    `upstream` is that gradient, or None for a random one. `users_function` is the function or module that `function`
+    may wrap, and in which the parameters are looked for.
     """
 
-    def __init__(self, function: Function, upstream: Any = None, own: Any = None) -> None:
+    def __init__(self, function: Function, upstream: Any = None, users_function: Any = None) -> None:
         self._function = function
         self._chosen_upstream = upstream
-        self._users_function = own
+        self._users_function = users_function
         # The first call fills these in.
         self._upstream_gradients: list[Any] = []
         self._upstream_fingerprint: int | None = None

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from opstudy.calling import effects
 from opstudy.calling.case import BuiltCase
-from opstudy.calling.effects import InputChanged, Snapshot
+from opstudy.calling.snapshots import REMEDY, InputChanged, Snapshot
 from opstudy.records import Outcome
 
 
@@ -22,7 +21,7 @@ class InputGuard:
         if id(arguments) not in self._snapshots:
             self._snapshots[id(arguments)] = arguments, Snapshot(arguments)
 
-    def require_intact(self, suspect: Any = None, remedy: str = effects.REMEDY) -> None:
+    def require_intact(self, suspect: Any = None, remedy: str = REMEDY) -> None:
         """Raise InputChanged if any input has changed. The message takes the argument's name from `suspect`."""
         self._announce("check")
         for arguments, before in self._snapshots.values():
@@ -34,7 +33,7 @@ class InputGuard:
             self.require_intact()
         except InputChanged:
             if variant_count == 1:
-                return Outcome("wrong", f"changed its input on a later call. {effects.REMEDY}")
+                return Outcome("wrong", f"changed its input on a later call. {REMEDY}")
             message = "a variant changed the shared input on a later call; give each isolated=True to find which"
             return Outcome("error", message)
         return None

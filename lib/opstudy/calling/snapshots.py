@@ -153,7 +153,7 @@ def name_of(function: Any, path: Path) -> str:
 
 def _mark_if_possible(leaf: Any) -> int | None:
     try:
-        return trees.mark(leaf)
+        return trees.leaf_hash(leaf)
     except Exception:  # such as a tensor that holds no values
         return None
 

@@ -152,11 +152,11 @@ def _pickled_copy(leaf: Any) -> Any:
 
 def fingerprint(tree: Any) -> int:
     """Return a hash of all of a tree's leaves."""
-    marks = [mark(leaf) for leaf in leaves(tree)]
+    marks = [leaf_hash(leaf) for leaf in leaves(tree)]
     return xxhash.xxh3_64_intdigest(repr(marks).encode())
 
 
-def mark(leaf: Any) -> int:
+def leaf_hash(leaf: Any) -> int:
     """Return a hash that changes when a leaf's values, shape, strides, dtype or labels do. It spares a second copy."""
     if type(leaf) in _SCALAR_TYPES:
         return xxhash.xxh3_64_intdigest(ascii(leaf).encode())

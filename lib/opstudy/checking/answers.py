@@ -28,8 +28,8 @@ class Findings:
     """How a result differs from the answer."""
 
     problem: str = ""  # the first that was found; empty if the result is right
-    failed: list[Pair] = field(default_factory=list)  # all that are wrong; empty if more than values differ
-    unchecked: list[str] = field(default_factory=list)  # why the result as a whole is not checked
+    failed_pairs: list[Pair] = field(default_factory=list)  # all that are wrong; empty if more than values differ
+    reasons_unchecked: list[str] = field(default_factory=list)  # why the result as a whole is not checked
     notes: list[str] = field(default_factory=list)
     problem_kind: Kind | None = None  # of the part with the problem; None if only one of the two has that part
 
@@ -79,7 +79,7 @@ class Answer:
         except Mismatch as mismatch:
             kind = mismatch.kind if isinstance(mismatch, PartMismatch) else None
             findings.add_problem(str(mismatch), kind)
-            findings.failed = []
+            findings.failed_pairs = []
         return findings
 
     def pairs(self, result: Result, *, outputs_only: bool = False) -> Iterator[Pair]:
@@ -92,15 +92,14 @@ class Answer:
         if result.output is None and result.returns_nothing and self.result.returns_nothing:
             return
         problem = self._run_check(trees.on_host(result.output), self.rounded)
-        # This message is the user's, so only its words can say that it is about a gradient.
-        findings.add_problem(problem, Kind.INPUT_GRADIENT if problem.startswith("gradient") else Kind.OUTPUT)
+        findings.add_problem(problem, Kind.OUTPUT)
 
     def _judge_part(self, findings: Findings, part: Part, leeway: Leeway, uses_function: bool) -> None:
         unreadable = [leaf for leaf in (part.actual, part.expected) if not opening.is_readable(leaf)]
         if unreadable:
             is_same_function = part.actual is part.expected and callable(part.actual)
             if not is_same_function:
-                findings.unchecked.append(f"{part.label}a {type(unreadable[0]).__name__} cannot be opened")
+                findings.reasons_unchecked.append(f"{part.label}a {type(unreadable[0]).__name__} cannot be opened")
         elif uses_function and part.kind.is_gradient:
             problem = self._run_check_on(part)
             if problem:
@@ -119,12 +118,14 @@ class Answer:
         except Mismatch as mismatch:
             raise PartMismatch(str(mismatch), part.kind) from None
         except (TypeError, ValueError, RuntimeError) as error:
-            findings.unchecked.append(f"{part.label}a {type(part.actual).__name__} cannot be compared ({error})")
+            findings.reasons_unchecked.append(
+                f"{part.label}a {type(part.actual).__name__} cannot be compared ({error})"
+            )
             return
         if not problems or (uses_function and self._function_accepts(part)):
             return
         findings.add_problem(problems[0], part.kind)
-        findings.failed += failed
+        findings.failed_pairs += failed
 
     def _pairs_of(self, part: Part) -> Iterator[Pair]:
         dtype = self.dtypes.get(id(part.expected), "")
@@ -180,12 +181,12 @@ def _is_empty_or_nan(leaf: Any) -> bool:
     return True
 
 
-def from_reference(run: Callable[[trees.Change], Result], given: list[Any], check: str | Function) -> Answer:
+def from_reference(run: Callable[[trees.Change], Result], input_arrays: list[Any], check: str | Function) -> Answer:
     """Return the answer of a reference that runs in float64, with the dtypes that a variant should return.
 
-    `run` calls the reference with a change applied to its arrays. `given` are those arrays: its inputs and weights.
+    `run` calls the reference with a change applied to its arrays. `input_arrays` are its inputs and weights.
     """
-    input_dtypes = list(dict.fromkeys(arrays.dtype_name(leaf) for leaf in given if arrays.is_floating(leaf)))
+    input_dtypes = list(dict.fromkeys(arrays.dtype_name(leaf) for leaf in input_arrays if arrays.is_floating(leaf)))
     widened = run(_widened)
     dtype_source = widened
     if len(input_dtypes) > 1:  # only the reference knows which of several precisions comes out

@@ -7,9 +7,10 @@ from opstudy.calling.case import BuiltCase, Inputs
 from opstudy.calling.effects import Result
 from opstudy.calling.failures import failing_the_case
 from opstudy.calling.guard import InputGuard
+from opstudy.calling.trees import Change
 from opstudy.checking import saved_answers
 from opstudy.checking.judge import REFERENCE, CallAgain, Judge, not_checked
-from opstudy.checking.perturbing import Change, swapped
+from opstudy.checking.perturbing import with_changed_weights
 from opstudy.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.records import Outcome
 from opstudy.system import clock
@@ -51,7 +52,7 @@ class Checker:
             self.guard.add(prepared.arguments)
         case.build(name)
         if self._job.variants[name].compiles:
-            self.guard.require_intact(case.calls[name].own)
+            self.guard.require_intact(case.calls[name].users_function)
 
     def outcome(self, name: str, result: Result) -> Outcome:
         """Judge a result on the case's inputs. If there is no answer yet, this result becomes the answer."""
@@ -85,7 +86,7 @@ class Checker:
         with case.compilations.paused():
             if change is None:
                 return effects.observe(call, arguments, run)
-            with swapped(call.own, change):
+            with with_changed_weights(call.users_function, change):
                 return effects.observe(call, trees.rebuilt(arguments, change), run)
 
     def caller(self, inputs: Inputs) -> CallAgain:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opstudy.calling.effects import InputChanged, Result
+from opstudy.calling.effects import Result
 from opstudy.calling.failures import REFUSED_INDEX, Mismatch, is_wrong_argument_count, outcome_of
+from opstudy.calling.snapshots import InputChanged
 from opstudy.checking.answers import BadCheck
 from opstudy.checking.checker import Checker
 from opstudy.checking.judge import REFERENCE
@@ -63,8 +64,8 @@ def _check_variant(checker: Checker, name: str, measure: Measure | None) -> Chec
         call = case.calls[name]
         check = Check(
             checker.outcome(name, result),
-            fingerprint=None if case.edge_case else result.signature,
-            needs_observing=bool(call.fresh) and not call.mutates,
+            fingerprint=None if case.edge_case else result.fingerprint,
+            needs_observing=bool(call.fresh_arguments) and not call.mutates,
         )
         if measure:
             check = measure(checker, check, result)
@@ -74,7 +75,7 @@ def _check_variant(checker: Checker, name: str, measure: Measure | None) -> Chec
         check = Check(Outcome("wrong", str(mismatch)))
     except BaseException as error:  # sys.exit() included
         check = Check(_outcome_of_exception(checker, name, error))
-        checker.guard.require_intact(case.calls[name].own if name in case.calls else None)
+        checker.guard.require_intact(case.calls[name].users_function if name in case.calls else None)
     if bulk.reader.has_changed():
         case.changed_state[name] = "data that it closes over"
     case.record_changed_settings(name)

@@ -8,12 +8,14 @@ import pickle
 from collections.abc import Callable
 from dataclasses import replace
 
-from opstudy.calling import arrays, effects, trees
+from opstudy.calling import arrays, trees
 from opstudy.calling.effects import Result
 from opstudy.calling.failures import Mismatch, is_wrong_argument_count
+from opstudy.calling.snapshots import REMEDY, InputChanged
+from opstudy.calling.trees import Change
 from opstudy.checking import explanations
 from opstudy.checking.answers import Answer, Findings
-from opstudy.checking.perturbing import Change, Noise
+from opstudy.checking.noise import Noise
 from opstudy.checking.reference import Reference, frozen_result
 from opstudy.checking.tolerances import Leeway
 from opstudy.job import Job
@@ -59,8 +61,9 @@ class Judge:
             if not self._edge_case or is_wrong_argument_count(error):
                 raise
             self.expected_error = type(error)
-        except effects.InputChanged as change:
-            raise RuntimeError(f"it {change.what}") from None
+        except InputChanged as change:
+            has_other_remedy = change.remedy != REMEDY  # a reference cannot be given mutates=True
+            raise RuntimeError(f"it {change if has_other_remedy else change.what}") from None
 
     def accept(self, name: str, result: Result) -> None:
         """Take a variant's result as the answer."""
@@ -84,7 +87,7 @@ class Judge:
         misplaced = self._misplaced_output(result)
         if misplaced or findings.problem:
             outcome = self._wrong(misplaced or findings.problem, source, answer, result)
-            if not misplaced and (findings.failed or callable(self._check)):
+            if not misplaced and (findings.failed_pairs or callable(self._check)):
                 return self._explained(outcome, name, answer, result, call_again)
             return outcome
         reason = self._why_nothing_could_fail(answer, findings)
@@ -139,10 +142,10 @@ class Judge:
             without_widening = answer.findings(result, leeway)
             if not without_widening.problem:
                 return without_widening
-        if findings.failed and not callable(self._check):
+        if findings.failed_pairs and not callable(self._check):
             noise = self._rounding_noise(in_input_precision, call_again)
-            if noise.explains(findings.failed, [result, answer.result], leeway):
-                place = findings.failed[0].label.removesuffix(": ") or "its output"
+            if noise.explains(findings.failed_pairs, [result, answer.result], leeway):
+                place = findings.failed_pairs[0].label.removesuffix(": ") or "its output"
                 return replace(findings, problem="", notes=[*findings.notes, f"{place} is allowed its rounding noise"])
         return findings
 
@@ -164,7 +167,7 @@ class Judge:
         notes = findings.notes + of_parameters.notes
         if source == name:
             notes.append(f"its parameters' gradients are not checked, since {self.source} has none")
-        return source, replace(of_parameters, unchecked=findings.unchecked, notes=notes)
+        return source, replace(of_parameters, reasons_unchecked=findings.reasons_unchecked, notes=notes)
 
     def _leeway(self, name: str, source: str = "") -> Leeway:
         """Return a variant's tolerance, and the coarser of the autocast dtypes of the variant and of its answer."""
@@ -212,8 +215,8 @@ class Judge:
         return explanations.randomness(result, self.seed, lambda seed: call_again(name, seed, None))
 
     def _why_nothing_could_fail(self, answer: Answer, findings: Findings) -> str:
-        if findings.unchecked:
-            return findings.unchecked[0]
+        if findings.reasons_unchecked:
+            return findings.reasons_unchecked[0]
         if answer.result.output is None and not answer.result.changed:
             return "it returns nothing and changes nothing"
         if not self._edge_case and answer.is_blank:

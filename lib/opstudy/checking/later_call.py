@@ -17,7 +17,7 @@ def check(checker: Checker, checks: dict[str, Check]) -> dict[str, Check]:
             continue
         try:
             with case.compilations.paused():
-                fingerprint = case.result_of(name, functools.partial(case.call, name)).signature
+                fingerprint = case.result_of(name, functools.partial(case.call, name)).fingerprint
         except BaseException as error:
             case.exit_if_device_is_lost(error)
             amended[name] = replace(first, outcome=outcome_of(error, ON_A_LATER_CALL))

@@ -16,6 +16,7 @@ from opstudy.calling.effects import Result
 from opstudy.calling.failures import Mismatch
 from opstudy.calling.trees import Change
 from opstudy.checking.answers import Answer
+from opstudy.checking.perturbing import RANDOM_TABLE_SIZE
 from opstudy.checking.tolerances import NO_LEEWAY, Leeway, Pair
 
 
@@ -32,9 +33,6 @@ class _Nudge:
 _SHORT_NUDGES = (_Nudge(1, 0, 32), _Nudge(1, 1, 32), _Nudge(1, 2, 32))
 # Rounding can also flip a ReLU, which only longer moves, made in both directions, are sure to do.
 _LONG_NUDGES = (_Nudge(16, 3, 2), _Nudge(-16, 3, 2), _Nudge(16, 4, 2), _Nudge(-16, 4, 2))
-
-# Random numbers repeat along an array that is larger than this. It is a prime, so that no two rows get the same ones.
-RANDOM_TABLE_SIZE = 65_521
 
 _COARSE_TOLERANCE = 2.0**-10  # beyond this, the noise is so large that it could excuse anything
 _LARGEST_COARSE_ERROR = 1 / 8  # of the result's scale, which limits what such noise excuses

@@ -175,7 +175,7 @@ def _needs_counterpart(path: Path, expected: Result) -> bool:
 
     It need not copy what the right function sets up once for itself, such as a cached mask in a buffer.
     """
-    return is_in_arguments(path) or path in expected.lasting or expected.returns_nothing
+    return is_in_arguments(path) or path in expected.changed_by_every_call or expected.returns_nothing
 
 
 def _counterpart(path: Path, unmatched_paths: list[Path], result: Result, expected: Result) -> Path | None:

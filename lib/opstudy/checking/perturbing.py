@@ -8,21 +8,20 @@ import numpy as np
 
 from opstudy.calling import arrays, trees
 from opstudy.calling.trees import Change
-from opstudy.checking.noise import RANDOM_TABLE_SIZE, Noise
 
-__all__ = ["Change", "Noise", "made_up", "swapped"]
-
+# Random numbers repeat along an array that is larger than this. It is a prime, so that no two rows get the same ones.
+RANDOM_TABLE_SIZE = 65_521
 _SORTED_PREFIX = 1000  # integers count as sorted if this many at their start are
 
 
-def made_up(arguments: Any, size: float, seed: int, rotate: bool = False) -> Any:
+def made_up(arguments: Any, largest_share: float, seed: int, rotate: bool = False) -> Any:
     """Return a copy of the arguments with other values, which are likely to be as valid.
 
-    Each float shrinks by a random share of up to `size`, and with `rotate` also moves along the longest axis. Integers
-    may be indices, so they only move along that axis. Sorted ones, such as offsets, stay as they are.
+    Each float shrinks by a random share of up to `largest_share`, and with `rotate` also moves along the longest axis.
+    Integers may be indices, so they only move along that axis. Sorted ones, such as offsets, stay as they are.
     """
     copy = trees.copied(arguments)
-    factors = 1 - size * np.random.default_rng(seed).random(RANDOM_TABLE_SIZE)
+    factors = 1 - largest_share * np.random.default_rng(seed).random(RANDOM_TABLE_SIZE)
     for leaf in trees.distinct(trees.leaves(copy, closed=callable)):
         if arrays.is_dense(leaf) or type(leaf) is list:
             with contextlib.suppress(Exception):  # such as for an array whose elements overlap
@@ -47,7 +46,7 @@ def _looks_sorted(values: np.ndarray) -> bool:
 
 
 @contextlib.contextmanager
-def swapped(function: Any, change: Change) -> Iterator[None]:
+def with_changed_weights(function: Any, change: Change) -> Iterator[None]:
     """Apply a change to the floating tensors that a function holds, and to their gradients, and undo it on exit."""
     tensors = trees.distinct(filter(_is_swappable, trees.held_by(function).values()))
     originals = [(tensor, tensor.data, tensor.grad) for tensor in tensors]

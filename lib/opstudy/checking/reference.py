@@ -9,9 +9,10 @@ from typing import Any
 from opstudy.calling import arrays, calls, effects, gradients, trees
 from opstudy.calling.effects import Result
 from opstudy.calling.inputs import Style
+from opstudy.calling.trees import Change
 from opstudy.checking import answers
 from opstudy.checking.answers import Answer
-from opstudy.checking.perturbing import Change, swapped
+from opstudy.checking.perturbing import with_changed_weights
 from opstudy.job import Job
 from opstudy.spec import EdgeCase, Function
 from opstudy.system.devices import Device
@@ -77,14 +78,14 @@ class Reference:
             calls.seed(seed, self._device)
             return call.run(arguments)
 
-        with swapped(reference, change):
+        with with_changed_weights(reference, change):
             result = effects.observe(call, arguments, run_seeded)
         return replace(frozen_result(result), mutates=False)
 
 
 def frozen_result(result: Result) -> Result:
     """Return a copy of a result that later calls cannot overwrite."""
-    output, of_inputs, of_parameters = effects.frozen((result.output, result.gradients, result.parameters))
+    output, of_inputs, of_parameters = effects.host_copy((result.output, result.gradients, result.parameters))
     unchanged = dict.fromkeys(result.unchanged)  # only their places matter, and they may be a model's weights
     return replace(result, output=output, gradients=of_inputs, parameters=of_parameters, unchanged=unchanged)
 

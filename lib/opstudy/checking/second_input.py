@@ -82,7 +82,7 @@ def _answers_differ(first: Judge, second: Judge) -> bool:
     assert first.answer and second.answer
     any_precision = Leeway(tolerance=sys.float_info.min)
     findings = replace(second.answer, check="scaled").findings(first.answer.result, any_precision)
-    return bool(findings.problem or findings.unchecked)
+    return bool(findings.problem or findings.reasons_unchecked)
 
 
 def _without_second_input(checker: Checker, passed: dict[str, Check], answer_stayed_the_same: bool) -> dict[str, Check]:
@@ -117,14 +117,14 @@ def _check_one_argument_at_a_time(
         judge = checker.judge_for(mixed, 0)
         attempt = _attempt(checker, name, judge, checker.case.place(mixed)) if judge else None
         can_tell = judge and attempt and _answers_differ(checker.judge, judge)
-        if not attempt or not can_tell or attempt.result.signature == first.fingerprint:
+        if not attempt or not can_tell or attempt.result.fingerprint == first.fingerprint:
             ignored.append(position)
         elif attempt.outcome.status == "wrong":
             return _failed(first, attempt, second.is_from_setup)
     if not ignored:
         return first
 
-    function = checker.case.calls[name].own
+    function = checker.case.calls[name].users_function
     listed = " and ".join(f"`{calls.argument_name(function, position)}`" for position in ignored)
     main_position = second.varied[0]  # the first argument is usually the data, and the others weights
     main_argument = checker.first_arguments[main_position]
@@ -149,7 +149,7 @@ def _attempt(checker: Checker, name: str, judge: Judge, inputs: Inputs) -> _Atte
 
 def _failed(first: Check, attempt: _Attempt, is_from_setup: bool) -> Check:
     """Amend a check for a wrong result on a second input. On made-up values, only an unchanged output counts."""
-    if first.fingerprint and attempt.result.signature == first.fingerprint:
+    if first.fingerprint and attempt.result.fingerprint == first.fingerprint:
         outcome = replace(attempt.outcome, message=_STALE, only_values_differ=False)
     elif is_from_setup:
         outcome = replace(attempt.outcome, message=f"on a second input: {attempt.outcome.message}")
@@ -170,10 +170,12 @@ def _holds(checker: Checker, name: str, argument: Any) -> bool:
     """Return whether the function that prepare returned holds a form of this argument, and not just the answer."""
     if not _has_prepared_function(checker, name) or not checker.judge.answer:
         return False
-    answer_marks = set(map(trees.mark, trees.leaves(checker.judge.answer.rounded)))
-    held_arrays = [leaf for leaf in trees.held_by(checker.case.calls[name].own).values() if arrays.is_native(leaf)]
+    answer_marks = set(map(trees.leaf_hash, trees.leaves(checker.judge.answer.rounded)))
+    held_arrays = [
+        leaf for leaf in trees.held_by(checker.case.calls[name].users_function).values() if arrays.is_native(leaf)
+    ]
     sizes = {_size(leaf) for leaf in trees.leaves(argument) if arrays.is_native(leaf)}
-    return any(_size(leaf) in sizes and trees.mark(leaf) not in answer_marks for leaf in held_arrays)
+    return any(_size(leaf) in sizes and trees.leaf_hash(leaf) not in answer_marks for leaf in held_arrays)
 
 
 def _size(leaf: Any) -> int:

@@ -42,7 +42,7 @@ class Search:
 
     def run(self, first_call_seconds: float) -> str:
         """Return a message about the shortcut that the variant takes, or an empty text if it takes none."""
-        if hasattr(self._call.own, "cache_info"):
+        if hasattr(self._call.users_function, "cache_info"):
             return "it remembers its answers, so only a lookup would be timed. Time its __wrapped__ function"
         threads_before = set(threading.enumerate())
         seconds, output = self._timed_call(self._call.argument_sets[0])
@@ -66,8 +66,8 @@ class Search:
     def _timed_call(self, arguments: tuple) -> tuple[float, Any]:
         """Return the seconds that one call takes, and its output."""
         self._announce()
-        if self._call.fresh:
-            arguments = self._call.fresh(arguments)
+        if self._call.fresh_arguments:
+            arguments = self._call.fresh_arguments(arguments)
         with self._call.mode():
             self._device.synchronize()
             start = clock.now()

@@ -27,7 +27,7 @@ class Confirmed:
     def outcome_of_later_result(self, name: str, result: Result) -> Outcome:
         """Return the outcome of a variant that has been timed. Judge it again only if its result has changed."""
         check = self.checks[name]
-        if check.outcome.status != "ok" or (check.fingerprint is not None and result.signature == check.fingerprint):
+        if check.outcome.status != "ok" or (check.fingerprint is not None and result.fingerprint == check.fingerprint):
             return check.outcome
         if not self.checker:
             try:
@@ -72,7 +72,7 @@ def _by_fingerprints(case: BuiltCase, checks: Mapping[str, Check], keeps_first_r
         except BaseException as error:  # the checker will meet it again, and say what it is
             case.exit_if_device_is_lost(error)
             return None
-        if result.signature != check.fingerprint:
+        if result.fingerprint != check.fingerprint:
             return None
         is_standard = check.outcome.status == "ok" and not case.job.reference and not confirmed.first_result
         if keeps_first_result and is_standard:

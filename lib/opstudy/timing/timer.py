@@ -134,7 +134,7 @@ class Timer:
         length = share * self.preset.block_seconds
         planned_calls = max(1, round(length / self.call_seconds[name]))
         upcoming = self._upcoming_arguments(call)
-        time_calls = self._time_singly if self.evict or call.fresh else self._time_warm
+        time_calls = self._time_singly if self.evict or call.fresh_arguments else self._time_warm
 
         faults_before = _page_faults()
         with call.mode():
@@ -150,13 +150,15 @@ class Timer:
             self._calls_made += len(queued)
             with call.mode():
                 device_seconds = self._time_on_device(call.function, queued, seconds)
-        page_faults = None if call.fresh else faults / calls  # those of the copies cannot be told from the variant's
+        page_faults = (
+            None if call.fresh_arguments else faults / calls
+        )  # those of the copies cannot be told from the variant's
         return Sample(name, calls, seconds, page_faults, device_seconds)
 
     def _upcoming_arguments(self, call: Call) -> Iterator[tuple]:
         position = self._calls_made % len(call.argument_sets)
         upcoming = itertools.cycle(call.argument_sets[position:] + call.argument_sets[:position])
-        return map(call.fresh, upcoming) if call.fresh else upcoming
+        return map(call.fresh_arguments, upcoming) if call.fresh_arguments else upcoming
 
     def _time_warm(self, function: Function, upcoming: Iterator[tuple], calls: int, length: float) -> tuple[int, float]:
         """Return the number of calls made, and how long their caller waited."""
