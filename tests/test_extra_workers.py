@@ -61,9 +61,9 @@ def test_intervals_hold_the_truth_though_the_run_looks_twice(made_up):
 
 
 def test_the_two_looks_share_the_chance_of_a_miss():
-    def chance(count, first_stage):
+    def chance(count, initial_workers):
         logs = np.random.default_rng(0).normal(size=count)
-        return 2 * stats.t.sf(margin(logs, first_stage=first_stage) / stats.sem(logs), count - 1)
+        return 2 * stats.t.sf(margin(logs, initial_workers=initial_workers) / stats.sem(logs), count - 1)
 
     assert chance(4, 4) + chance(8, 4) == pytest.approx(0.05) == chance(4, 0)
 

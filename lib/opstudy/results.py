@@ -440,7 +440,7 @@ def _readings(experiment: Experiment) -> Iterator[dict[str, Any]]:
         (reading["case"], reading["variant"], reading["worker"]): reading["values"] for reading in provenance.readings
     }
     logs_by_worker = {
-        (row.case, row.variant): dict(enumerate(row.worker_seconds)) for row in experiment.rows.itertuples()
+        (row.case, row.variant): dict(enumerate(row.worker_log_seconds)) for row in experiment.rows.itertuples()
     }
     for outcome in experiment.outcomes.to_dict("records"):
         case, variant, worker = outcome["case"], outcome["variant"], outcome["worker"]

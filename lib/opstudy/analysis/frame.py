@@ -136,7 +136,7 @@ class Comparisons:
             "on_virtual_cores": self._on_virtual_cores,
             **seconds.columns("seconds"),
             **device_seconds.columns("device_seconds"),
-            "worker_seconds": list(worker_logs),  # as logs
+            "worker_log_seconds": list(worker_logs),
             "workers": np.isfinite(worker_logs).sum(1),
             "page_faults": samples.groupby("row").page_faults.median().reindex(range(row_count)).to_numpy(),
             "bytes_per_second": bytes_moved / seconds.value,
@@ -152,7 +152,7 @@ class Comparisons:
         evidence = self._evidence(self._wall_clock, rival_rows)
         return {
             **evidence.speedup.columns("speedup"),
-            "worker_speedups": list(evidence.speedups.worker_logs),  # as logs
+            "worker_log_speedups": list(evidence.speedups.worker_logs),
             "drift": evidence.speedups.drift,
             "placement": evidence.speedups.placement,
             "verdict": evidence.verdict,
@@ -229,7 +229,7 @@ def mean(rows: pd.DataFrame) -> dict[str, Any]:
 
     # The mean is taken within each worker. The machine's pace is common to the cases, so their drifts add up, or
     # cancel, as the ratios do.
-    worker_logs = mean_by_worker(rows.worker_speedups)
+    worker_logs = mean_by_worker(rows.worker_log_speedups)
     half_width = margin(worker_logs, None, rows.drift.mean(), rows.placement.mean(), rows.initial_workers.max())
     speedup = Estimates.from_logs(np.log(rows.speedup).mean(), half_width)
     reason_withheld = rows.reason_withheld.max()  # any that is not empty
@@ -266,7 +266,7 @@ def with_scaling(rows: pd.DataFrame) -> pd.DataFrame:
     fewest = _at_fewest_threads(rows)
     on_virtual_cores = rows.on_virtual_cores.to_numpy() | fewest.on_virtual_cores.to_numpy()
     is_another_row = fewest.index != rows.index
-    worker_logs = np.stack(fewest.worker_seconds) - np.stack(rows.worker_seconds)
+    worker_logs = np.stack(fewest.worker_log_seconds) - np.stack(rows.worker_log_seconds)
     half_width = margin(worker_logs, placement=on_virtual_cores & is_another_row)
     scaling = Estimates.from_logs(np.log(fewest.seconds.to_numpy() / rows.seconds), half_width)
     return rows.assign(**scaling.columns("scaling"))

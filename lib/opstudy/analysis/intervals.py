@@ -77,20 +77,24 @@ def allowing_gaps() -> Iterator[None]:
 
 @allowing_gaps()
 def margin(
-    workers: np.ndarray, stretches: np.ndarray | None = None, drift: Any = 0, placement: Any = 0, first_stage: int = 0
+    workers: np.ndarray,
+    stretches: np.ndarray | None = None,
+    drift: Any = 0,
+    placement: Any = 0,
+    initial_workers: int = 0,
 ) -> Any:
     """Return half the width of the 95% interval for the mean of the logs `workers[..., worker]`.
 
     `stretches[..., worker, stretch]` shows the spread within workers. Without it, the interval is Student's t.
     `drift` and `placement` widen the interval for what will differ in the next run, which more passes do not average
-    away. `first_stage` is the number of workers after which the run chose whether to add extra ones, or 0 if it had
+    away. `initial_workers` is the number of workers after which the run chose whether to add extra ones, or 0 if it had
     no such choice.
     """
     if stretches is None:
         stretches = workers[..., None]
     worker_count = np.isfinite(workers).sum(-1)
     standard_error, freedom = _standard_error(workers, stretches, worker_count)
-    in_this_run = stdtrit(freedom, 1 - _miss_rate(worker_count, first_stage) / 2) * standard_error
+    in_this_run = stdtrit(freedom, 1 - _miss_rate(worker_count, initial_workers) / 2) * standard_error
     between_runs = np.hypot(drift * math.sqrt(_DRIFT_BETWEEN_RUNS), placement * _PLACEMENT_BETWEEN_RUNS)
     return np.hypot(in_this_run, 2 * between_runs)
 

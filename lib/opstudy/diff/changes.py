@@ -181,6 +181,6 @@ def _against_rivals(timed: dict[str, _PairsByCase], variant: str, cases: list[st
 
 def _worker_logs(pairs: _PairsByCase, cases: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Return each worker's mean log seconds over these cases, in the first run and in the second."""
-    before = frame.mean_by_worker([pairs[case].before.worker_seconds for case in cases])
-    after = frame.mean_by_worker([pairs[case].after.worker_seconds for case in cases])
+    before = frame.mean_by_worker([pairs[case].before.worker_log_seconds for case in cases])
+    after = frame.mean_by_worker([pairs[case].after.worker_log_seconds for case in cases])
     return before, after

@@ -7,11 +7,11 @@ from typing import Any
 
 from opstudy.analysis.conditions import side_by_side
 from opstudy.analysis.experiment import Experiment, Run, case_key
-from opstudy.diff import rendering, stored_runs
+from opstudy.diff import stored_runs
 from opstudy.diff.statuses import statuses
 from opstudy.diff.tabulate import conditions_table, status_table
 from opstudy.errors import UsageError
-from opstudy.show import cards, tabulate, wording
+from opstudy.show import cards, markup, tabulate, wording
 from opstudy.show.markup import Cell, Table
 from opstudy.system import files
 
@@ -36,8 +36,9 @@ def _page(runs: Sequence[Run]) -> str:
         condition for condition in side_by_side(measured) if condition.differs or condition.name in _ALWAYS_SHOWN
     ]
     disagreements = [status for status in statuses(measured) if len(set(status.by_run) - {""}) > 1]
-    return rendering.render(
+    return markup.render(
         "machines.html",
+        "opstudy.diff",
         title=f"opstudy: {wording.counted(len(runs), 'machine')}",
         run_count=len(measured),
         failures=_failures(runs),

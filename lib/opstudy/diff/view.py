@@ -8,12 +8,12 @@ from typing import Any
 
 from opstudy.analysis.conditions import Condition
 from opstudy.analysis.frame import FAULTS
-from opstudy.diff import chart, rendering, tabulate
+from opstudy.diff import chart, tabulate
 from opstudy.diff.changes import Change
 from opstudy.diff.comparing import Diff
 from opstudy.diff.gate import Gate, Ruling
 from opstudy.diff.statuses import Status
-from opstudy.show import wording
+from opstudy.show import markup, wording
 from opstudy.show.cards import Bar
 from opstudy.system.privacy import scrub
 
@@ -121,7 +121,7 @@ class DiffView:
 
     def as_page(self) -> str:
         title = f"opstudy: from {' to '.join(self.diff.names)}"
-        return rendering.render("diff.html", title=title, view=self, times_table=tabulate.times_table)
+        return markup.render("diff.html", "opstudy.diff", title=title, view=self, times_table=tabulate.times_table)
 
     def as_text(self) -> str:
         """Return the diff for a terminal. It has only the cases that add to their means; the page has every case."""

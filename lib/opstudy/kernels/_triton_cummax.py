@@ -5,7 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._triton_tiles import HUGE, Tile, Tuning, along, launch, load_widened, own_blocks, own_lines, plan, power_of_two
+from ._triton_tiles import (
+    HUGE,
+    Tile,
+    Tuning,
+    along,
+    launch,
+    load_widened,
+    plan,
+    power_of_two,
+    program_blocks,
+    program_lines,
+)
 
 ROWS = Tuning(1024, Tile(1024, 8), Tile(1024, 8), enough_programs=512, programs_when_cut=1024)
 COLUMNS = Tuning(32, Tile(1024, 8, 32), Tile(1024, 8, 32), enough_programs=512, programs_when_cut=1024)
@@ -33,7 +44,7 @@ def scan_whole(
     REVERSE: tl.constexpr, SKIP_NAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """For lines that fit in one block."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
     step = along(BLOCK, AXIS, INDEX)
     offset, inside = start + _index(step, length, REVERSE) * inner, (line < lines) & (step < length)
     best, best_step = _scan_block(load_widened(x + offset, inside), step, AXIS, SKIP_NAN)
@@ -49,8 +60,8 @@ def find_winners(
     REVERSE: tl.constexpr, SKIP_NAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the step that wins each part. The last part is left out, so every block is full."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
-    begin, end = own_blocks(length, blocks, BLOCK, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
+    begin, end = program_blocks(length, blocks, BLOCK, INDEX)
     step = begin * BLOCK + along(BLOCK, AXIS, INDEX)
     best = load_widened(x + start + _index(step, length, REVERSE) * inner, line < lines)
     best_step = tl.broadcast_to(step, best.shape)
@@ -69,7 +80,7 @@ def scan_looped(
     REVERSE: tl.constexpr, SKIP_NAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """For longer lines. `winners` is None unless they are cut into parts."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
 
     # Step 0 stands in where nothing came before: meeting an element twice changes no maximum.
     carried_step = tl.zeros(line.shape, INDEX)
@@ -81,7 +92,7 @@ def scan_looped(
         carried_step = _winning_step(candidates, steps, AXIS, SKIP_NAN)
     carried = load_widened(x + start + _index(carried_step, length, REVERSE) * inner, line < lines)
 
-    begin, end = own_blocks(length, blocks, BLOCK, INDEX)
+    begin, end = program_blocks(length, blocks, BLOCK, INDEX)
     for block in range(begin, end):
         step = block * BLOCK + along(BLOCK, AXIS, INDEX)
         offset, inside = start + _index(step, length, REVERSE) * inner, (line < lines) & (step < length)

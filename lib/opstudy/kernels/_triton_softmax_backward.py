@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ._triton_mask import load_mask
-from ._triton_tiles import along, load_widened, own_blocks, own_lines
+from ._triton_tiles import along, load_widened, program_blocks, program_lines
 
 
 @triton.jit
@@ -14,7 +14,7 @@ def backward_whole(
     AXIS: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """For lines that fit in one block, which are read once."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
     step = along(BLOCK, AXIS, INDEX)
     offset, inside = start + step * inner, (line < lines) & (step < length)
     weights, upstream = load_widened(output + offset, inside), load_widened(grad + offset, inside)
@@ -29,7 +29,7 @@ def summarize_gradient(
     AXIS: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store each part's share of the mean."""
-    line, _ = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, _ = program_lines(length, inner, AXIS, LINES, INDEX)
     share = _sum_of_products(output, grad, blocks, length, inner, lines, AXIS, BLOCK, LINES, INDEX)
     tl.store(summaries + tl.program_id(1) * lines + line, share, line < lines)
 
@@ -42,7 +42,7 @@ def backward_looped(
     AXIS: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """For longer lines, which are read twice. `summaries` is None unless they are cut into parts."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
     if summaries is None:
         mean = _sum_of_products(output, grad, blocks, length, inner, lines, AXIS, BLOCK, LINES, INDEX)
     else:
@@ -51,7 +51,7 @@ def backward_looped(
         mean = tl.sum(tl.load(summaries + part * lines + line, is_part, other=0), AXIS, keep_dims=True)
 
     # Going backwards meets first the blocks that are likeliest to be in the cache still.
-    begin, end = own_blocks(length, blocks, BLOCK, INDEX)
+    begin, end = program_blocks(length, blocks, BLOCK, INDEX)
     for done in range(end - begin):
         step = (end - 1 - done) * BLOCK + along(BLOCK, AXIS, INDEX)
         offset, inside = start + step * inner, (line < lines) & (step < length)
@@ -66,8 +66,8 @@ def _sum_of_products(
     AXIS: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The sum of output * grad over this program's part of each line."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
-    begin, end = own_blocks(length, blocks, BLOCK, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
+    begin, end = program_blocks(length, blocks, BLOCK, INDEX)
     total = tl.zeros(line.shape, tl.float64)  # a long sum would drift in float32
     for block in range(begin, end):
         step = block * BLOCK + along(BLOCK, AXIS, INDEX)

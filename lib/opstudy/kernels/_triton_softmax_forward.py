@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ._triton_mask import load_mask
-from ._triton_tiles import along, load_widened, own_blocks, own_lines
+from ._triton_tiles import along, load_widened, program_blocks, program_lines
 
 _HAS_LIBDEVICE = tl.constexpr(not triton.knobs.runtime.interpret)
 
@@ -17,7 +17,7 @@ def softmax_whole(
     AXIS: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """For lines that fit in one block, which are read once."""
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
     step = along(BLOCK, AXIS, INDEX)
     offset, inside = start + step * inner, (line < lines) & (step < length)
     logits = _logits(load_widened(x + offset, inside), mask, layout, scale, line, step, inside)
@@ -32,7 +32,7 @@ def summarize_logits(
     AXIS: tl.constexpr, BLOCK: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store each part's peak in `summaries[0]` and its total in `summaries[1]`."""
-    line, _ = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, _ = program_lines(length, inner, AXIS, LINES, INDEX)
     peak, total = _summarize(x, mask, layout, scale, blocks, length, inner, lines, AXIS, BLOCK, LINES, INDEX)
     part, parts = tl.program_id(1), tl.num_programs(1)
     tl.store(summaries + part * lines + line, peak, line < lines)
@@ -47,7 +47,7 @@ def softmax_looped(
 ) -> None:  # fmt: skip
     """For longer lines, which are read twice. `summaries` is None unless they are cut into parts."""
     RESULT: tl.constexpr = x.dtype.element_ty
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
     if summaries is None:
         peak, total = _summarize(x, mask, layout, scale, blocks, length, inner, lines, AXIS, BLOCK, LINES, INDEX)
     else:
@@ -60,7 +60,7 @@ def softmax_looped(
     factor = _reciprocal(_to_working(total, RESULT))
 
     # Going backwards meets first the blocks that are likeliest to be in the cache still.
-    begin, end = own_blocks(length, blocks, BLOCK, INDEX)
+    begin, end = program_blocks(length, blocks, BLOCK, INDEX)
     for done in range(end - begin):
         step = (end - 1 - done) * BLOCK + along(BLOCK, AXIS, INDEX)
         offset, inside = start + step * inner, (line < lines) & (step < length)
@@ -76,8 +76,8 @@ def _summarize(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The peak and the total of this program's part of each line."""
     RESULT: tl.constexpr = x.dtype.element_ty
-    line, start = own_lines(length, inner, AXIS, LINES, INDEX)
-    begin, end = own_blocks(length, blocks, BLOCK, INDEX)
+    line, start = program_lines(length, inner, AXIS, LINES, INDEX)
+    begin, end = program_blocks(length, blocks, BLOCK, INDEX)
     peak = _to_working(tl.full(line.shape, -float("inf"), tl.float32), RESULT)
     total = tl.zeros(line.shape, tl.float64)  # a long sum would drift in float32
     for block in range(begin, end):

@@ -113,7 +113,7 @@ def along(COUNT: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def own_lines(
+def program_lines(
     length: tl.tensor, inner: tl.tensor, AXIS: tl.constexpr, LINES: tl.constexpr, INDEX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The numbers of this program's lines, and the offset at which each starts."""
@@ -122,7 +122,7 @@ def own_lines(
 
 
 @triton.jit
-def own_blocks(
+def program_blocks(
     length: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first block of this program's part, and the block after its last."""

@@ -183,9 +183,9 @@ def source_code(code: str) -> Shown:
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def _templates(package: str) -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("opstudy.show"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader("opstudy.show")]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -196,5 +196,6 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def render(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(values)
+def render(template: str, package: str = "opstudy.show", /, **values: Any) -> str:
+    """Fill a template. One in another `package` may extend those of this one."""
+    return _templates(package).get_template(template).render(values)
