@@ -4,9 +4,9 @@ Only `page` needs Jupyter, so it is not imported here.
 """
 
 from conformance_support import repro
-from conformance_support.calls import CALLS, call_named
+from conformance_support.calls import CALLS, Call
 from conformance_support.cases import Case
 from conformance_support.outcomes import classify, conclusion
 from conformance_support.selection import as_options, select
 
-__all__ = ["CALLS", "Case", "as_options", "call_named", "classify", "conclusion", "repro", "select"]
+__all__ = ["CALLS", "Call", "Case", "as_options", "classify", "conclusion", "repro", "select"]

@@ -1,6 +1,9 @@
-"""The calls under test, each with its reference and its check. A case's first argument names its call."""
+"""The calls under test, each with its reference and its check.
 
-import functools
+A case hands its `Call` to the variant and to the reference, as their first argument. If they looked it up in `CALLS`,
+opstudy would search that whole table for tensors in every check, which nearly doubles the study's time.
+"""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -130,10 +133,5 @@ CALLS |= {
 OPERATIONS = list(dict.fromkeys(call.operation for call in CALLS.values()))
 
 
-@functools.cache  # opstudy's checks then stop here, and do not look through every call for each case
-def call_named(name: str) -> Call:
-    return CALLS[name]
-
-
-def reference(name: str, *arguments: Any) -> Any:
-    return call_named(name).reference(*arguments)
+def reference(call: Call, *arguments: Any) -> Any:
+    return call.reference(*arguments)

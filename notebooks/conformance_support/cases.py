@@ -42,11 +42,12 @@ _SORTS = ("sort", "argsort")
 class Case:
     """One call on one input.
 
-    >>> Case("cummax", "float32", "ties", "torch.ones(3, dtype=dtype), -1").build()
-    ('cummax', tensor([1., 1., 1.]), -1)
+    >>> call, x, dim = Case("cummax", "float32", "ties", "torch.ones(3, dtype=dtype), -1").build()
+    >>> call.function(x, dim).indices
+    tensor([0, 1, 2])
     """
 
-    call: str
+    call: str  # a key of calls.CALLS
     dtype: str
     label: str
     arguments: str  # source text, in which `dtype` and the functions of inputs.py are defined
@@ -75,9 +76,9 @@ class Case:
         return False
 
     def build(self) -> tuple:
-        """Return the call's name, and then its arguments, on the CPU."""
+        """Return the `Call`, and then its arguments, on the CPU."""
         names = vars(inputs) | {"inf": math.inf, "nan": math.nan, "dtype": getattr(torch, self.dtype)}
-        return self.call, *eval(f"({self.source},)", names)
+        return calls.CALLS[self.call], *eval(f"({self.source},)", names)
 
 
 OUT_OF_RANGE = Case("index_select", "float32", "row out of range", "noise(5, 3, dtype=dtype), 0, torch.tensor([5])")

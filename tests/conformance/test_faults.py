@@ -34,7 +34,7 @@ def eager():
     """The notebook's own variant."""
     cells = json.loads((Path(__file__).parents[2] / "notebooks/conformance.ipynb").read_text())["cells"]
     (source,) = (text for cell in cells if (text := "".join(cell["source"])).startswith("def eager("))
-    namespace = {"__name__": "__main__", "call_named": conformance.call_named, "Any": object}
+    namespace = {"__name__": "__main__", "Call": conformance.Call, "Any": object}
     exec(source, namespace)
     return namespace["eager"]
 
@@ -42,7 +42,7 @@ def eager():
 @pytest.fixture(scope="module")
 def planted(eager):
     def plant_for(name, call, *_):
-        if name and faulty.FAULTS[name].call != call:
+        if name and calls.CALLS[faulty.FAULTS[name].call] != call:
             raise NotImplementedError("the fault is in another operation")
         faulty.plant(name)
 
@@ -117,11 +117,11 @@ def test_the_script_on_the_page_runs_without_opstudy(planted, tmp_path):
 
 
 def test_a_dead_worker_costs_one_check_and_its_script_holds_the_signal_and_stderr(eager):
-    def dies_on_nan(name, x, dim):
+    def dies_on_nan(call, x, dim):
         if x.isnan().any():
             print("<b>kernel</b> fault\nraise SystemExit(7)", file=sys.stderr, flush=True)
             os.abort()
-        return eager(name, x, dim)
+        return eager(call, x, dim)
 
     cases = conformance.select("smoke", ["cummax"], ["float32"])
     outcomes = conformance.classify(opstudy.compare({"eager": dies_on_nan}, **conformance.as_options(cases)), cases)
@@ -137,10 +137,10 @@ def test_a_case_of_your_own_is_checked_where_there_is_no_jupyter():
 import sys
 sys.modules.update(dict.fromkeys(["IPython", "nbformat", "nbconvert", "papermill"]))
 import opstudy
-from conformance_support import CALLS, Case, as_options, classify, conclusion, select
+from conformance_support import Case, as_options, classify, conclusion, select
 mine = Case("softmax", "bfloat16", "mine", "transposed(noise(7, 33, dtype=dtype)), -1", backward=True)
 cases = select("smoke", extra=[mine])[:2]
-results = opstudy.compare({"plain": lambda name, *arguments: CALLS[name].function(*arguments)}, **as_options(cases))
+results = opstudy.compare({"plain": lambda call, *arguments: call.function(*arguments)}, **as_options(cases))
 print(conclusion(classify(results, cases)))
 """
     child = subprocess.run([sys.executable, "-c", program], env=inherited_environment(), capture_output=True, text=True)
