@@ -71,7 +71,7 @@ def time_steadily(_, threads):
 
 def in_new_interpreter(function, seed, threads, checkout):
     """Run one of this file's functions on a checkout's opstudy, and return its rows."""
-    from opstudy.stages.supervisor import PINNED_ALLOCATOR  # not at the top: the other checkout may lack it
+    from opstudy.stages.groups import PINNED_ALLOCATOR  # not at the top: the other checkout may lack it
 
     variables = os.environ | PINNED_ALLOCATOR | {"PYTHONPATH": str(checkout / "lib")}
     command = [sys.executable, __file__, "--call", function.__name__, "--seed", str(seed), "--threads", str(threads)]
