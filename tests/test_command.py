@@ -249,7 +249,7 @@ def test_private_parameters_are_used_and_never_stored(notebook, saving, capsys):
     assert "table=(private)&#39; -p label=shown" in Path("reports/r/index.html").read_text()
     Path("payroll.csv").write_text("1,2")
     assert cli.main(arguments) == 2
-    assert "the file payroll.csv changed" in capsys.readouterr().err
+    assert "a private parameter, or a file that one names, changed" in capsys.readouterr().err
 
 
 @pytest.mark.extras

@@ -14,6 +14,8 @@ from opstudy.job import Job
 from opstudy.records import Measurement
 from opstudy.request import Options, Request
 from opstudy.results import Results
+from opstudy.reuse import attempt
+from opstudy.reuse.offers import keeping_in  # noqa: F401 - for Study
 from opstudy.revisions import repository
 from opstudy.spec import Case, Function, Op, Variant
 from opstudy.stages import check_stage, packing, rows, storing, timing_stage
@@ -97,10 +99,17 @@ def compare(
     request = validate(variants, setup, cases, op, reference, check, metrics, edge_cases, options)
     stopwatch = _Stopwatch()
     with _packed(request) as (job, runner), progress(request.experiment, timing_stage.least_seconds(job)) as show:
+        reuse = attempt.begin(request, job)
         timing_stage.start_interpreters(job, runner)
-        checked = check_stage.run(job, runner, _part_of_bar(show, 0, _CHECKING_SHARE))
-        measurement = timing_stage.run(checked, runner, _part_of_bar(show, _CHECKING_SHARE, 1), stopwatch.start)
-    return Results(storing.tables(request, checked, stopwatch.stamped(measurement)))
+        checked = check_stage.run(job, runner, _part_of_bar(show, 0, _CHECKING_SHARE), reuse.observer)
+        measurement = reuse.stored_measurement(checked)
+        if measurement is None:
+            timed = timing_stage.run(checked, runner, _part_of_bar(show, _CHECKING_SHARE, 1), stopwatch.start)
+            measurement = stopwatch.stamped(timed)
+        measurement = reuse.described(measurement)
+    tables = storing.tables(request, checked, measurement)
+    reuse.keep(tables)
+    return Results(tables)
 
 
 @interruptible

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from opstudy import comparison, layouts, reuse, store
+from opstudy import comparison, layouts, store
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError, require_choice
 from opstudy.job import REFERENCE_FAILED, SETUP_FAILED
@@ -145,13 +145,13 @@ class Study:
         self._require_same_parameters()
         experiment = label(str(experiment))
         self._recommends[experiment] = options.pop("recommend", True)
-        results = comparison.compare(variants, **self._settings | options, experiment=experiment)
+        # With a run_dir, each experiment is kept as it finishes, so that a report can reuse it.
+        finished = store.finished_folder(Path(self._run_dir), self._name) if self._run_dir else None
+        with comparison.keeping_in(finished):
+            results = comparison.compare(variants, **self._settings | options, experiment=experiment)
         _require_working_inputs(experiment, results)
         self._note_origin(experiment)
         self._experiments[experiment] = results
-        if self._run_dir:
-            folder = store.finished_folder(Path(self._run_dir), self._name)
-            reuse.keep(results.tables, results.experiments[0].facts, folder)
         return results
 
     @comparison.interruptible

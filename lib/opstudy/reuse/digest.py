@@ -1,15 +1,13 @@
-"""Digests of what is known to determine a measurement before it starts. What it goes on to read is observed.
+"""A digest of functions and all that they hold, which is the same in every process. Store it only under a key.
 
 A difference that does not matter costs only a new measurement, so whatever is in doubt goes in.
 """
 
 import contextlib
-import functools
 import os
 import pickle
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -17,9 +15,8 @@ from typing import Any
 import xxhash
 
 from opstudy.sending.pickling import Pickler
-from opstudy.system import modules, processes
+from opstudy.system.processes import SCRATCH_PREFIX
 
-_CANNOT_CHANGE_A_MEASUREMENT = {"analysis", "notebooks", "run", "show"}
 _CLASS_ID = re.compile("[0-9a-f]{32}")
 _LONGEST_PATH = 1024
 _PLAIN_TYPES = (str, int, float, bool, type(None))
@@ -30,39 +27,25 @@ _CODE_FIELDS = (
 
 
 def digest(value: object, texts: list[str]) -> str:
-    """The texts and paths that the value holds are added to `texts`."""
+    """Return the digest of anything that can be sent to a worker. The texts that it holds are added to `texts`."""
+    sink = _HashingSink()
     with contextlib.ExitStack() as cleanup:
-        sink = _Sink()
-        pickler = _RepeatablePickler(sink, cleanup)
-        pickler.texts = texts
-        pickler.dump(value)
+        _RepeatablePickler(sink, cleanup, texts).dump(value)
     return sink.hash.hexdigest()
 
 
-@functools.cache
-def library_digest() -> str:
-    paths = sorted(path.relative_to(modules.PACKAGE) for path in modules.PACKAGE.rglob("*.py"))
-    measuring = [path for path in paths if path.parts[0] not in _CANNOT_CHANGE_A_MEASUREMENT]
-    return digest([(modules.PACKAGE / path).read_bytes() for path in measuring], [])
+def of_file(file: Path) -> str:
+    """Return the digest of a file's contents."""
+    contents = xxhash.xxh3_128()
+    with file.open("rb") as opened:
+        while block := opened.read(2**20):
+            contents.update(block)
+    return contents.hexdigest()
 
 
-def installed(interpreters: Iterable[str]) -> list[str]:
-    """Each package and its version, here and for other interpreters. A library may use a new one that it finds."""
-    folders = [Path(entry) for entry in sys.path if Path(entry).name != "_vendor"]  # setuptools adds it when imported
-    for prefix in (Path(interpreter).parents[1] for interpreter in interpreters):
-        folders += [prefix / "conda-meta", *prefix.glob("lib/python*/site-packages")]
-    patterns = {folder: "*.json" if folder.name == "conda-meta" else "*.*-info" for folder in folders}
-    return sorted({path.name for folder, pattern in patterns.items() for path in folder.glob(pattern)})
+class _HashingSink:
+    """A file that only hashes what is written to it."""
 
-
-def paths_among(texts: Iterable[str]) -> tuple[str, ...]:
-    """Those that may lead to a file. A tokenizer holds 100,000 that do not."""
-    here = {*os.listdir(), *os.environ, ".", "..", "~"}  # noqa: PTH208
-    near = [text for text in dict.fromkeys(texts) if text.partition("/")[0] in here or text.startswith("/")]
-    return tuple(text for text in near if len(text) <= _LONGEST_PATH and "\0" not in text)
-
-
-class _Sink:
     def __init__(self) -> None:
         self.hash = xxhash.xxh3_128()
 
@@ -71,56 +54,70 @@ class _Sink:
 
 
 class _RepeatablePickler(Pickler):
-    """It leaves out what differs between processes: addresses, the order of sets, and the places of lines."""
+    """Leaves out what differs between processes: addresses, the order of sets, and the places of lines."""
 
-    texts: list[str]
+    def __init__(self, sink: _HashingSink, cleanup: contextlib.ExitStack, texts: list[str]) -> None:
+        super().__init__(sink, cleanup)
+        self._texts = texts
 
     def persistent_id(self, value: Any) -> int | None:
-        # Pickle writes equal values differently if they are one object, which depends on the process's history.
+        """Replace a plain value by its hash.
+
+        Pickle would write equal values differently if they are one object, which depends on the process's history.
+        """
         kind = type(value)
         if kind is bytes:
             return xxhash.xxh3_128_intdigest(value)
         if kind is str or isinstance(value, Path):
-            return _number((kind.__name__, self._text(str(value))))
+            return _hash((kind.__name__, self._meaning_of(str(value))))
         if kind in (tuple, set, frozenset) and all(type(item) in _PLAIN_TYPES for item in value):
-            items = [ascii(self._text(item) if type(item) is str else item) for item in value]
-            return _number((kind.__name__, items if kind is tuple else sorted(items)))
+            items = [ascii(self._meaning_of(item) if type(item) is str else item) for item in value]
+            if kind is not tuple:
+                items.sort()
+            return _hash((kind.__name__, items))
         return None
 
-    def _text(self, text: str) -> object:
-        """A scratch folder, such as that of a user's table, has a new name on each run, so its contents count."""
-        if processes.SCRATCH_PREFIX in text[:_LONGEST_PATH] and os.path.exists(path := Path(text[:_LONGEST_PATH])):  # noqa: PTH110
-            files = sorted(file for file in [path, *path.rglob("*")] if file.is_file())
-            return [(str(file.relative_to(path)), _contents(file)) for file in files]
-        self.texts.append(text)
-        return text
-
     def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
         if type(value) is CodeType:
             return tuple, ([getattr(value, field, None) for field in _CODE_FIELDS],)  # Python 3.10 lacks one
-        if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and _is_plain(value, torch):
-            memory = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage().cpu()).numpy()
-            view = (value.shape, value.stride(), value.storage_offset(), value.is_conj(), value.is_neg())
-            return tuple, ([type(value), value.dtype, value.device, value.requires_grad, view, vars(value), memory],)
+        if _is_plain_tensor(value):
+            return tuple, (_tensor_parts(value),)
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduced, tuple):  # cloudpickle gives each class a random id
-            arguments = [each for each in reduced[1] if not (isinstance(each, str) and _CLASS_ID.fullmatch(each))]
-            return reduced[0], tuple(arguments), *reduced[2:]
+        if isinstance(value, type) and isinstance(reduced, tuple):
+            constructor, arguments, *rest = reduced
+            return constructor, tuple(argument for argument in arguments if not _is_class_id(argument)), *rest
         return reduced
 
+    def _meaning_of(self, text: str) -> object:
+        """Return a text, or the contents of the scratch folder that it names, since that has a new name on each run."""
+        start = text[:_LONGEST_PATH]
+        if SCRATCH_PREFIX in start and os.path.exists(start):  # noqa: PTH110 - pathlib raises on a name that is too long
+            path = Path(start)
+            files = sorted(file for file in [path, *path.rglob("*")] if file.is_file())
+            return [(str(file.relative_to(path)), of_file(file)) for file in files]
+        self._texts.append(text)
+        return text
 
-def _is_plain(tensor: Any, torch: Any) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+def _is_plain_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
 
 
-def _number(value: object) -> int:
+def _tensor_parts(tensor: Any) -> list[Any]:
+    """Return all that defines a tensor. Its pickle would hold its address too."""
+    torch = sys.modules["torch"]
+    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().cpu()).numpy()
+    view = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg())
+    return [type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, view, vars(tensor), memory]
+
+
+def _is_class_id(argument: object) -> bool:
+    """Return whether this is the random id that cloudpickle gives each class."""
+    return isinstance(argument, str) and bool(_CLASS_ID.fullmatch(argument))
+
+
+def _hash(value: object) -> int:
     return xxhash.xxh3_128_intdigest(ascii(value).encode())
-
-
-def _contents(file: Path) -> str:
-    found = xxhash.xxh3_128()
-    with file.open("rb") as opened:
-        while block := opened.read(2**20):
-            found.update(block)
-    return found.hexdigest()

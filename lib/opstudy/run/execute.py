@@ -42,8 +42,6 @@ def execute(path: Path, scratch: Path, values: dict[str, str], turn: socket.sock
     """
     values = values | {"run_dir": repr(str(scratch / notebooks.RUN_DIR))}
     document = _with_values(notebooks.find(str(path)), values)
-    last = f"import opstudy.run.kernel\nopstudy.run.kernel.write_used({str(scratch / notebooks.USED)!r})"
-    document.cells.append(nbformat.v4.new_code_cell(last))
     working_cells = (position for position, cell in enumerate(document.cells) if not _only_prepares(cell))
     first_to_work = next(working_cells, None)
 
@@ -69,7 +67,6 @@ def execute(path: Path, scratch: Path, values: dict[str, str], turn: socket.sock
         return "The notebook's kernel died."
     if failure := _early_exit(executed):
         return failure
-    executed.cells.pop()
     make_shareable(executed)
     nbformat.write(executed, scratch / notebooks.EXECUTED)
     return ""

@@ -6,7 +6,7 @@ import hashlib
 import json
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import nbformat
 
 from opstudy.errors import UsageError, require_choice
+from opstudy.reuse.secret import keyed_digest
 from opstudy.run.parameters import Parameter, as_json, declared_in
 from opstudy.system import files, privacy
 
@@ -26,7 +27,6 @@ _TEMPLATE = "template"
 # In the scratch folder of a notebook that is being run:
 RUN_DIR = "results"  # what it saves
 EXECUTED = "executed.ipynb"  # the notebook, with its outputs
-USED = "used.json"  # in which a notebook's kernel leaves the digests of what it used
 MORE_PARAMETERS = "more-parameters"  # the tag of a later cell, for the parameters of one section
 
 
@@ -41,7 +41,8 @@ class Notebook:
 
     @property
     def digest(self) -> str:
-        return _digest(cell.source.encode() for cell in self.cells)
+        """A digest of its cells. It is keyed, since they may hold private values."""
+        return keyed_digest([cell.source for cell in self.cells])
 
     @property
     def folder(self) -> Path:
@@ -79,7 +80,7 @@ class Notebook:
             with contextlib.suppress(OSError, ValueError, RuntimeError):  # most values name no file
                 status = (self.folder / Path(str(value)).expanduser()).stat()
                 parts.append(f"{status.st_size} {status.st_mtime_ns}")
-        return _digest(part.encode() for part in parts)
+        return keyed_digest(parts)
 
 
 def built_in() -> dict[str, Path]:
@@ -166,18 +167,15 @@ def assign(notebooks: list[Notebook], settings: list[str]) -> dict[str, dict[str
 
 @functools.cache
 def library_digest() -> str:
-    """Return a digest of all of opstudy's source."""
-    return _digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    """Return a digest of all of opstudy's source. That is no secret, so the digest is the same on every machine."""
+    sources = [path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))]
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
 
 
 def _require_study_name(name: str) -> None:
     files.require_name("study", name)
     if name.lower() == "index":
         raise UsageError("a study cannot be named index, which is the summary's page; choose another name")
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
 def tagged(cell: Any, tag: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from opstudy import store
 from opstudy.analysis.conditions import as_typed
+from opstudy.reuse.secret import key_name
 from opstudy.run import notebooks, parameters, plan
 from opstudy.run.notebooks import Notebook
 from opstudy.system import devices, machine, privacy
@@ -51,6 +52,7 @@ def _provenance(notebook: Notebook, values: dict[str, Any], command: list[str]) 
         "parameters": parameters.as_json(notebook.shareable(all_values)),
         "private_digest": notebook.private_digest(all_values),
         "notebook_digest": notebook.digest,
+        "digest_key": key_name(),
         "library_digest": notebooks.library_digest(),
         "machine": machine.identity(),
         "command": command,

@@ -1,16 +1,20 @@
 """Carry on with a run: find one that was left unfinished, and refuse one whose studies are out of date."""
 
-import json
-import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import pandas as pd
 
 from opstudy import store
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError
-from opstudy.run import notebooks, parameters
+from opstudy.reuse import offers
+from opstudy.reuse.evidence import without_addresses
+from opstudy.run import notebooks, saved
+from opstudy.run.launch import launch
 from opstudy.run.planned import PlannedStudy
-from opstudy.system import changes, files
+from opstudy.system import files
 
 _UNFINISHED = ".unfinished"  # in a run: a digest of the command that has yet to finish it
 
@@ -36,18 +40,47 @@ def require_same_settings(run: str, stored: StudyRecord, planned: PlannedStudy) 
     """
     is_same_study = stored.name == planned.name
     before, now = _settings(stored.facts, is_same_study), _settings(planned.facts, is_same_study)
-    differences = [f"{key} was {before.get(key)}, is now {now.get(key)}" for key in changes.differing(before, now)]
+    changed = [name for name in now | before if before.get(name) != now.get(name)]
+    differences = [f"{name} was {before.get(name)}, is now {now.get(name)}" for name in changed]
+    if stored.facts.get("library_digest") != planned.facts["library_digest"]:
+        differences.append("the library's source changed")
     if is_same_study:
-        differences += _changes_in_what_it_used(stored, planned)
+        differences += _changed_sources(stored.facts, planned.facts)
     if differences:
-        raise UsageError(
-            f"run {run} holds {stored.name} with other settings: {'; '.join(differences)}; use a new run name, "
-            f"with --reuse {run} (REUSE={run}) to measure only what has changed"
-        )
+        _refuse(run, f"{stored.name} with other settings: {'; '.join(differences)}")
+
+
+def require_same_results(run: Path, study: PlannedStudy, variables: Mapping[str, str]) -> None:
+    """Raise UsageError unless running a stored study now would give what is stored.
+
+    Its notebook runs again in a scratch folder, where it must take every timing from the stored study.
+    """
+    with files.staging(run) as scratch:
+        objections = scratch.resolve() / "objections"
+        environment = {**variables, **offers.variables_for_confirming(run / study.name, objections)}
+        with launch(study.notebook, study.values, run, environment) as launched:
+            launched.wait_until_idle()
+            failure = launched.finish()
+            if objections.exists():
+                difference = objections.read_text("utf-8")
+            elif failure:
+                difference = f"its notebook now fails: {failure.splitlines()[0]}"
+            else:
+                today = saved.as_one_study(launched.run_dir, study.name, {})
+                difference = _changed_result(store.read_study(run / study.name), today)
+    if difference:
+        _refuse(run.name, f"{study.name}, which is out of date: {difference}")
+
+
+def _refuse(run: str, what_it_holds: str) -> NoReturn:
+    raise UsageError(
+        f"run {run} holds {what_it_holds}; use a new run name, "
+        f"with --reuse {run} (REUSE={run}) to measure only what has changed"
+    )
 
 
 def _settings(facts: dict[str, Any], of_one_study: bool) -> dict[str, Any]:
-    """Return what must agree, by the names that a refusal gives."""
+    """Return the parameters and the description of the machine, by the names that a refusal gives them."""
     settings = {}
     for name, value in facts.get("parameters", {}).items():
         if of_one_study or name in notebooks.SET_BY_COMMAND:
@@ -55,27 +88,38 @@ def _settings(facts: dict[str, Any], of_one_study: bool) -> dict[str, Any]:
     machine = dict(facts.get("machine", {}))
     settings |= machine.pop("versions", {})
     settings |= machine.pop("variables", {})
-    settings |= machine
-    settings["the library's source"] = facts.get("library_digest")
-    if of_one_study:
-        settings["the notebook's source"] = facts.get("notebook_digest")
-    return settings
+    return settings | machine
 
 
-def sealed_usage(planned: PlannedStudy, scratch: Path) -> str:
-    """Return the stored form of what a notebook that has just run in `scratch` used."""
-    used = json.loads((scratch / notebooks.USED).read_text())
-    used |= changes.states((name for name in used if name.startswith("variable ")), os.environ)
-    return changes.seal(used, _seal_key(planned))
+def _changed_sources(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    if before.get("digest_key") != now["digest_key"]:
+        return ["it was stored by another machine, user or release, so its notebook cannot be compared"]
+    descriptions = {
+        "notebook_digest": "the notebook's source changed",
+        "private_digest": "a private parameter, or a file that one names, changed",
+    }
+    return [description for key, description in descriptions.items() if before.get(key) != now[key]]
 
 
-def _changes_in_what_it_used(stored: StudyRecord, planned: PlannedStudy) -> list[str]:
-    used = changes.unseal(stored.facts.get("used", ""), _seal_key(planned))
-    if used is None:
-        return ["its folder or a private parameter changed"]
-    changed = changes.since(used, os.environ, planned.notebook.search_path)
-    return [changes.sentence(changed)] if changed else []
+def _changed_result(stored: store.Tables, today: store.Tables) -> str:
+    """Describe the first difference between what was stored and what the notebook gives today, or return ""."""
+    for table, place in {"outcomes": "case", "checks": "edge_case"}.items():
+        before, now = _findings(stored[table], place), _findings(today[table], place)
+        for key in now | before:
+            experiment, case, variant = key
+            if key not in before or key not in now:
+                return f"the variants or the cases of {experiment} changed"
+            if before[key] != now[key]:
+                return f"in {experiment}, the check of {variant} on {case} now has another result"
+    if list(stored["samples"].seconds) != list(today["samples"].seconds):
+        return "its notebook now saves other timings"
+    return ""
 
 
-def _seal_key(planned: PlannedStudy) -> str:
-    return f"{planned.notebook.folder.resolve()} {parameters.as_source(planned.private_values)}"
+def _findings(rows: pd.DataFrame, place: str) -> dict[tuple[str, str, str], set[tuple[str, str]]]:
+    """Return the statuses and messages of each experiment, case and variant. `place` is the column of the cases."""
+    findings: dict[tuple[str, str, str], set[tuple[str, str]]] = {}
+    for row in rows.to_dict("records"):
+        key = (row["experiment"], row[place], row["variant"])
+        findings.setdefault(key, set()).add((row["status"], without_addresses(row["message"])))
+    return findings

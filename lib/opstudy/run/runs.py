@@ -10,16 +10,18 @@ from pathlib import Path
 
 import filelock
 
-from opstudy import reuse, store
+from opstudy import store
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import load_any
+from opstudy.reuse import offers
+from opstudy.reuse.secret import keyed_digest
 from opstudy.run import forecast, plan, rendering, resuming, saved
 from opstudy.run.launch import Launched, launch
 from opstudy.run.planned import PlannedStudy, plan_studies
 from opstudy.run.rendering import REPORTS, render
 from opstudy.show import pages
 from opstudy.spec import PRESETS
-from opstudy.system import changes, devices, files
+from opstudy.system import devices, files
 from opstudy.system.progress import say
 from opstudy.workers import handover
 
@@ -41,7 +43,7 @@ def report(
     studies: list[str], preset: str, device: str, run: str | None, settings: list[str], earlier: str | None = None
 ) -> tuple[Path, bool]:
     """Run the studies. Return the index page, and whether they all finished. `earlier` names a run to reuse."""
-    command = changes.text_digest([studies, preset, device, settings])
+    command = keyed_digest([studies, preset, device, settings])  # the settings may be private
     # A command that names no run gets a new name when it is repeated, so it picks up what it left unfinished.
     unfinished = [] if run else resuming.left_unfinished(command)
     reused = _run_to_reuse(earlier, unfinished)
@@ -53,7 +55,7 @@ def report(
         files.clear_staging(folder)
         with handover.between_notebooks() as interpreter_variables:
             variables |= interpreter_variables
-            missing = _missing_studies(folder, planned)
+            missing = _missing_studies(folder, planned, variables)
             if not run:
                 resuming.mark_unfinished(folder, command)
             is_complete = _complete(folder, missing, reused, variables)
@@ -85,7 +87,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _missing_studies(folder: Path, planned: list[PlannedStudy]) -> list[PlannedStudy]:
+def _missing_studies(folder: Path, planned: list[PlannedStudy], variables: dict[str, str]) -> list[PlannedStudy]:
     """Return the studies that the run lacks. Raise UsageError if one that it holds is out of date."""
     stored = load_any(folder).studies
     for record in stored.values():
@@ -93,6 +95,10 @@ def _missing_studies(folder: Path, planned: list[PlannedStudy]) -> list[PlannedS
             resuming.require_same_settings(folder.name, record, study)
     if stored:
         say(f"Run {folder.name} already holds {', '.join(stored)}.")
+    for study in planned:
+        if study.name in stored:
+            say(f"{study.name}: checking that its stored results still hold")
+            resuming.require_same_results(folder, study, variables)
     return [study for study in planned if study.name not in stored]
 
 
@@ -102,7 +108,7 @@ def _complete(folder: Path, missing: list[PlannedStudy], reused: Path | None, va
         return True
     run = folder.name
     if reused:
-        say(f"Experiments that have not changed are taken from the run {reused.name}.")
+        say(f"Every check runs again. The timings of what has not changed are taken from the run {reused.name}.")
     else:
         say(forecast.sentence({study.name: study.facts for study in missing}, store.RESULTS))
     for study in missing:  # written first, so that it stands even if this process is killed
@@ -127,7 +133,7 @@ def _run_studies(
             start = time.monotonic()
             waiting = []
             for study in studies[first : first + _STARTED_TOGETHER]:
-                environment = variables | reuse.environment(folder, study.name, reused)
+                environment = variables | offers.variables_for_running(folder, study.name, reused)
                 waiting.append((study, stack.enter_context(launch(study.notebook, study.values, folder, environment))))
             if first == 0 and not reused and not devices.is_accelerator(studies[0].values["device"]):
                 _mention_accelerators()
@@ -156,7 +162,6 @@ def _run_study(folder: Path, study: PlannedStudy, launched: Launched, reused: Pa
         _record_failure(folder, study, failure)
         return False
     facts = study.facts | {"elapsed_seconds": round(time.monotonic() - start, 1)}
-    facts["used"] = resuming.sealed_usage(study, launched.scratch)
     tables = saved.as_one_study(launched.run_dir, study.name, facts)
     store.write_study(folder, study.name, tables, {store.NOTEBOOK: launched.executed_notebook()})
     _say_done(study.name, tables, time.monotonic() - start, offered_reuse=reused is not None)

@@ -25,7 +25,7 @@ def tables(request: Request, checked: Checked, measurement: Measurement) -> stor
         "checks": edge_cases,
         "profile": measurement.profile,
     }
-    provenance = {"git_commit": machine.git_commit(), "machine": machine.identity(), "digests": {}}
+    provenance = {"git_commit": machine.git_commit(), "machine": machine.identity()}
     provenance |= measurement.provenance | _what_was_asked(request, checked.job)
     return store.build_tables(request.options.study, request.experiment, contents, provenance)
 
