@@ -4,10 +4,10 @@ Run it as `python benchmarks/kernels.py [--preset P] [--nearby] [SECTION ...]`.
 """
 
 import argparse
+import contextlib
 import itertools
 import math
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from torch import Tensor
 
 import opstudy
 from opstudy import Op, Pool, Results, Variant
+from opstudy.system.processes import guarded
 
 THREADS = 2
 TOP_P = 0.9
@@ -355,14 +356,11 @@ def busy_core(preset: str, nearby: bool) -> list[Figure]:
         arguments = random_walk(shape, -1)
         pairs[f"cummax of {shape}"] = partial(kernels.cummax, *arguments), partial(torch.cummax, *arguments)
     turns, seconds = {"smoke": (2, 0.02), "quick": (5, 0.4), "full": (8, 1)}[preset]
-    spin = [sys.executable, "-c", "import time\nend = time.time() + 120\nwhile time.time() < end: pass"]
-    others = [subprocess.Popen(spin) for _ in range((os.cpu_count() or 2) - 1)]
-    try:
+    spin = [sys.executable, "-c", "while True: pass"]
+    with contextlib.ExitStack() as spinners:
+        for _ in range((os.cpu_count() or 2) - 1):
+            spinners.enter_context(guarded(spin))
         ratios_by_work = {work: take_turns(*pair, turns, seconds) for work, pair in pairs.items()}
-    finally:
-        for process in others:
-            process.kill()
-            process.wait()
     meaning = "speed-up over the stock op"
     return [over_turns(f"{work}, busy core", meaning, ratios) for work, ratios in ratios_by_work.items()]
 

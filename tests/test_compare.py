@@ -19,6 +19,7 @@ import opstudy
 from opstudy import Variant, compare, grid, spec
 from opstudy.calling import failures
 from opstudy.errors import UsageError
+from opstudy.system.processes import guarded
 
 pytestmark = pytest.mark.slow
 
@@ -295,11 +296,8 @@ def test_a_spinning_pool_gets_its_variants_moved_apart(monkeypatch):
 
 def test_a_busy_machine_is_retried_then_flagged(monkeypatch):
     monkeypatch.setitem(spec.PRESETS, "smoke", spec.Preset(1, 10, 10, 0.02, 1, 1))
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
-        try:
-            results = compare({"only": int}, threads=os.cpu_count(), preset="smoke")
-        finally:
-            spinner.kill()
+    with guarded([sys.executable, "-c", "while True: pass"]):
+        results = compare({"only": int}, threads=os.cpu_count(), preset="smoke")
     assert results.summary.busy.all()
     assert results.samples.discarded.value_counts().to_dict() == {True: 20, False: 20}
 

@@ -28,7 +28,7 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
 
 
 def test_a_command_logs_the_progress_of_its_notebook(tmp_path, capsys, monkeypatch):
-    with progress.following("softmax", tmp_path / "status") as refresh:
+    with progress.follow("softmax", tmp_path / "status") as refresh:
         refresh()
         monkeypatch.setenv(progress.PROGRESS_FILE, str(tmp_path / "status"))
         measure()

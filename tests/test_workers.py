@@ -185,7 +185,7 @@ def test_data_that_functions_share_is_sent_and_loaded_once(data, tmp_path, monke
         bulk.reader.descriptor = file.fileno()
         first, second, _ = (pickle.loads(each)() for each in packed)
         is_tensor = torch.is_tensor(data)
-        assert writer.shared == (0,)
+        assert writer.shared_offsets == (0,)
         assert file.tell() == (data.untyped_storage().nbytes() if is_tensor else data.nbytes)
     assert max(map(len, packed)) < 5000
     assert (first == data).all()

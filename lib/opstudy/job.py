@@ -9,7 +9,6 @@ from opstudy.spec import Case, Preset, Variant
 SETUP_FAILED = "setup failed: "
 REFERENCE_FAILED = "the reference, given float64 inputs, failed: "
 
-Row = dict[str, Any]
 Activity = Literal["start", "setup", "reference", "prepare", "call", "check", "copy", "probe", "profile", "report"]
 
 

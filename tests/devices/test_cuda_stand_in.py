@@ -20,7 +20,7 @@ from opstudy.run import notebooks
 from opstudy.spec import PRESETS
 from opstudy.system import devices, machine, nvml
 from opstudy.system.processes import inherited_environment
-from opstudy.timing import probes
+from opstudy.timing import caches, load
 from opstudy.timing import timer as timing
 
 STAND_IN = Path(__file__).parent / "stand_in_cuda"
@@ -97,8 +97,8 @@ def test_only_another_process_at_work_makes_the_card_busy(state, is_busy, monkey
 def test_load_on_two_cpus_counts_only_if_it_leaves_none_to_launch_the_work(cores_of_others, is_busy, monkeypatch):
     monkeypatch.setattr(machine, "usable_cpus", lambda: [0, 1])
     monkeypatch.setattr("opstudy.system.clock.now", iter([0, 10]).__next__)
-    monkeypatch.setattr(probes.LoadWatch, "_others_seconds", iter([0, 10 * cores_of_others]).__next__)
-    assert probes.LoadWatch().read(threads=1) == (cores_of_others, is_busy)
+    monkeypatch.setattr(load.LoadWatch, "_others_seconds", iter([0, 10 * cores_of_others]).__next__)
+    assert load.LoadWatch().read(threads=1) == (cores_of_others, is_busy)
 
 
 def test_readings_that_a_card_lacks_are_blank_and_withhold_nothing():
@@ -246,7 +246,7 @@ for is_on in (False, True):
 def test_an_eviction_rewrites_twice_what_the_caches_hold(monkeypatch):
     monkeypatch.setattr(machine, "cache_bytes", lambda: 4096)
     for use_torch in (False, True):
-        memory = probes.evictor.__wrapped__(devices.Device("cpu"), use_torch)()
+        memory = caches.evictor.__wrapped__(devices.Device("cpu"), use_torch)()
         assert (memory.nbytes, set(memory.tolist())) == (8192, {2})
 
 

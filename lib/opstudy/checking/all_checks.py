@@ -48,7 +48,7 @@ def check_edge_case(
 
 def _new_checker(context: Context, task: Task) -> Checker:
     job = context.job
-    bulk.reader.forget(watched=job.shared_data)
+    bulk.reader.reset(watched=job.shared_data)
     other_arguments = None
     with failing_the_case(SETUP_FAILED):
         if not task.edge_case:  # the second input comes first, since a setup may reset what it shares with variants

@@ -15,16 +15,16 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-checkouts = Path()  # holds a folder for each commit
 _PREFIX = "_opstudy_at_"
 _real_import = builtins.__import__
 _real_import_module = importlib.import_module
 
 
-def load(commit: str, folders: tuple[str, ...], module: str, name: str, script: str) -> Any:
+def load(checkouts: Path, commit: str, folders: tuple[str, ...], module: str, name: str, script: str) -> Any:
     """Return the object called `name` in `module`, as it stood at `commit`.
 
-    `folders` are the repository's folders that are on the import path. If the module is a script, `script` is its file.
+    `checkouts` holds a folder for each commit. `folders` are the repository's folders that are on the import path.
+    If the module is a script, `script` is its file.
     """
     package = f"{_PREFIX}{commit[:12]}"
     if package not in sys.modules:

@@ -40,12 +40,7 @@ class EarlierFunction:
         raise TypeError("only a worker has this function")
 
     def __reduce__(self) -> tuple:
-        return _load, (self.checkouts, self.commit, self.folders, self.module, self.name, self.script)
-
-
-def _load(checkouts: Path, *arguments: Any) -> Any:
-    earlier_code.checkouts = checkouts
-    return earlier_code.load(*arguments)
+        return earlier_code.load, (self.checkouts, self.commit, self.folders, self.module, self.name, self.script)
 
 
 @contextlib.contextmanager

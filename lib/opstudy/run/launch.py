@@ -43,7 +43,7 @@ class Launched:
     def finish(self) -> str:
         """Run the rest of the notebook, showing its progress. Return why it failed, or "" if it did not."""
         self.turn.close()
-        with progress.following(self.name, self.scratch / _PROGRESS) as show_progress:
+        with progress.follow(self.name, self.scratch / _PROGRESS) as show_progress:
             while self.child.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.child.wait(_REFRESH_SECONDS)

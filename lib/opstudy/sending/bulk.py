@@ -34,7 +34,7 @@ class Writer:
         self._written: dict[tuple[str, int, int], _WrittenArray] = {}  # by library, address and size
 
     @property
-    def shared(self) -> tuple[int, ...]:
+    def shared_offsets(self) -> tuple[int, ...]:
         """The offsets of the arrays that have more than one holder."""
         return tuple(array.offset for array in self._written.values() if len(array.holders) > 1)
 
@@ -103,7 +103,7 @@ class Reader:
         self._loaded: dict[int, Any] = {}  # by offset
         self._digests: dict[int, int] = {}  # of the watched arrays, by offset
 
-    def forget(self, watched: tuple[int, ...]) -> None:
+    def reset(self, watched: tuple[int, ...]) -> None:
         """Drop the loaded arrays, and from here on watch those at these offsets for changes."""
         self._loaded = {}
         self._digests = {}

@@ -56,7 +56,7 @@ def build_and_confirm(
 
 
 def build_case(context: Context, task: Task, watched_data: tuple[int, ...] = ()) -> BuiltCase:
-    bulk.reader.forget(watched=watched_data)
+    bulk.reader.reset(watched=watched_data)
     with failing_the_case(SETUP_FAILED):
         return BuiltCase(context, task)
 

@@ -21,7 +21,7 @@ def start(assignment: Assignment, announce: Announce, data_descriptor: int) -> C
         torch.set_num_threads(assignment.threads)
     settings.adopt(assignment.job.modes)
     device = devices.open_device(assignment.job.device)
-    clock.take()
+    clock.save()
     return Context(assignment.job, device, announce)
 
 

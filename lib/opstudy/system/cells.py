@@ -67,13 +67,13 @@ def settings(source: str) -> list[Setting] | None:
     return assignments
 
 
-def parts(value: Any) -> Iterator[Any]:
+def texts_and_numbers(value: Any) -> Iterator[Any]:
     """Yield the texts and numbers in a parameter's value. Empty texts, zeros and booleans say too little to count."""
     if isinstance(value, dict):
-        yield from parts(list(value.items()))
+        yield from texts_and_numbers(list(value.items()))
     elif isinstance(value, list | tuple | set):
         for item in value:
-            yield from parts(item)
+            yield from texts_and_numbers(item)
     elif value and isinstance(value, str | int | float) and not isinstance(value, bool):
         yield value
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 _saved_clock = [time.perf_counter]  # in a list, since freezegun replaces every module variable that holds it
 
 
-def take() -> None:
+def save() -> None:
     """Save the current `time.perf_counter` as the clock that `now` reads."""
     _saved_clock[0] = time.perf_counter
 

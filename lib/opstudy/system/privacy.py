@@ -167,7 +167,7 @@ def _private_values_in(sources: tuple[str, ...]) -> tuple[Any, ...]:
     if last_values.get("reveal") is True:
         return ()
     private = [last_values.get(setting.name) for setting in settings if setting.is_private]
-    return tuple(dict.fromkeys(cells.parts(private)))
+    return tuple(dict.fromkeys(cells.texts_and_numbers(private)))
 
 
 def _is_private_value(value: Any) -> bool:

@@ -53,7 +53,7 @@ def say(text: str) -> None:
 def say_privately(text: str) -> None:
     """Show a message to the user, and keep it out of every page.
 
-    `opstudy report` drops a notebook's standard error, so there the message goes to a file, which `following` prints.
+    `opstudy report` drops a notebook's standard error, so there the message goes to a file, which `follow` prints.
     """
     progress_file = os.environ.get(PROGRESS_FILE)
     if not progress_file:
@@ -84,7 +84,7 @@ def progress(label: str, least_seconds: float = 0) -> Iterator[Callable[[float],
 
 
 @contextlib.contextmanager
-def following(name: str, path: Path) -> Iterator[Callable[[], None]]:
+def follow(name: str, path: Path) -> Iterator[Callable[[], None]]:
     """Yield a function that shows the latest progress of a process whose `PROGRESS_FILE` is `path`.
 
     On leaving, print the messages that the process gave to `say_privately`.

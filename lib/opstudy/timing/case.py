@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opstudy.calling.case import BuiltCase
 from opstudy.records import Outcome
 from opstudy.spec import CONTROL, Preset
-from opstudy.timing import probes
+from opstudy.timing import caches
 from opstudy.timing.disturbances import DisturbanceWatch, Rounds
 from opstudy.timing.timer import SLOW_CALL, Timer
 
@@ -59,5 +59,5 @@ def time_case(
 def evictor(case: BuiltCase) -> Callable[[], object] | None:
     """Return the function that empties the caches before each call, if the job asks for cold caches."""
     if case.job.cache == "cold":
-        return probes.evictor(case.device, case.has_tensors)
+        return caches.evictor(case.device, case.has_tensors)
     return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from opstudy.records import CardConditions, Conditions, Sample
 from opstudy.system import nvml
 from opstudy.system.devices import Device
-from opstudy.timing import probes
+from opstudy.timing import load
 from opstudy.timing.timer import Timer
 
 
@@ -27,7 +27,7 @@ class DisturbanceWatch:
         self._retries = retries
         self._retries_left = retries
         self._threads_can_settle = True
-        self._load = probes.LoadWatch()
+        self._load = load.LoadWatch()
 
     def run_rounds(self, timer: Timer, shuffler: random.Random) -> Rounds:
         """Return the last attempt, with the samples of earlier ones marked as discarded."""
@@ -37,10 +37,10 @@ class DisturbanceWatch:
             attempt = self._attempt(timer, shuffler)
             if attempt.thread_pools_compete and not has_waited_for_pools:
                 has_waited_for_pools = True
-                probes.wait_for_idle_threads()  # a pool that only the setup woke will go to sleep
+                load.wait_for_idle_threads()  # a pool that only the setup woke will go to sleep
             elif attempt.conditions.are_disturbed and self._retries_left:
                 self._retries_left -= 1
-                self._load = probes.LoadWatch()
+                self._load = load.LoadWatch()
             else:
                 break
             discarded += [replace(sample, discarded=True) for sample in attempt.samples]

@@ -8,7 +8,7 @@ from opstudy.calling import calls, trees
 from opstudy.calling.case import BuiltCase
 from opstudy.calling.effects import Result
 from opstudy.records import Traffic
-from opstudy.timing import probes
+from opstudy.timing import caches, memory
 from opstudy.timing.case import evictor
 
 
@@ -19,7 +19,7 @@ def traffic(case: BuiltCase) -> Traffic:
     else:
         bytes_read = case.output_bytes
     moved = bytes_read + case.output_bytes
-    return Traffic(moved, probes.copy_seconds(moved, case.device, case.has_tensors, evictor(case)))
+    return Traffic(moved, caches.copy_seconds(moved, case.device, case.has_tensors, evictor(case)))
 
 
 def peak_bytes(case: BuiltCase, name: str) -> tuple[int | None, Result]:
@@ -28,7 +28,7 @@ def peak_bytes(case: BuiltCase, name: str) -> tuple[int | None, Result]:
 
     def run(arguments: tuple) -> Any:
         outputs = []
-        peaks.append(probes.peak_bytes(lambda: outputs.append(case.call(name, arguments)), case.device))
+        peaks.append(memory.peak_bytes(lambda: outputs.append(case.call(name, arguments)), case.device))
         return outputs.pop()
 
     result = case.result_of(name, run)

@@ -14,7 +14,7 @@ from opstudy.records import Outcome, Sample
 from opstudy.spec import Function, Preset
 from opstudy.system import clock
 from opstudy.system.devices import Device
-from opstudy.timing import probes
+from opstudy.timing import load, memory
 
 SLOW_CALL = 0.01  # seconds. What a neighbour left in the caches matters little to a longer call
 _LEAD_IN_SHARE = 0.25  # of a block
@@ -70,7 +70,7 @@ class Timer:
         """
         deadline = clock.now() + _MOST_SETTLING_SECONDS
         while clock.now() < deadline:
-            threads = probes.ThreadWatch()
+            threads = load.ThreadWatch()
             for name in list(self.calls):
                 if self.call_seconds[name] < self.preset.block_seconds:
                     self._block(name, _LEAD_IN_SHARE)
@@ -84,19 +84,19 @@ class Timer:
         self._heap_growth = {}
         # A slow variant sits out some rounds. The same ranks for all give every pair rounds in common.
         ranks = shuffler.sample(range(self.preset.rounds), self.preset.rounds)
-        threads = probes.ThreadWatch()
+        threads = load.ThreadWatch()
         for round_number, rank in enumerate(ranks):
             for name in shuffler.sample(list(self.calls), len(self.calls)):
                 if rank >= _round_count(self.preset, self.call_seconds[name]):
                     continue
-                heap_before = probes.heap_bytes()
+                heap_before = memory.heap_bytes()
                 sample = self._block_after_lead_in(name)
-                self._heap_growth.setdefault(name, []).append(probes.heap_bytes() - heap_before)
+                self._heap_growth.setdefault(name, []).append(memory.heap_bytes() - heap_before)
                 if sample:
                     samples.append(replace(sample, round=round_number))
                 self.after_block(name)
             after_round()
-        return samples, threads.helpers_at_work()
+        return samples, threads.other_threads_at_work()
 
     def leaking(self) -> list[str]:
         """Return the variants that kept more memory after every block. Their neighbours must fault in new pages."""

@@ -1,26 +1,16 @@
-"""Readings taken outside the timed blocks, to explain a time or to distrust it."""
+"""Watch what else is using the CPU: other processes, and the other threads of this one."""
 
 import contextlib
-import ctypes
 import functools
 import math
-import operator
-import os
-import re
-import statistics
-import sys
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import psutil
 
 from opstudy.system import clock, machine
-from opstudy.system.devices import Device
 
 _TICK_SECONDS = 0.01  # the resolution of the system's CPU counters
 _SHORTEST_LOAD_SECONDS = 15 * _TICK_SECONDS  # over less time, those counters say too little
@@ -28,8 +18,6 @@ _BUSY_CPU_TIMES = ("user", "nice", "system", "irq", "softirq", "steal")
 _TOLERATED_CORES = 0.2
 _WORKING_SHARE = 0.05  # a thread that runs for more of the time than this is at work
 _STALLED_SHARE = 0.2  # threads that together wait for more of the time than this are stalled
-_LARGEST_COPY_BYTES = 2**28
-_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -97,7 +85,7 @@ class ThreadWatch:
         self._at_start = _seconds_by_thread()
         self._start = clock.now()
 
-    def helpers_at_work(self) -> int:
+    def other_threads_at_work(self) -> int:
         """Count the threads besides this one that have used the CPU."""
         least_seconds = _WORKING_SHARE * (clock.now() - self._start)
         working = {thread for thread, seconds in self._since_start().items() if seconds.running > least_seconds}
@@ -132,108 +120,5 @@ def wait_for_idle_threads() -> None:
     for _ in range(25):
         threads = ThreadWatch()
         time.sleep(0.02)
-        if not threads.helpers_at_work():
+        if not threads.other_threads_at_work():
             return
-
-
-class _HeapCounts(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS]
-
-
-def heap_bytes() -> int:
-    """Return what glibc's allocator has handed out and not got back, or 0 where there is no such count."""
-    mallinfo = _mallinfo()
-    if mallinfo is None:
-        return 0
-    counts = mallinfo()
-    return counts.uordblks + counts.hblkhd  # from the heap, and mapped on their own
-
-
-@functools.cache
-def _mallinfo() -> Any:
-    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
-    if function is not None:
-        function.restype = _HeapCounts
-    return function
-
-
-def peak_bytes(call: Callable[[], object], device: Device) -> int | None:
-    """Make the call, and return the most memory that it added, output included. None if the system cannot tell."""
-    if device.is_accelerator:
-        return device.peak_bytes(call)
-    before = _reset_high_water_mark()
-    call()
-    if before is None:
-        return None
-    return max(0, _high_water_mark() - before)
-
-
-def _reset_high_water_mark() -> int | None:
-    """Lower this process's peak memory to what it holds at present, and return that. None if it cannot be done."""
-    if machine.replaced_allocator(os.environ):  # it keeps its freed pages, so a call would seem to need none
-        return None
-    try:
-        ctypes.CDLL(None).malloc_trim(0)  # or a call would reuse pages that are already counted
-        Path("/proc/self/clear_refs").write_text("5")
-        return _high_water_mark()
-    except (OSError, AttributeError):
-        return None
-
-
-def _high_water_mark() -> int:
-    match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    if not match:
-        raise OSError("no VmHWM")
-    return int(match[1]) * 1024
-
-
-@functools.cache
-def evictor(device: Device, use_torch: bool) -> Callable[[], object]:
-    """Return a function that empties the device's caches, by going over twice as much memory as they hold.
-
-    It adds to that memory, because a plain fill may bypass the caches. torch's threads each sweep their own core's.
-    """
-    count = 2 * device.cache_bytes() // 4  # of float32 values
-    if use_torch or device.is_accelerator:
-        memory = device.place(sys.modules["torch"].ones(count))
-    else:
-        memory = np.ones(count, np.float32)
-    return functools.partial(operator.iadd, memory, 1)
-
-
-def copy_seconds(moved_bytes: int, device: Device, use_torch: bool, evict: Callable[[], object] | None) -> float | None:
-    """Return how long a plain copy takes to read and write `moved_bytes` in all, into memory that is already there."""
-    copied_bytes = moved_bytes // 2  # each is read once and written once
-    size = min(copied_bytes, _LARGEST_COPY_BYTES)
-    if size < 4:
-        return None
-    copy, source = _copier(size, device, use_torch)
-    times: list[float] = []
-    while _needs_another_copy(times, is_cold=evict is not None):
-        if evict:
-            evict()
-            device.synchronize()
-        start = clock.now()
-        copy(source)
-        device.synchronize()
-        times.append(clock.now() - start)
-    return statistics.median(times) * copied_bytes / size
-
-
-def _copier(size: int, device: Device, use_torch: bool) -> tuple[Callable[[Any], object], Any]:
-    """Return a function that copies its argument into `size` bytes of memory, and an argument for it."""
-    if use_torch:
-        torch = sys.modules["torch"]
-        source = device.place(torch.ones(size // 4))
-        target = device.place(torch.ones(size // 4))
-        return target.copy_, source
-    source = np.ones(size, np.uint8)
-    target = np.ones(size, np.uint8)
-    return lambda values: np.copyto(target, values), source
-
-
-def _needs_another_copy(times: list[float], is_cold: bool) -> bool:
-    """Ask for three copies, and for up to 50 if they are quick and need no eviction."""
-    if len(times) < 3:
-        return True
-    return not is_cold and len(times) < 50 and sum(times) < 0.01
