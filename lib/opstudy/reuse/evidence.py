@@ -12,7 +12,7 @@ from opstudy.records import Check, Checked
 from opstudy.request import Request
 from opstudy.reuse import surroundings
 from opstudy.reuse.digest import digest
-from opstudy.reuse.observer import Observation, Stamp, stamp
+from opstudy.reuse.observer import Observation, stamp
 from opstudy.reuse.secret import key_name, keyed_digest
 from opstudy.system import machine
 
@@ -46,9 +46,7 @@ class Evidence:
         self._libraries = _libraries(observations)
         self._results = _result_digests(checked)
         self._modules = {name: keyed_digest(surroundings.file_state(file)) for name, file in sorted(modules.items())}
-        self._stamps: list[tuple[str, Stamp]] = []
-        for seen in observations:
-            self._stamps += seen.files.items()
+        self._stamps = [path_and_stamp for seen in observations for path_and_stamp in seen.files.items()]
         self._gap = _gap(checked, observations)
 
     def provenance(self) -> dict[str, Any]:
@@ -73,14 +71,16 @@ class Evidence:
             return "an older opstudy measured it"
         if stored["digest_key"] != key_name():
             return "another machine or user measured it, or opstudy’s cache folder did not last"
-        if changed := _differing(self.digests, stored["digests"]):
+        changed = _differing(self.digests, stored["digests"])
+        if changed:
             return _sentence(changed)
-        if obstacle := self._gap or self._changed_while_in_use():
+        obstacle = self._gap or self._changed_while_in_use()
+        if obstacle:
             return obstacle
-        # A changed file explains a changed output, so it is named first.
-        if changed := self._changed_dependencies(stored["used"]) or _differing(
-            self._results, stored["used"]["results"]
-        ):
+        changed = self._changed_dependencies(stored["used"])
+        if not changed:  # a changed file explains a changed output, so only the file is named
+            changed = _differing(self._results, stored["used"]["results"])
+        if changed:
             return _sentence(changed)
         if not stored["digest"]:
             return "last time a process ended early or started another program, or a file changed while it was in use"
@@ -174,7 +174,7 @@ def _result_digests(checked: Checked) -> dict[str, str]:
 
 
 def _findings(check: Check) -> tuple:
-    """Return what a check found, without what differs on each run: times, addresses and the names of cells' files."""
+    """Return what a check found, without what differs on each run: times, addresses and the lines of a traceback."""
     outcome = replace(check.outcome, message=without_addresses(check.outcome.message), frames=())
     compilation = check.compilation
     if compilation:
