@@ -11,7 +11,7 @@ from bs4 import BeautifulSoup
 
 import opstudy
 from opstudy import Variant, ops
-from opstudy.run import runs
+from opstudy.run import rendering
 from opstudy.show import findings, snippets
 
 SCALE = 3
@@ -80,7 +80,7 @@ def test_a_saved_copy_of_a_run_renders_and_loads_by_name(request, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     original = opstudy.load(request.config.rootpath / "tests/formats/1")
     original.save("data/results/copy")
-    assert "aten._safe_softmax" in runs.render("copy").read_text()
+    assert "aten._safe_softmax" in rendering.render("copy").read_text()
     assert opstudy.load("copy").summary.equals(original.summary)
 
 

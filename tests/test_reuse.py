@@ -26,7 +26,7 @@ import opstudy
 from opstudy import cli, store
 from opstudy.reuse import attempt, evidence, offers, surroundings
 from opstudy.reuse.digest import digest
-from opstudy.run import runs
+from opstudy.run import rendering, runs
 from opstudy.run.execute import ThisInterpreter
 from opstudy.stages import check_stage, timing_stage
 from opstudy.system import machine
@@ -171,7 +171,7 @@ def test_a_study_stored_by_hand_can_be_saved_again_rendered_and_reused(notebook,
     cells = [STUDY, SECOND, "study.save()", "study.conclude('Adding works.')", "study.save()"]
     by_hand = map(nbformat.v4.new_code_cell, ['run_dir, preset = "data/results/lab", "smoke"', *cells])
     NotebookClient(nbformat.v4.new_notebook(cells=[*by_hand]), kernel_manager_class=ThisInterpreter).execute()
-    assert "Adding works." in runs.render("lab").read_text()
+    assert "Adding works." in rendering.render("lab").read_text()
     with pytest.raises(opstudy.UsageError, match="already stored"):
         opstudy.Study("mine", "data/results/lab").save()
 

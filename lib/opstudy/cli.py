@@ -85,10 +85,10 @@ def _define_render(parser: argparse.ArgumentParser) -> None:
 def _render(arguments: argparse.Namespace) -> int:
     from opstudy import store
     from opstudy.diff import machines
-    from opstudy.run import runs
+    from opstudy.run import rendering
 
     if len(arguments.runs) == 1:
-        page = runs.render(arguments.runs[0])
+        page = rendering.render(arguments.runs[0])
     else:
         page = machines.render([store.locate(run) for run in arguments.runs])
     print(page)

@@ -15,13 +15,12 @@ from opstudy.records import Measurement
 from opstudy.request import Options, Request
 from opstudy.results import Results
 from opstudy.reuse import attempt
-from opstudy.reuse.offers import keeping_in  # noqa: F401 - for Study
 from opstudy.revisions import repository
 from opstudy.spec import Case, Function, Op, Variant
 from opstudy.stages import check_stage, packing, rows, storing, timing_stage
 from opstudy.stages.runner import Runner
 from opstudy.system.progress import progress
-from opstudy.validation import check_settings, require_fit, validate  # noqa: F401
+from opstudy.validation import validate
 from opstudy.workers.process import naming_a_full_disk
 
 if TYPE_CHECKING:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from opstudy import comparison, layouts, store
+from opstudy import comparison, layouts, store, validation
 from opstudy.analysis.experiment import StudyRecord
 from opstudy.errors import UsageError, require_choice
 from opstudy.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.results import Results
+from opstudy.reuse import offers
 from opstudy.show import findings, frames, markup, snippets
 from opstudy.spec import Case, Function, Op, Variant
 from opstudy.system import cells, devices, files, machine
@@ -72,7 +73,7 @@ class Study:
         if threads is None:
             threads = machine.default_threads()
         files.require_name("study", name)
-        comparison.check_settings(preset, threads, seed, cache)
+        validation.check_settings(preset, threads, seed, cache)
         self._name, self._run_dir, self._preset = name, run_dir, preset
         self._budget = machine.memory_budget(preset, memory_gib, devices.require(str(device), hpu_mode))
         self._settings: dict[str, Any] = settings | {"study": name, "device": str(device), "threads": threads}
@@ -133,7 +134,7 @@ class Study:
         >>> cases = study.plan(ops.cummax, grid(shape=["64x64", "1024x1024"]))
         """
         distinct = list({tuple(sorted(case.items())): case for case in cases}.values())
-        comparison.require_fit(op, distinct, self._budget)
+        validation.require_fit(op, distinct, self._budget)
         return distinct
 
     @comparison.interruptible
@@ -147,7 +148,7 @@ class Study:
         self._recommends[experiment] = options.pop("recommend", True)
         # With a run_dir, each experiment is kept as it finishes, so that a report can reuse it.
         finished = store.finished_folder(Path(self._run_dir), self._name) if self._run_dir else None
-        with comparison.keeping_in(finished):
+        with offers.keeping_in(finished):
             results = comparison.compare(variants, **self._settings | options, experiment=experiment)
         _require_working_inputs(experiment, results)
         self._note_origin(experiment)

@@ -9,7 +9,7 @@ import pytest
 from nbformat import v4
 from playwright.sync_api import sync_playwright
 
-from opstudy.run import runs
+from opstudy.run import rendering
 from opstudy.show import pages
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def browser():
 def index(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("pages"))
-        return runs.render(str(EXAMPLE)).resolve()
+        return rendering.render(str(EXAMPLE)).resolve()
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from opstudy.cluster import shipping
 from opstudy.cluster.receiving import LOST, Host, store_answer
 from opstudy.diff import machines
 from opstudy.errors import UsageError
-from opstudy.run import notebooks, runs
+from opstudy.run import notebooks, rendering, runs
 from opstudy.system.progress import say
 
 _ADDRESS = re.compile(r"(tcp://|tls://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}")
@@ -49,7 +49,7 @@ def report(
 
     folders = [host.folder for host in hosts]
     for folder in folders:
-        runs.render(str(folder))
+        rendering.render(str(folder))
     page = machines.render(folders)
     is_complete = not any(store.failures(folder) for folder in folders)
     return page, is_complete

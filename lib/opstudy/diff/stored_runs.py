@@ -7,7 +7,7 @@ from pathlib import Path
 from opstudy import store
 from opstudy.analysis.experiment import Run
 from opstudy.results import load_any
-from opstudy.run.runs import REPORTS
+from opstudy.run.rendering import REPORTS
 
 _MOST_BYTES_OF_A_NAME = 100  # two of them must fit in a file's name, which has 255 bytes
 

@@ -1,1 +1,1 @@
-"""The commands: execute notebooks, store and render runs, and compare them."""
+"""Execute notebooks, and store and render their runs."""

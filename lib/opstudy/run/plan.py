@@ -16,15 +16,14 @@ from opstudy.run.notebooks import MORE_PARAMETERS, Notebook, tagged
 from opstudy.run.plan_process import Plan, PlanCell
 from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
 from opstudy.system.progress import say
-
-_TABLE_FOLDER = "OPSTUDY_TABLE_FOLDER"  # where `opstudy.tables` leaves what it has read
+from opstudy.system.variables import TABLE_FOLDER
 
 
 @contextlib.contextmanager
 def sharing_tables() -> Iterator[dict[str, str]]:
     """Yield the variables under which a user's table is read once, by a plan, for all the processes of a command."""
     with scratch_folder() as folder:
-        yield {_TABLE_FOLDER: str(folder)}
+        yield {TABLE_FOLDER: str(folder)}
 
 
 def check(studies: Sequence[tuple[Notebook, Mapping[str, Any]]], variables: Mapping[str, str]) -> None:

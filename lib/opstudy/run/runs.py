@@ -18,14 +18,11 @@ from opstudy.reuse.secret import keyed_digest
 from opstudy.run import forecast, plan, rendering, resuming, saved
 from opstudy.run.launch import Launched, launch
 from opstudy.run.planned import PlannedStudy, plan_studies
-from opstudy.run.rendering import REPORTS, render
 from opstudy.show import pages
 from opstudy.spec import PRESETS
 from opstudy.system import devices, files
 from opstudy.system.progress import say
 from opstudy.workers import handover
-
-__all__ = ["REPORTS", "checked_name", "render", "report"]
 
 _STARTED_TOGETHER = 2  # notebooks. More would start sooner, but each holds about 400 MB while it waits
 

@@ -20,34 +20,34 @@ WITHOUT_WORKING_FOLDER = "import sys; sys.path[:] = filter(None, sys.path)"
 _RUN_MODULE = f"{WITHOUT_WORKING_FOLDER}; import runpy; runpy.run_module(sys.argv.pop(1), None, '__main__', True)"
 
 
-@contextlib.contextmanager
-def guarded_group(scratch: Path | None = None, lifeline: Any = subprocess.PIPE) -> Iterator[int]:
-    """Yield a new process group, whose members are killed on leaving.
+def start_group(cleanup: contextlib.ExitStack, scratch: Path | None = None, lifeline: Any = subprocess.PIPE) -> int:
+    """Return a new process group, whose members are killed when `cleanup` is closed.
 
     They are also killed, and `scratch` is removed, when the other end of the pipe `lifeline` is closed. By default this
     process holds that end, so that happens if it is killed.
     """
     command = ["/bin/sh", "-c", _GUARD, "opstudy-guard", str(scratch or "")]
-    with subprocess.Popen(command, stdin=lifeline, **_joining_group(0)) as guard:
-        try:
-            yield guard.pid
-        finally:
-            kill_group(guard.pid)
+    guard = cleanup.enter_context(subprocess.Popen(command, stdin=lifeline, **_joining_group(0)))
+    cleanup.callback(kill_group, guard.pid)
+    return guard.pid
+
+
+def start_in_group(
+    cleanup: contextlib.ExitStack, group: int, command: Sequence[str], **options: Any
+) -> subprocess.Popen:
+    """Start a command in a process group. It and its children end when `cleanup` is closed."""
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **_joining_group(group), **options)
+    cleanup.callback(child.wait)
+    cleanup.callback(child.kill)  # in case it left the group
+    cleanup.callback(kill_group, group)
+    return child
 
 
 @contextlib.contextmanager
-def guarded(
-    command: Sequence[str], *, scratch: Path | None = None, lifeline: Any = subprocess.PIPE, **options: Any
-) -> Iterator[subprocess.Popen]:
-    """Run a command in a `guarded_group`, so that it and its children end on leaving."""
-    with guarded_group(scratch, lifeline) as group:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, **_joining_group(group), **options)
-        try:
-            yield child
-        finally:
-            kill_group(group)
-            child.kill()  # in case it left the group
-            child.wait()
+def guarded(command: Sequence[str], *, scratch: Path | None = None, **options: Any) -> Iterator[subprocess.Popen]:
+    """Run a command, and end it and its children on leaving. If this process is killed, remove `scratch` too."""
+    with contextlib.ExitStack() as cleanup:
+        yield start_in_group(cleanup, start_group(cleanup, scratch), command, **options)
 
 
 @contextlib.contextmanager
@@ -57,7 +57,8 @@ def scratch_folder() -> Iterator[Path]:
     >>> with scratch_folder() as folder:
     ...     torch.save(inputs, folder / "inputs.pt")
     """
-    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as name, guarded_group(Path(name)):
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as name, contextlib.ExitStack() as cleanup:
+        start_group(cleanup, scratch=Path(name))
         yield Path(name)
 
 

@@ -1,7 +1,8 @@
-"""The environment variables that say where a command was typed, and nothing about what it computes."""
+"""Environment variables that several parts of opstudy must know."""
 
 import re
 
+TABLE_FOLDER = "OPSTUDY_TABLE_FOLDER"  # where `opstudy.tables` leaves what it has read, for a command's other processes
 _SESSION_VARIABLE = re.compile(
     r"_|(OLD)?PWD|SHLVL|LINES|COLUMNS|DISPLAY|WINDOWID|STY|HOSTNAME|(CLI|FORCE_)COLOR(_FORCE)?|COLORTERM|(GIT_)?PAGER"
     r"|(SSH|TERM|TMUX|XDG_SESSION|DBUS|VSCODE|JPY|JUPYTER|PYDEVD|PYTEST|SLURM|PBS|GITHUB|RUNNER|CI)(_\w+)?|PYTHONPATH"

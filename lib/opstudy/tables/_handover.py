@@ -18,9 +18,8 @@ import pyarrow as pa
 
 from opstudy.errors import UsageError
 from opstudy.system.processes import scratch_folder
+from opstudy.system.variables import TABLE_FOLDER
 from opstudy.tables import _read
-
-_FOLDER_VARIABLE = "OPSTUDY_TABLE_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,11 @@ def _save_description(prepared: Prepared, file: Path) -> None:
 
 def _shared_folder() -> Path:
     """Return the folder that the command's processes share, and create it if this is the first of them."""
-    inherited = os.environ.get(_FOLDER_VARIABLE)
+    inherited = os.environ.get(TABLE_FOLDER)
     if inherited and Path(inherited).is_dir():
         return Path(inherited)
     stack = contextlib.ExitStack()
     atexit.register(stack.close)
     folder = Path(stack.enter_context(scratch_folder()))
-    os.environ[_FOLDER_VARIABLE] = str(folder)
+    os.environ[TABLE_FOLDER] = str(folder)
     return folder

@@ -3,6 +3,7 @@
 Its arguments are the descriptor of its socket, and the address at which to wait for the next notebook, if any.
 """
 
+import contextlib
 import gc
 import importlib
 import os
@@ -11,7 +12,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from opstudy.system.processes import guarded_group
+from opstudy.system.processes import start_group
 from opstudy.system.variables import is_session_variable
 from opstudy.workers import commands, handover, process
 from opstudy.workers.interpreter import IDLE_SECONDS
@@ -60,7 +61,8 @@ def _has_one_thread() -> bool:
 def _run_in_fork(command: commands.Run, descriptors: list[int], channel: socket.socket) -> int:
     """Return the fork's exit code. The last descriptor is a pipe: when the caller closes it, the fork is killed."""
     *files, lifeline = descriptors
-    with guarded_group(lifeline=lifeline) as group:
+    with contextlib.ExitStack() as cleanup:
+        group = start_group(cleanup, lifeline=lifeline)
         child = os.fork()
         if child == 0:
             os.close(channel.detach())

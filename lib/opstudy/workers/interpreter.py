@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opstudy.system.processes import describe_exit, guarded, kill_group, module_command
+from opstudy.system.processes import describe_exit, kill_group, module_command, start_group, start_in_group
 from opstudy.system.variables import is_session_variable
 from opstudy.workers import commands, handover, other_python
 
@@ -124,15 +124,17 @@ class Interpreter:
             command = module_command(_SERVER)
         channel, childs_end = socket.socketpair()
         with childs_end, handover.lifeline() as lifeline:
-            started = guarded(
+            # `guarded` would kill it when this process exits, and it may have to wait for the next notebook.
+            child = start_in_group(
+                self._cleanup,
+                start_group(self._cleanup, lifeline=lifeline),
                 [*command, str(childs_end.fileno()), handover.address(self.key)],
-                lifeline=lifeline,
                 env=dict(self.environment.variables),
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[childs_end.fileno()],
             )
-            return channel, self._cleanup.enter_context(started)
+        return channel, child
 
     def _read_preload_answer(self) -> int:
         if not self._has_answer(START_SECONDS):
