@@ -1,6 +1,7 @@
 """The library's errors, and the checks of arguments that raise them."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -42,3 +43,9 @@ def require_whole_number(what: str, value: object, least: int = 1, most: int = 2
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}")
     if value > most:
         raise UsageError(f"{what} must be at most {most}, not {value}")
+
+
+def refuse_windows() -> None:
+    """Raise UsageError on Windows. A package calls this before its modules import what Windows lacks."""
+    if sys.platform == "win32":
+        raise UsageError("opstudy cannot measure on Windows itself: run it in WSL")

@@ -72,7 +72,7 @@ def twice_from_one_seed(function: Function, *arguments: Any) -> tuple:
     return tuple(draws)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Call:
     """A function under test, and how it is judged."""
 
@@ -82,6 +82,13 @@ class Call:
     check: str | Function  # the name of one of opstudy's checks, or a function
     drive: Function = once  # what happens around the function, and is never compiled
     fixed: tuple = ()  # arguments that follow those of every case
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.drive(self.function, *arguments)
+
+    def __repr__(self) -> str:
+        """Return the operation's name, which stands for this call in the stored description of an input."""
+        return repr(self.operation)
 
 
 # For each random call: the name of torch's operation, and then its parameters.

@@ -2,3 +2,7 @@
 
 `compare` calls `attempt.py`. Checking processes import `observer.py`, so nothing here may import pandas.
 """
+
+from opstudy.errors import refuse_windows
+
+refuse_windows()
