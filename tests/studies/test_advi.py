@@ -50,7 +50,8 @@ def test_with_the_real_library(tmp_path, monkeypatch):
     assert cli.main(["report", "advi", "--preset", "smoke", "--run", "r"]) == 0
     results = opstudy.load("data/results/r")
     # The model is built on the table, so the second input is of no use.
-    assert list(results.summary.message[1:]) == ["agrees with the baseline; its input could not be varied"] * 3
+    message = "agrees with the baseline; it was checked on one input only, since no second one could be made"
+    assert list(results.summary.message[1:]) == [message] * 3
     shares = results.readings.query("variant.str.startswith('C back end')").probe_indexing_share
     assert len(shares) == 2 and shares.between(0, 1, inclusive="neither").all()
     page = Path("reports/r/advi.html").read_text()

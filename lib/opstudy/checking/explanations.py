@@ -11,12 +11,12 @@ from opstudy.system.devices import Device
 
 TF32 = "It is right with TF32 off: turn that off in setup, or give it a tolerance"
 WIDENING = (
-    "It matches the reference in the inputs' own precision, so widening them to float64 explains this. "
-    "State any default that follows the dtype, such as eps"
+    "It differs only because the reference gets its inputs in float64; without that widening, the two agree. "
+    "If a default such as eps depends on the dtype, pass it explicitly"
 )
 _TO_TIME_IT = "To time it, give check= a function that tests what every draw must satisfy"
-RANDOM = f"Its output is random, and one seed does not give it the same draws. {_TO_TIME_IT}"
-UNSEEDED = f"Its output is random, or follows a state that it keeps: equal inputs gave two results. {_TO_TIME_IT}"
+RANDOM = f"Its output is random, and it draws other numbers than the answer does from the same seed. {_TO_TIME_IT}"
+UNSEEDED = f"Its output is random, or depends on earlier calls: the same input gave two results. {_TO_TIME_IT}"
 
 
 def is_right_without_tf32(device: Device, answer: Answer, leeway: Leeway, call: Callable[[], Result]) -> bool:

@@ -146,7 +146,8 @@ class Judge:
             noise = self._rounding_noise(in_input_precision, call_again)
             if noise.explains(findings.failed_pairs, [result, answer.result], leeway):
                 place = findings.failed_pairs[0].label.removesuffix(": ") or "its output"
-                return replace(findings, problem="", notes=[*findings.notes, f"{place} is allowed its rounding noise"])
+                note = f"{place} misses the usual tolerance, but by no more than rounding can explain"
+                return replace(findings, problem="", notes=[*findings.notes, note])
         return findings
 
     def _rounding_noise(self, answer: Answer, call_again: CallAgain) -> Noise:

@@ -91,7 +91,10 @@ def _without_second_input(checker: Checker, passed: dict[str, Check], answer_sta
         outcome = not_checked("the answer does not depend on the input")
         return {name: replace(first, outcome=outcome) for name, first in passed.items()}
     if any(map(arrays.is_array, trees.leaves(checker.first_arguments))):
-        return {name: _with_note(first, "its input could not be varied") for name, first in passed.items()}
+        return {
+            name: _with_note(first, "it was checked on one input only, since no second one could be made")
+            for name, first in passed.items()
+        }
     return {}
 
 

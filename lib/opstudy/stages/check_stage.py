@@ -13,11 +13,12 @@ from opstudy.stages.groups import Group
 from opstudy.stages.messages import Assignment, CheckReport, Imports, ProcessSummary, Report
 from opstudy.stages.runner import MustIsolate, Program, Runner
 from opstudy.system import machine
+from opstudy.system.progress import once_a_second
 
 _MOST_PROCESSES = 4
 _LEAST_TASKS_FOR_A_PROCESS = 2  # fewer would not repay starting an interpreter
 _MEMORY_SHARE = 0.6  # of the machine's, for the budgets of all the processes together
-# Another process cannot bring these about. It can any other, through a file that both use, memory, or lost time.
+# A neighbouring process could cause any status but these, by writing to the same file or by taking memory or time.
 _TRUSTED_SIDE_BY_SIDE = ("ok", "unsupported", "skipped")
 
 Plan = Mapping[int, Sequence[str]]  # by task: the variants to check
@@ -73,6 +74,7 @@ def run(
 ) -> Checked:
     """Check a job. Each checking process makes an `observer`, if one is given, which must be picklable by name."""
     process_count = _process_count(job)
+    show_progress = once_a_second(show_progress)
     while True:
         if job.needs_answers_folder:
             job = replace(job, answers_folder=str(runner.scratch))

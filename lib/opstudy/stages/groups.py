@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from opstudy.job import Job, PackedVariant
+from opstudy.stages import preloading
 from opstudy.system import devices
 from opstudy.system.processes import inherited_environment
 from opstudy.workers import other_python
@@ -43,13 +44,25 @@ def groups_of(job: Job, *, shares_cores: bool = False) -> list[Group]:
     groups = []
     for number, names in enumerate(variants_by_group(job)):
         variant = job.variants[names[0]]
+        modules = _libraries(job, variant)
         for count in dict.fromkeys(task.threads for task in job.tasks):
             tasks = tuple(index for index, task in enumerate(job.tasks) if task.threads == count)
             threads = _threads_of(variant) or count
             variables = _variables(job, variant, threads, shares_cores)
-            environment = Environment(variant.python, tuple(variables.items()), may_fork(job))
+            environment = Environment(variant.python, tuple(variables.items()), may_fork(job), modules)
             groups.append(Group(number, tuple(names), tasks, threads, environment))
     return groups
+
+
+def _libraries(job: Job, variant: PackedVariant) -> tuple[str, ...]:
+    """Return the libraries that are worth importing ahead, for all the variants that share this one's interpreter."""
+    modules: list[str] = []
+    for other in job.variants.values():
+        if other.environment == variant.environment:
+            modules += filter(preloading.is_harmless, other.needs)
+            if other.compiles:
+                modules.append(preloading.COMPILER)
+    return tuple(dict.fromkeys(modules))
 
 
 def _threads_of(variant: PackedVariant) -> int | None:

@@ -53,7 +53,7 @@ class Runner:
     def __init__(self, job: Job, data: IO[bytes]) -> None:
         self.pool = InterpreterPool(preloading.FUNCTION, self._modules_for)
         self._data = data  # the large arrays that the pickles refer to
-        self._job = job
+        self._has_one_environment = len({variant.environment for variant in job.variants.values()}) == 1
         self._imported: dict[str, None] = {}
         self._cleanup = contextlib.ExitStack()
 
@@ -106,17 +106,9 @@ class Runner:
         """Return what the processes of an interpreter are known to import."""
         if not environment.may_fork:
             return []
-        variables = dict(environment.variables)
-        modules: list[str] = []
-        for variant in self._job.variants.values():
-            has_its_variables = all(variables.get(name) == value for name, value in variant.env.items())
-            if variant.python == environment.python and has_its_variables:
-                modules += filter(preloading.is_harmless, variant.needs)
-                if variant.compiles:
-                    modules.append(preloading.COMPILER)
-        if len({variant.environment for variant in self._job.variants.values()}) == 1:
-            modules += self._imported
-        return list(dict.fromkeys(modules))
+        if not self._has_one_environment:  # what one environment imported says nothing of another
+            return list(environment.modules)
+        return list(dict.fromkeys([*environment.modules, *self._imported]))
 
 
 def _without_failures(steps: Sequence[Step], log: Log) -> list[Step]:

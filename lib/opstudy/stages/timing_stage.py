@@ -11,6 +11,7 @@ from opstudy.stages import groups, open_cases, rows
 from opstudy.stages.groups import Group
 from opstudy.stages.runner import MustIsolate, Runner
 from opstudy.stages.timing_log import ProfileLog, TimingLog
+from opstudy.system.progress import once_a_second
 from opstudy.timing import schedule
 from opstudy.workers import idle
 
@@ -60,9 +61,8 @@ class _Attempt:
         self._job = job
         self._runner = runner
         self._groups = groups.groups_of(job)
-        self._show_progress = show_progress
+        self._show_progress = once_a_second(show_progress)
         self._started = started
-        self._last_shown = started
 
     def time(self) -> None:
         job, preset = self._job, self._job.preset
@@ -76,11 +76,11 @@ class _Attempt:
             self._run_extra_workers(open_cases.find(self._checked, self.log))
 
     def _run_extra_workers(self, cases: Collection[int]) -> None:
-        """How many workers a budget buys depends on the clock alone, so the results are still looked at only twice."""
+        """Time the open cases further. The clock alone ends a budget, so the results are not looked at again."""
         preset, budget = self._job.preset, self._job.budget
-        workers = range(preset.workers, _MOST_WORKERS if budget else preset.workers + preset.more_workers)
         if not cases:
             return
+        workers = range(preset.workers, _MOST_WORKERS if budget else preset.workers + preset.more_workers)
         elapsed_before = self._elapsed()
         for done, worker in enumerate(workers):
             seconds_per_worker = (self._elapsed() - elapsed_before) / max(done, 1)
@@ -127,9 +127,6 @@ class _Attempt:
         return time.monotonic() - self._started
 
     def _show(self, workers_done: float) -> None:
-        if time.monotonic() - self._last_shown < 1:  # drawing a bar takes a core from the process that is timing
-            return
-        self._last_shown = time.monotonic()
         preset, budget = self._job.preset, self._job.budget
         extra_done = max(0, workers_done - preset.workers)
         work_done = min(workers_done, preset.workers) + _OPEN_SHARE * extra_done

@@ -83,6 +83,19 @@ def progress(label: str, least_seconds: float = 0) -> Iterator[Callable[[float],
         yield update
 
 
+def once_a_second(show: Callable[[float], None]) -> Callable[[float], None]:
+    """Return a function that passes few updates on. Drawing a bar takes a core from a process that is timing."""
+    last_shown = time.monotonic()
+
+    def show_if_due(fraction: float) -> None:
+        nonlocal last_shown
+        if time.monotonic() - last_shown >= 1:
+            last_shown = time.monotonic()
+            show(fraction)
+
+    return show_if_due
+
+
 @contextlib.contextmanager
 def follow(name: str, path: Path) -> Iterator[Callable[[], None]]:
     """Yield a function that shows the latest progress of a process whose `PROGRESS_FILE` is `path`.

@@ -34,6 +34,7 @@ class Environment:
     python: str  # empty for the caller's
     variables: tuple[tuple[str, str], ...]
     may_fork: bool
+    modules: tuple[str, ...] = ()  # the libraries that its processes are known to need
 
 
 class Interpreter:
