@@ -137,7 +137,7 @@ def test_polars_frames_are_compared_by_name_and_exactly(run):
     variants = {
         "a": frame,
         "b": frame,
-        "with_changed_weights": lambda x: frame(x, "ba"),
+        "swapped": lambda x: frame(x, "ba"),
         "later": lambda x: frame(x, later=10**6),
     }
     assert_statuses(run(variants, lambda: np.random.rand(9)), "ok, ok, wrong, wrong")
