@@ -17,7 +17,7 @@ Case = dict[str, Any]
 
 CONTROL = "(control)"  # the baseline, timed a second time under another name
 NOT_CHECKED = "not checked"  # the status of a row that was timed, though no check could have failed it
-PASSES_IN_A_GROUP = 4  # consecutive passes that share a process, and give one value in the statistics
+PASSES_PER_STRETCH = 4  # consecutive passes that share a process, and give one value in the statistics
 CACHES = ("warm", "cold")
 # The most that one comparison takes. That is far above real use: at the quick preset, a row takes at least 0.2 s.
 _LIMITS = {"cases": 10_000, "variants": 1_000, "rows": 100_000}

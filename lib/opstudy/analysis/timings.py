@@ -4,7 +4,7 @@ The samples are reduced in four steps, and are log seconds throughout:
 
 1. A *block* is a timed run of calls. In a *round*, the variants of one process time a block each.
 2. A *pass* is one visit of a worker to a case. Its time is the median of its blocks.
-3. A *stretch* is `PASSES_IN_A_GROUP` consecutive passes. Its time is the median of its passes. Shorter stretches are
+3. A *stretch* is `PASSES_PER_STRETCH` consecutive passes. Its time is the median of its passes. Shorter stretches are
    too alike, and made intervals that were too narrow.
 4. A worker's time is the mean of its stretches, and the variant's time is the mean of its workers.
 
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from opstudy.analysis.intervals import Estimates, allowing_gaps, drift, margin
-from opstudy.spec import PASSES_IN_A_GROUP
+from opstudy.spec import PASSES_PER_STRETCH
 
 _PROCESS = ["case", "worker", "group"]  # the blocks that share these columns ran side by side
 
@@ -118,7 +118,7 @@ def _with_usual_pace(passes: pd.DataFrame) -> pd.DataFrame:
     The usual pace is the mean of the stretches' median paces.
     """
     pace, took_every_pass = _pace(passes, within=_PROCESS, turn="pass_number")
-    passes = passes.assign(pace=pace.where(took_every_pass), stretch=passes.pass_number // PASSES_IN_A_GROUP)
+    passes = passes.assign(pace=pace.where(took_every_pass), stretch=passes.pass_number // PASSES_PER_STRETCH)
     passes["stretch_pace"] = passes.groupby([*_PROCESS, "stretch"]).pace.transform("median").where(took_every_pass)
     usual_pace = passes.groupby(_PROCESS).stretch_pace.transform("mean").fillna(0)
     passes["paced"] = passes.log - pace + usual_pace

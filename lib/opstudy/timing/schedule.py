@@ -6,14 +6,14 @@ That depends on what a pass costs, and never on a result. Results are looked at 
 from collections.abc import Mapping, Sequence
 
 from opstudy.job import Step
-from opstudy.spec import PASSES_IN_A_GROUP, Preset
+from opstudy.spec import PASSES_PER_STRETCH, Preset
 
 Costs = Mapping[tuple[int, str], float]  # by task and variant: the seconds that one more pass would take
 
 
 def passes_by_process(preset: Preset, worker: int) -> list[range]:
     """Split a worker's passes. The very first process makes only one, to learn what the others would cost."""
-    starts = list(range(0, preset.passes, PASSES_IN_A_GROUP))
+    starts = list(range(0, preset.passes, PASSES_PER_STRETCH))
     if worker == 0 and preset.passes > 1:
         starts.insert(1, 1)
     ends = [*starts[1:], preset.passes]
