@@ -72,8 +72,9 @@ def main():
     measured = {}
     conditions = [arguments.only] if arguments.only else ["quiet", "busy"]
     for condition in conditions:
-        spinner = guarded([sys.executable, "-c", "while True: pass"])
-        with spinner if condition == "busy" else contextlib.nullcontext():
+        with contextlib.ExitStack() as cleanup:
+            if condition == "busy":
+                cleanup.enter_context(guarded([sys.executable, "-c", "while True: pass"]))
             measured[condition] = measure(arguments.calls, arguments.threads, arguments.preset, arguments.times)
         print({"quiet": "Quiet machine", "busy": "One core busy"}[condition])
         describe(measured[condition], arguments.times)

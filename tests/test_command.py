@@ -147,6 +147,23 @@ def test_a_copy_of_a_built_in_study_has_its_own_name_and_its_code(study):
     assert Path(f"{study}_support").is_dir() == (f"{study}_support" in code)
 
 
+@pytest.mark.parametrize("change", [Path.unlink, lambda file: file.write_text("# an older copy")])
+def test_support_code_that_differs_is_kept_and_mentioned(change, capsys):
+    def contents():
+        return {file: file.read_bytes() for file in Path("blas_support").iterdir()}
+
+    assert cli.main(["new", "first", "--from", "blas"]) == cli.main(["new", "second", "--from", "blas"]) == 0
+    assert capsys.readouterr().err == ""
+    change(Path("blas_support/frames.py"))
+    before = contents()
+    assert cli.main(["new", "third", "--from", "blas"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "third.ipynb\n"
+    assert "blas_support/ already exists and differs" in printed.err
+    assert "If third.ipynb cannot import from it" in printed.err
+    assert contents() == before
+
+
 @pytest.mark.slow
 def test_failed_studies_are_on_the_index_and_the_others_still_render(notebook, saving, tmp_path, monkeypatch, capsys):
     decoy = tmp_path / "jupyter" / "kernels" / "python3"
@@ -233,6 +250,20 @@ def test_a_run_refuses_studies_made_in_another_way(notebook, saving, made_up, ca
     other_machine = machine.identity() | {"cpu": "abacus"}
     monkeypatch.setattr(machine, "identity", lambda: other_machine)
     assert "is now abacus" in refusal()
+
+
+@pytest.mark.slow
+def test_a_run_whose_secret_is_lost_says_so_and_takes_other_studies(notebook, saving, tmp_path, capsys, monkeypatch):
+    arguments = ["report", notebook("mine", saving), "--run", "r"]
+    assert cli.main(arguments) == 0
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "fresh"))
+    capsys.readouterr()
+    assert cli.main(arguments) == 2
+    refusal = capsys.readouterr().err
+    assert "~/.cache/opstudy, which XDG_CACHE_HOME moves" in refusal
+    assert "Use a new run name, or leave mine out" in refusal
+    assert "--reuse" not in refusal
+    assert cli.main(["report", notebook("other", saving), "--run", "r"]) == 0
 
 
 @pytest.mark.slow

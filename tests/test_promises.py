@@ -104,6 +104,16 @@ ATTRIBUTES = {
     "environments.Environment": "python missing",
 }
 
+# These are not documented, but users hold copies of the studies' support code, which uses them.
+USED_BY_SUPPORT_CODE = {
+    "analysis.intervals": "BAND Estimate.of",
+    "errors": "require_choice require_whole_number",
+    "layouts": "Conversion conversions converted",
+    "show.wording": "counted listed ratio",
+    "system.devices": "compile_backend",
+    "system.machine": "has_cpp_compiler identity",
+}
+
 SUMMARY_COLUMNS = (
     "study experiment case case_n variant status message checked_against max_error metric_error "
     "seconds seconds_low seconds_high speedup speedup_low speedup_high verdict advice "
@@ -177,6 +187,12 @@ def test_a_documented_signature_still_takes_the_same_calls(name, released):
 @pytest.mark.parametrize(("owner", "names"), ATTRIBUTES.items(), ids=ATTRIBUTES)
 def test_a_documented_attribute_is_still_there(owner, names):
     assert missing(names, dir(operator.attrgetter(owner)(opstudy))) == []
+
+
+@pytest.mark.parametrize(("module", "names"), USED_BY_SUPPORT_CODE.items(), ids=USED_BY_SUPPORT_CODE)
+def test_what_copied_support_code_uses_is_still_there(module, names):
+    for name in names.split():
+        assert resolve_name(f"opstudy.{module}:{name}") is not None
 
 
 def test_the_documented_classes_keep_their_bases():

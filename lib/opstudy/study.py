@@ -307,7 +307,7 @@ def _first_cell_values(sources: list[str]) -> dict[str, Any]:
     """Return the constants that the notebook's first cell set, if it is among these. It sets run_dir or preset."""
     values: dict[str, Any] = {}
     for source in sources:
-        settings = cells.settings(source) or []
+        settings = cells.settings_if_any(source)
         if any(setting.name in ("run_dir", "preset") for setting in settings):
             values |= {setting.name: setting.value for setting in settings if setting.value is not ...}
     return values

@@ -14,6 +14,7 @@ import pandas as pd
 from conformance_support import calls, inputs, standalone
 from conformance_support.cases import Case
 from opstudy import Results, UsageError
+from opstudy.system import devices
 
 _SCRIPT = """\
 {header}
@@ -156,7 +157,7 @@ def _preamble(setting: Setting) -> str:
 
 
 def _compile_lines(setting: Setting) -> str:
-    return _COMPILE.format(backend="hpu_backend" if setting.device_kind == "hpu" else "inductor")
+    return _COMPILE.format(backend=devices.compile_backend(setting.device_kind))
 
 
 def _name_in_script(function: Callable) -> str:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from opstudy.system import machine
 
 Function = Callable[..., Any]
 
@@ -75,7 +76,7 @@ def made_ready(
     way: Way, build: Callable[[], torch.nn.Module], inputs: tuple[Tensor, ...], inputs_name: str
 ) -> Function:
     """Return the module that `build` returns, in the way's mode, with nothing left to compile."""
-    if way.mode != "eager" and not _has_cpp_compiler():
+    if way.mode != "eager" and not machine.has_cpp_compiler():
         raise NotImplementedError(f"torch.{way.mode} needs a C++ compiler on the CPU")
     if way.export:
         from torch._inductor import aoti_load_package
@@ -93,7 +94,3 @@ def made_ready(
         compiled(*inputs)
         return compiled
     return build()
-
-
-def _has_cpp_compiler() -> bool:
-    return any(shutil.which(compiler) for compiler in (os.environ.get("CXX", "g++"), "clang++"))

@@ -116,7 +116,7 @@ def _torch_getters(torch: Any) -> _Getters:
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
         "the precision of matrix products": torch.get_float32_matmul_precision,
         "the back ends for attention": attention_back_ends,
-        "the default device, or another mode": active_mode_counts,
+        "the default device, or an active torch function or dispatch mode": active_mode_counts,
     }
     for switch in _TORCH_SWITCHES:
         getters[f"torch.backends.{switch}"] = functools.partial(operator.attrgetter(switch), torch.backends)

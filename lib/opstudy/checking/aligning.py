@@ -60,10 +60,22 @@ def _pairs_of_items(label: str, actual: Any, expected: Any, rule: str, with_attr
     """Yield the pairs inside the items of two object arrays, as in a column whose cells are lists."""
     actual_leaves, expected_leaves = trees.flatten([actual]), trees.flatten([expected])
     if actual_leaves.keys() != expected_leaves.keys():
-        raise Mismatch(f"{label}its items have other parts")
+        got, wanted = _parts_only_in(actual_leaves, expected_leaves), _parts_only_in(expected_leaves, actual_leaves)
+        raise Mismatch(f"{label}its items have other parts: got {got}, expected {wanted}")
     for path, expected_leaf in expected_leaves.items():
         item_label = f"{label}item {trees.name(path[1:])}: "
         yield from pairs(item_label, actual_leaves[path], expected_leaf, "", rule, with_attributes)
+
+
+def _parts_only_in(leaves: dict[Path, Any], others: dict[Path, Any]) -> str:
+    """Name the first part that the other side lacks, and count the rest. A long column could have thousands."""
+    paths = [path for path in leaves if path not in others]
+    if not paths:
+        return "no such item"
+    first = f"item {trees.name(paths[0][1:])}"
+    if len(paths) == 1:
+        return first
+    return f"{first} and {len(paths) - 1:,} more"
 
 
 def _may_have_attributes(leaf: Any) -> bool:

@@ -170,7 +170,9 @@ class Pair:
         size = np.abs(expected).astype(np.float64, copy=False)
         if self.rule == "scaled" or variant_tolerance:
             return max(precision.scaled, variant_tolerance) * (size + self.scale) + precision.floor
-        return precision.relative * size + precision.floor * (size != 0)  # a true zero must be exact
+        allowed = precision.relative * size + precision.floor
+        allowed[size == 0] = 0  # a true zero must be exact
+        return allowed
 
     @np.errstate(all="ignore")
     def _wrong_positions(

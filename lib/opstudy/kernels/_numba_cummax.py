@@ -24,7 +24,7 @@ DTYPES = FLOATS | {getattr(torch, name): name for name in _INTEGERS}
 _SMALLEST_PART = 65536  # elements; a smaller part does not repay being read twice
 _WIDEST_TILE = 4096  # columns; a row of a tile stays in the cache until the next row needs it
 
-_CACHE_LINE = 64  # in bytes, so a multiple of this many elements fills whole lines
+_TILE_MULTIPLE = 64  # elements; this many fill whole cache lines of 64 bytes, whatever the dtype
 
 _Result = torch.return_types.cummax
 
@@ -115,7 +115,7 @@ def backward(indices: Tensor, grad: Tensor, dim: int, reverse: bool) -> Tensor:
     if outer < threads:
         tiles = even_tiles(tiles, outer, threads)
     tile_width = (inner + tiles - 1) // tiles
-    tile_width += -tile_width % _CACHE_LINE  # rounded up, so that tiles meet at the edge of a cache line
+    tile_width += -tile_width % _TILE_MULTIPLE  # rounded up, so that tiles meet at the edge of a cache line
     tiles = (inner + tile_width - 1) // tile_width
 
     arguments = indices.data_ptr(), grad.data_ptr(), out.data_ptr(), length, inner, tile_width, reverse, 0

@@ -69,7 +69,8 @@ def _revised(variant: Variant, checkouts: Path) -> RevisedVariant:
         variant = replace(variant, function=function)
     else:
         variant = replace(variant, prepare=function)
-    # torch keeps one definition of a custom operator, so two revisions of one cannot share a process.
+    # torch keeps one definition of a custom operator, so two revisions of one cannot share a process. Naming the
+    # state that a variant changes is what isolates it, and its rows give that state as the reason.
     changed_state = "custom operators" if _defines_operators(earlier.repository) else ""
     return RevisedVariant(variant, earlier.commit, changed_state)
 

@@ -17,12 +17,12 @@ from opstudy.errors import UsageError, require_choice
 from opstudy.reuse.secret import keyed_digest
 from opstudy.run.parameters import Parameter, as_json, declared_in
 from opstudy.system import files, privacy
+from opstudy.system.modules import PACKAGE
 
 DEFAULT_STUDIES = ("softmax", "cummax", "layout", "conformance")
 SET_BY_COMMAND = ("run_dir", "preset", "device")
-_PACKAGE = Path(__file__).parents[1]
 # A wheel holds the notebooks in the package; a checkout holds them beside lib/.
-_BUILT_IN = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parents[1] / "notebooks"
+_BUILT_IN = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parents[1] / "notebooks"
 _TEMPLATE = "template"
 # In the scratch folder of a notebook that is being run:
 RUN_DIR = "results"  # what it saves
@@ -105,10 +105,28 @@ def new(name: str, source: str = _TEMPLATE) -> list[Path]:
     except FileExistsError:
         raise UsageError(f"{path} already exists, and is left as it is; choose another name") from None
     support = Path(f"{source}_support")
-    if not (_BUILT_IN / support).is_dir() or support.exists():
+    if not (_BUILT_IN / support).is_dir():
+        return [path]
+    if support.exists():
+        if not _holds_built_in_code(support):
+            print(
+                f"{support}/ already exists and differs from the built-in one, and is left as it is. If {path} cannot "
+                f"import from it, run this command in another folder, or move {support}/ and {path} away and repeat "
+                f"it. Your other notebooks may still need that {support}/.",
+                file=sys.stderr,
+            )
         return [path]
     shutil.copytree(_BUILT_IN / support, support, ignore=shutil.ignore_patterns("__pycache__"))
     return [support, path]
+
+
+def _holds_built_in_code(support: Path) -> bool:
+    """Return whether a folder has every module of its built-in namesake, unchanged."""
+    for original in (_BUILT_IN / support).rglob("*.py"):
+        copy = original.relative_to(_BUILT_IN)
+        if not copy.is_file() or copy.read_bytes() != original.read_bytes():
+            return False
+    return True
 
 
 def choose(studies: list[str]) -> dict[str, Notebook]:
@@ -168,7 +186,7 @@ def assign(notebooks: list[Notebook], settings: list[str]) -> dict[str, dict[str
 @functools.cache
 def library_digest() -> str:
     """Return a digest of all of opstudy's source. That is no secret, so the digest is the same on every machine."""
-    sources = [path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))]
     return hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
 
 

@@ -39,6 +39,8 @@ def require_same_settings(run: str, stored: StudyRecord, planned: PlannedStudy) 
     All the studies of a run share the machine, the preset and the device. Two of one name must share everything.
     """
     is_same_study = stored.name == planned.name
+    if is_same_study:
+        _require_same_digest_key(run, stored, planned)
     before, now = _settings(stored.facts, is_same_study), _settings(planned.facts, is_same_study)
     changed = [name for name in now | before if before.get(name) != now.get(name)]
     differences = [f"{name} was {before.get(name)}, is now {now.get(name)}" for name in changed]
@@ -72,6 +74,17 @@ def require_same_results(run: Path, study: PlannedStudy, variables: Mapping[str,
         _refuse(run.name, f"{study.name}, which is out of date: {difference}")
 
 
+def _require_same_digest_key(run: str, stored: StudyRecord, planned: PlannedStudy) -> None:
+    """Raise UsageError if a study was stored under another secret. Its timings cannot be reused then, either."""
+    if stored.facts.get("digest_key") != planned.facts["digest_key"]:
+        raise UsageError(
+            f"run {run} holds {stored.name}, and opstudy cannot tell whether that is up to date. It needs the secret "
+            "that was in its cache folder when the study was stored (~/.cache/opstudy, which XDG_CACHE_HOME moves). "
+            "That folder was lost or cannot be written, or another machine, user or release stored the study. "
+            f"Use a new run name, or leave {stored.name} out of the command"
+        )
+
+
 def _refuse(run: str, what_it_holds: str) -> NoReturn:
     raise UsageError(
         f"run {run} holds {what_it_holds}; use a new run name, "
@@ -92,8 +105,6 @@ def _settings(facts: dict[str, Any], of_one_study: bool) -> dict[str, Any]:
 
 
 def _changed_sources(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    if before.get("digest_key") != now["digest_key"]:
-        return ["it was stored by another machine, user or release, so its notebook cannot be compared"]
     descriptions = {
         "notebook_digest": "the notebook's source changed",
         "private_digest": "a private parameter, or a file that one names, changed",

@@ -9,7 +9,7 @@ from opstudy.system.privacy import scrub, scrub_markup
 
 INJECTED_TAG = "injected-parameters"
 _LAYOUT_NUMBERS = ("execution_count", "width", "height")  # the keys of an output's numbers that are not data
-_MARKUP_KEYS = ("text/html", "image/svg+xml", "narrow")
+_MARKUP_KEYS = ("text/html", "image/svg+xml")
 _BINARY_TYPES = ("image/", "application/pdf")
 
 
@@ -37,7 +37,7 @@ def _drop_metadata(notebook: Any) -> None:
 def _private_names(sources: list[str]) -> set[str]:
     names = set()
     for source in sources:
-        for setting in cells.settings(source) or []:
+        for setting in cells.settings_if_any(source):
             if setting.is_private:
                 names.add(setting.name)
     return names
@@ -56,7 +56,7 @@ def _shareable_source(cell: Any, private_names: Collection[str]) -> str:
 def _with_hidden_values(source: str, private_names: Collection[str]) -> str:
     """Replace the values that a cell assigns to private parameters. An empty value stays, since it reveals nothing."""
     lines = source.encode().splitlines(keepends=True)  # `ast` counts columns in bytes
-    for setting in reversed(cells.settings(source) or []):  # from the end, so that the other positions stay true
+    for setting in reversed(cells.settings_if_any(source)):  # from the end, so that the other positions stay true
         if setting.name not in private_names or setting.value in ("", [], None):
             continue
         value = setting.node

@@ -42,9 +42,10 @@ class Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self._cleanup = cleanup
         self._data = data
+        self._identity = object()  # tells `data` which pickle refers to an array, without keeping the pickler alive
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = self._data.reduce(value, holder=self._cleanup) if self._data else None
+        reduced = self._data.reduce(value, holder=self._identity) if self._data else None
         reduced = reduced or _reduce_module(value) or _reduce_library_object(value)
         if reduced:
             return reduced

@@ -67,6 +67,14 @@ def settings(source: str) -> list[Setting] | None:
     return assignments
 
 
+def settings_if_any(source: str) -> list[Setting]:
+    """Return what a cell of parameters sets, or an empty list for any other cell."""
+    assignments = settings(source)
+    if assignments is None:
+        return []
+    return assignments
+
+
 def texts_and_numbers(value: Any) -> Iterator[Any]:
     """Yield the texts and numbers in a parameter's value. Empty texts, zeros and booleans say too little to count."""
     if isinstance(value, dict):

@@ -162,7 +162,7 @@ def _private_values_in(sources: tuple[str, ...]) -> tuple[Any, ...]:
     """Return the parts of the last literal value of each parameter that any of these cells marks as private."""
     settings: list[cells.Setting] = []
     for source in sources:
-        settings += cells.settings(source) or []
+        settings += cells.settings_if_any(source)
     last_values = {setting.name: setting.value for setting in settings if setting.value is not ...}
     if last_values.get("reveal") is True:
         return ()
