@@ -306,7 +306,7 @@ def test_runs_with_different_baselines_are_compared_through_one(run):
     found = judged(run({"base": 1, "a": 2, "b": 4}), run({"a": 2, "base": 1, "b": 4}))
     assert means(found)["b"]["relative"]["value"] == pytest.approx(1, rel=0.02)
     assert found["outcome"] == "passed"
-    assert "“a” stands in" in found["notes"][0]
+    assert "“a” is used as the baseline" in found["notes"][0]
 
 
 def test_what_differs_is_listed(run):
@@ -342,6 +342,24 @@ def test_keyed_digests_are_compared_only_under_one_key(run, before, after, are_c
     found = judged(with_digests(run({"base": 1}), "aa", **before), with_digests(run({"base": 1}), "bb", **after))
     keyed = {"notebook", "private inputs", "module mine"} if are_comparable else set()
     assert {name for _, name, *_ in differences(found)} == {"opstudy’s source", *keyed}
+    assert any("could not be compared" in note for note in found["notes"]) == (not are_comparable)
+
+
+@pytest.mark.parametrize("experiment", ["", "experiment"])  # the key of the study, or of one experiment
+@pytest.mark.parametrize("earlier_facts", [{"digest_key": "one"}, {}])  # a release stored no key
+@pytest.mark.parametrize("gate", [Gate(), None])
+def test_digests_that_cannot_be_compared_are_reported_and_pass_the_gate(run, experiment, earlier_facts, gate):
+    before = with_facts(run(FOUR), experiment, modules={"mine": "aa"}, **earlier_facts)
+    after = with_facts(run(FOUR), experiment, modules={"mine": "bb"}, digest_key="two")
+    view = DiffView(compare(Run("A", before.studies, {}), Run("B", after.studies, {}), 10), gate)
+    document = json.loads(view.as_json(Path()))
+    (note,) = document["notes"]
+    assert note.startswith("A notebook, a module or a private input may differ.")
+    assert (document["outcome"], document["reasons"]) == ("passed", [])
+    for text in (view.as_text(), view.as_page()):
+        assert note in text
+        assert "Notebooks, modules and private inputs could not be compared." in text
+        assert "Nothing that the runs record" not in text
 
 
 def test_two_cpus_are_compared_and_neither_is_a_regression(run):

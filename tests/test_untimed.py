@@ -116,6 +116,17 @@ def test_a_diff_with_a_timed_run_compares_no_times(made_up, capsys):
     for pair in [("timed", "checked"), ("checked", "timed")]:
         document = json.loads(diff(capsys, *pair, "--json", "--fail-on=wrong,slower:10%")[1])
         assert (document["outcome"], document["ratios"], document["conditions"]) == ("too noisy", [], [])
+        assert document["reasons"] == [
+            "study: the run checked comes from opstudy.check, which times nothing, so only the statuses were compared."
+        ]
+
+
+def test_a_preset_and_a_cache_are_not_conditions_of_a_check(made_up, capsys):
+    made_up({size: {"base": [1.0] * 4, "mine": [1.0] * 4} for size in (1, 2)}).save("timed")
+    checked(RIGHT, preset="quick").save("quick")
+    checked(RIGHT, preset="full", cache="cold").save("full")
+    for pair in [("quick", "full"), ("timed", "full"), ("full", "timed")]:
+        assert json.loads(diff(capsys, *pair, "--json")[1])["conditions"] == []
 
 
 def test_a_checked_study_does_not_keep_a_timed_one_from_passing(made_up, capsys):

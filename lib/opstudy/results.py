@@ -401,7 +401,7 @@ def _require_passed(claim: str, judgements: list[guard.Judgement]) -> None:
     outcomes = {judgement.outcome for judgement in judgements}
     if outcomes == {guard.PASSED}:
         return
-    message = visible(faults.of_a_test(claim, judgements))
+    message = visible(faults.assertion_message(claim, judgements))
     if guard.FAILED in outcomes:
         raise AssertionError(message)
     raise Inconclusive(message)

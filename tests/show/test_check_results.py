@@ -2,13 +2,16 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from bs4 import BeautifulSoup
 
 from opstudy import store
+from opstudy.checking.judge import REFERENCE, Judge
 from opstudy.errors import UsageError
 from opstudy.results import Results
+from opstudy.show import tabulate
 from opstudy.system import machine
 
 ABOUT_TIMING = r"speed|faster|verdict|interval|worker|smoke|preset|page faults|measur|\bnan\b"
@@ -78,8 +81,29 @@ def test_without_a_reference_no_variant_is_called_right():
         "b agrees with a on 1 case; c failed; nothing was timed."
     )
     assert checked({"a": ["ok"]}, has_reference=False).answer == (
-        "No variant passed every check on 1 case; a was not checked; nothing was timed."
+        "There is no reference or other variant to compare with a on 1 case; a was not checked; nothing was timed."
     )
+
+
+@pytest.mark.parametrize(
+    ("statuses", "start"),
+    [
+        ({"base": ["ok"], "mine": ["wrong"]}, "No variant agrees with base on 1 case; mine failed;"),
+        ({"base": ["crashed"], "mine": ["error"]}, "No variant passed every check on 1 case; base and mine failed;"),
+        ({"base": ["crashed"]}, "No variant passed every check on 1 case; base failed;"),
+    ],
+)
+def test_without_a_reference_the_answer_says_why_no_variant_agrees(statuses, start):
+    assert checked(statuses, has_reference=False).answer.startswith(start)
+
+
+def test_the_table_knows_the_judges_words_for_agreement():
+    def agreement(source, variant):
+        judge = SimpleNamespace(source=source, _job=SimpleNamespace(baseline="base"))
+        return Judge._agreement(judge, variant)
+
+    messages = {agreement(REFERENCE, "mine"), agreement("base", "mine"), agreement("base", "base")}
+    assert messages <= set(tabulate._SAID_ELSEWHERE)
 
 
 def test_text_and_markdown_have_the_answer_the_statuses_and_the_failures(results):

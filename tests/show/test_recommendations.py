@@ -63,14 +63,14 @@ def test_a_variant_that_is_wrong_anywhere_is_not_recommended(made_up):
 
 def test_a_case_without_a_rival_is_no_win(made_up):
     card = card_of(made_up({1: {"base": ONE, "mine": around(2)}, 2: {"base": ONE, "mine": "unsupported"}}))
-    assert card.lead == "base is the fastest right answer in 1 of 2 cases."
-    assert [str(row[-1]) for row in card.all_cases.rows] == ["base", "no right rival"]
+    assert card.subtitle == "base is the fastest right answer in 1 of 2 cases."
+    assert [str(row[-1]) for row in card.all_cases.rows] == ["base", "no other variant passed"]
 
 
 def test_close_rivals_are_named_as_contenders(made_up):
     card = card_of(made_up({1: {"base": ONE, "a": around(0.5), "b": around(0.51)}}))
     assert card.headline == "No clear winner, but a is 2.00× and b 1.96× as fast as base"
-    assert card.lead == "At n 1, a is too close to b to call."
+    assert card.subtitle == "At n 1, a is too close to b to call."
 
 
 def test_a_tie_and_a_split_have_no_winner(made_up):
@@ -96,14 +96,14 @@ def test_advice_that_depends_on_size_says_where_it_stops_holding(made_up):
     results.tables["outcomes"]["bytes"] = np.repeat(list(times), 2 * len(ONE))
     card = card_of(Results(results.tables))
     assert card.headline == "Use mine on large inputs: 10.0× as fast as base"
-    assert card.limit == "At n 2 and smaller, base is up to 2.00× as fast."
+    assert card.exceptions == "At n 2 and smaller, base is up to 2.00× as fast."
 
 
 def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
     timings = {n: {"base": ONE, "stock": around(0.5), "ours": around(ours)} for n, ours in [(1, 1.0), (2, 0.05)]}
     card = card_of(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
-    assert (card.decision.choice, card.decision.stock) == ("ours", "stock")
-    assert card.limit == "At n 1, stock is 2.00× as fast."
+    assert (card.decision.choice, card.decision.best_without_opstudy) == ("ours", "stock")
+    assert card.exceptions == "At n 1, stock is 2.00× as fast."
     assert card.decision.gain.mean.speedup == pytest.approx(5**0.5, rel=1e-3)
     assert [[cell.text.split(" (")[0] for cell in row] for row in card.all_cases.rows] == [
         ["n 1", "0.500×", "stock"],
@@ -115,7 +115,7 @@ def test_a_change_of_winner_and_the_best_stock_way_are_shown(made_up):
 def test_our_kernel_is_recommended_only_if_it_clearly_beats_the_stock_way(made_up):
     timings = {1: {"base": ONE, "stock": around(0.5), "ours": around(0.49)}}
     card = card_of(made_up(timings, pastes={"ours": "from opstudy.kernels import cummax"}))
-    assert (card.decision.choice, card.decision.stock) == ("stock", "")
+    assert (card.decision.choice, card.decision.best_without_opstudy) == ("stock", "")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_advice_is_measured_against_a_variant_that_does_not_follow_it(made_up, e
     timings = {1: {"base": ONE, "a": around(0.25), "b": around(0.255), "ours": around(0.1)}}
     results = made_up(timings, pastes={"ours": "import opstudy.kernels"})
     card = card_of(edited(results, **{name: {"advice": "Convert first"} for name in advised}))
-    assert (card.headline, card.lead) == (headline, "At n 1, ours is 2.50× as fast.")
+    assert (card.headline, card.subtitle) == (headline, "At n 1, ours is 2.50× as fast.")
     assert "ours" in [bar.name for bar in card.bars]  # the chart has whatever the sentences name
 
 
@@ -142,9 +142,7 @@ def test_advice_gets_credit_only_for_its_own_effect(made_up, edited):
 
 def test_a_card_says_when_its_choice_has_a_tolerance(made_up, edited):
     results = edited(made_up({1: {"base": ONE, "int8": around(0.5)}}), int8={"tolerance": 0.05, "max_error": 0.0123})
-    assert card_of(results).conditions == [
-        "int8 may be off by 5% of the output’s scale. Here its largest error is 0.012."
-    ]
+    assert card_of(results).caveats == ["int8 may be off by 5% of the output’s scale. Here its largest error is 0.012."]
 
 
 @pytest.mark.parametrize("paste", ["", "import opstudy.kernels"])
@@ -155,14 +153,14 @@ def test_a_winning_baseline_is_measured_against_the_runner_up(made_up, paste):
 
 def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up):
     card = card_of(made_up({1: {"base": ONE, "mine": around(0.5)}, 2: {"base": ONE, "mine": "skipped"}}))
-    assert (card.decision.choice, card.limit) == ("base", "At n 1, mine is 2.00× as fast.")
+    assert (card.decision.choice, card.exceptions) == ("base", "At n 1, mine is 2.00× as fast.")
 
 
 def test_a_busy_run_gives_no_ratio_and_says_why(made_up):
     card = card_of(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5)))
-    assert "×" not in card.answer + card.lead + card.caption
+    assert "×" not in card.answer + card.subtitle + card.caption
     assert card.headline == "No advice on speed: the run was disturbed"
-    assert card.lead.startswith("Other processes used 1.0 cores")
+    assert card.subtitle.startswith("Other processes used 1.0 cores")
 
 
 def test_a_smoke_run_gives_no_advice_on_speed(made_up):

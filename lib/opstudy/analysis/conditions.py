@@ -14,6 +14,16 @@ from opstudy.analysis.provenance import Machine, Process, Provenance
 from opstudy.system.machine import pool_name, replaced_allocator
 
 KINDS = ["machine", "software", "variable", "parameter", "source"]
+
+# The names of the conditions that other modules look for.
+CPU = "CPU"
+LOGICAL_CORES = "logical cores"
+DEVICE = "device"
+DEVICE_NAME = "device’s name"
+THREADS = "threads"
+PRESET = "preset"
+COMMIT = "commit"
+
 _READ_FROM_EXPERIMENTS = ("preset", "device", "threads", "seed", "cache")  # and not from the study's parameters
 _AMBIGUOUS_TEXT = re.compile(
     r"""
@@ -64,6 +74,35 @@ def side_by_side(runs: Sequence[Run]) -> list[Condition]:
     return sorted(conditions, key=lambda condition: KINDS.index(condition.kind))
 
 
+def digest_keys_differ(runs: Sequence[Run]) -> bool:
+    """Return whether `side_by_side` must leave out notebooks, modules or private inputs, which may then differ unseen.
+
+    Digests that were keyed with different secrets differ even where the contents are the same.
+    """
+    if not runs or not all(run.studies for run in runs):
+        return False
+    for studies in _matched_studies(runs).values():
+        if not _study_keys_agree(studies):
+            return True
+        for experiment in _shared_experiments(studies[0], studies):
+            in_each_run = [_counterpart(experiment, study) for study in studies]
+            if not _module_keys_agree(in_each_run, studies):
+                return True
+    return False
+
+
+def _study_keys_agree(studies: list[StudyRecord]) -> bool:
+    return len({study.provenance.digest_key for study in studies}) == 1
+
+
+def _module_keys_agree(in_each_run: list[Experiment], studies: list[StudyRecord]) -> bool:
+    digest_keys = {
+        experiment.provenance.digest_key or study.provenance.digest_key
+        for experiment, study in zip(in_each_run, studies, strict=True)
+    }
+    return len(digest_keys) == 1
+
+
 def _matched_studies(runs: Sequence[Run]) -> dict[str, list[StudyRecord]]:
     shared_names = [name for name in runs[0].studies if all(name in run.studies for run in runs)]
     if not shared_names:
@@ -95,8 +134,7 @@ def _study_parameters(record: StudyRecord) -> Iterator[_Setting]:
 
 
 def _study_sources(record: StudyRecord, in_each_run: list[StudyRecord]) -> Iterator[_Setting]:
-    # Digests that were keyed with different secrets differ even where the contents are the same.
-    keys_agree = len({study.provenance.digest_key for study in in_each_run}) == 1
+    keys_agree = _study_keys_agree(in_each_run)
     if keys_agree and _all_record("notebook_digest", in_each_run):
         yield _Setting("source", "notebook", record.provenance.notebook_digest)
     if _all_record("library_digest", in_each_run):
@@ -128,7 +166,7 @@ def _of_experiment(experiment: Experiment, studies: list[StudyRecord]) -> Iterat
     yield from _software(provenance.machine)
     yield from _experiment_parameters(provenance, in_each_run)
     if _all_record("git_commit", in_each_run):
-        yield _Setting("source", "commit", provenance.git_commit)
+        yield _Setting("source", COMMIT, provenance.git_commit)
     yield from _modules(provenance, in_each_run, studies)
     for variant in experiment.variants:
         # A process that died early has recorded nothing.
@@ -146,14 +184,14 @@ def _counterpart(experiment: Experiment, study: StudyRecord) -> Experiment:
 
 def _hardware(provenance: Provenance) -> Iterator[_Setting]:
     machine = provenance.machine
-    yield _Setting("machine", "CPU", machine["cpu"])
+    yield _Setting("machine", CPU, machine["cpu"])
     yield _Setting("machine", "CPU flags", " ".join(machine["cpu_flags"]))
-    yield _Setting("machine", "logical cores", machine["cpus"])
+    yield _Setting("machine", LOGICAL_CORES, machine["cpus"])
     yield _Setting("machine", "memory (GiB)", machine["memory_gib"])
     yield _Setting("machine", "system", machine["system"])
     yield _Setting("machine", "huge pages", machine["huge_pages"])
-    yield _Setting("machine", "device", provenance.device)
-    yield _Setting("machine", "threads", provenance.threads)
+    yield _Setting("machine", DEVICE, provenance.device)
+    yield _Setting("machine", THREADS, provenance.threads)
 
 
 def _software(machine: Machine) -> Iterator[_Setting]:
@@ -164,14 +202,17 @@ def _software(machine: Machine) -> Iterator[_Setting]:
 
 
 def _experiment_parameters(provenance: Provenance, in_each_run: list[Experiment]) -> Iterator[_Setting]:
-    if _all_record("preset", in_each_run):
-        yield _Setting("parameter", "preset", provenance.preset)
+    # `opstudy.check` records a preset and a cache, but uses neither.
+    all_are_timed = all(experiment.provenance.timed for experiment in in_each_run)
+    if all_are_timed and _all_record("preset", in_each_run):
+        yield _Setting("parameter", PRESET, provenance.preset)
     yield _Setting("parameter", "seed", provenance.seed)
     if _all_record("check", in_each_run):
         yield _Setting("parameter", "check", provenance.check)
     # A run that lacks one of these keys had no such option, so the default is what it used.
     yield _Setting("parameter", "backward", provenance.backward)
-    yield _Setting("parameter", "cache", provenance.cache)
+    if all_are_timed:
+        yield _Setting("parameter", "cache", provenance.cache)
     yield _Setting("parameter", "inference", provenance.inference)
     for name, value in provenance.modes.items():
         yield _Setting("parameter", name, value)
@@ -179,11 +220,7 @@ def _experiment_parameters(provenance: Provenance, in_each_run: list[Experiment]
 
 def _modules(provenance: Provenance, in_each_run: list[Experiment], studies: list[StudyRecord]) -> Iterator[_Setting]:
     """Yield the digest of each of the user's modules that every run imported, if one secret keyed them all."""
-    digest_keys = {
-        experiment.provenance.digest_key or study.provenance.digest_key
-        for experiment, study in zip(in_each_run, studies, strict=True)
-    }
-    if len(digest_keys) > 1:
+    if not _module_keys_agree(in_each_run, studies):
         return
     for name, digest in provenance.modules.items():
         if all(name in experiment.provenance.modules for experiment in in_each_run):
@@ -192,7 +229,7 @@ def _modules(provenance: Provenance, in_each_run: list[Experiment], studies: lis
 
 def _device(process: Process, shared_keys: set[str]) -> Iterator[_Setting]:
     if "device_name" in shared_keys:
-        yield _Setting("machine", "device’s name", process["device_name"])
+        yield _Setting("machine", DEVICE_NAME, process["device_name"])
     if "tf32" in shared_keys:  # only on CUDA
         gpu = process["gpu"]
         memory = f"{gpu['memory_bytes'] / 2**30:.0f} GiB, L2 {gpu['l2_bytes'] // 2**20} MiB"

@@ -1,7 +1,7 @@
 """Stored tables as runs, studies and experiments, which the rest of the library reads."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -170,6 +170,11 @@ class Run:
             for key, experiment in self.experiments.items()
             if key in in_other_run and _is_same_measurement(experiment, in_other_run[key])
         ]
+
+
+def is_check_only(experiments: Sequence[Experiment]) -> bool:
+    """Return whether these are results of `opstudy.check`, which times nothing."""
+    return bool(experiments) and not any(experiment.provenance.timed for experiment in experiments)
 
 
 def case_key(case: str) -> str:

@@ -65,12 +65,13 @@ class Standing(NamedTuple):
 class Recommendation:
     """Which variant to use for one operation, and how it compares with the others.
 
-    The times of the experiments that are set `aside` do not count, but a failure in them does.
+    `supporting` has the experiments that are explanatory, or have only edge cases. Their times do not count, but a
+    failure in them does.
     """
 
-    def __init__(self, timed: list[Experiment], aside: list[Experiment]) -> None:
+    def __init__(self, timed: list[Experiment], supporting: list[Experiment]) -> None:
         self.timed = timed
-        self.experiments = timed + aside
+        self.experiments = timed + supporting
         self.baseline = timed[0].baseline
         self.is_smoke = any(experiment.provenance.is_smoke for experiment in timed)
         self.variants: dict[str, VariantRecord] = {}
@@ -87,11 +88,13 @@ class Recommendation:
         self.unchecked = self._in_order(never_failed & unchecked)
         self.passed = self._in_order(never_failed - unchecked)
 
-        # If the choice is one of opstudy's kernels, `stock` is the best variant that is not.
-        self.choice, self.stock = self._choose()
+        # If the choice is one of opstudy's kernels, `best_without_opstudy` is the best variant that is not.
+        self.choice, self.best_without_opstudy = self._choose()
+        # Every other variant that passed.
         self.others = [name for name in self.passed if name != self.choice]
         with_other_advice = [name for name in self.others if not self._give_same_advice(name, self.choice)]
         self.advice = self.variants[self.choice].advice if with_other_advice else ""
+        # Those of the others that do not follow the choice's advice, or all of them if they all do.
         self.alternatives = with_other_advice or self.others
 
     def _all_rows(self) -> list[Any]:
@@ -109,15 +112,15 @@ class Recommendation:
     def _choose(self) -> tuple[str, str]:
         """Return the variant to use, and if that needs opstudy, the best one that does not."""
         best = self._best_of(self.passed)
-        stock_variants = [name for name in self.passed if not self.variants[name].needs_opstudy]
-        if not stock_variants or best in stock_variants:
+        without_opstudy = [name for name in self.passed if not self.variants[name].needs_opstudy]
+        if not without_opstudy or best in without_opstudy:
             return best, ""
-        stock = self._best_of(stock_variants)
-        # A new dependency must earn its place, and advice that the stock variant follows too does not need one.
-        earns_its_place = self.is_smoke or self._gain(best, over=stock).mean.verdict == "faster"
-        if earns_its_place and not self._give_same_advice(stock, best):
-            return best, stock
-        return stock, ""
+        best_without_opstudy = self._best_of(without_opstudy)
+        # A new dependency must earn its place, and advice that can be followed without opstudy does not need one.
+        earns_its_place = self.is_smoke or self._gain(best, over=best_without_opstudy).mean.verdict == "faster"
+        if earns_its_place and not self._give_same_advice(best_without_opstudy, best):
+            return best, best_without_opstudy
+        return best_without_opstudy, ""
 
     def _give_same_advice(self, first: str, second: str) -> bool:
         advice = self.variants[first].advice
@@ -147,7 +150,7 @@ class Recommendation:
 
     @cached_property
     def contenders(self) -> list[str]:
-        """The alternatives that the choice must beat. A tie with one of opstudy's kernels goes to a stock variant."""
+        """The alternatives that the choice must beat. A tie with one of opstudy's kernels goes to the other variant."""
         if not self.alternatives or self.variants[self.choice].needs_opstudy:
             return self.alternatives
         return [name for name in self.alternatives if not self.variants[name].needs_opstudy]
@@ -174,7 +177,7 @@ class Recommendation:
         if not gain.typical or gain.typical.verdict != "faster" or gain.mean.verdict != "faster":
             return Outcome.NO_CLEAR_WINNER
         against_contenders = [standing.result for standing in self._standing_against(self.contenders).values()]
-        if self.where("won") or "won" in against_contenders:
+        if self.rivals_by_case("won") or "won" in against_contenders:
             return Outcome.WINNER
         return Outcome.SHARED_LEAD
 
@@ -192,8 +195,8 @@ class Recommendation:
         """Return the variant that a reader would use without this recommendation, or "" if there is none."""
         if not self.others:
             return ""
-        if self.stock:
-            return self.stock
+        if self.best_without_opstudy:
+            return self.best_without_opstudy
         # Advice gets credit only for its own effect, so "take, C" is set against "take, Fortran".
         words = _words(self.choice) if self.advice else set()
         shared_words = {name: len(words & _words(name)) for name in self.alternatives}
@@ -261,14 +264,14 @@ class Recommendation:
         undecided = {place: Standing("undecided", []) for place in self.cases}
         return undecided | {place: _standing(rows) for place, rows in rival_rows.items()}
 
-    def where(self, result: str) -> list[list[Any]]:
+    def rivals_by_case(self, result: str) -> list[list[Any]]:
         """Return the rivals' rows for each case in which the choice had this result."""
         return [standing.rivals for standing in self.standing.values() if standing.result == result]
 
     @cached_property
     def losses(self) -> list[Any]:
         """The rows of the rival that beats the choice by the widest margin, from the smallest input to the largest."""
-        winners = sorted((rows[0] for rows in self.where("lost")), key=lambda row: -row.speedup)
+        winners = sorted((rows[0] for rows in self.rivals_by_case("lost")), key=lambda row: -row.speedup)
         of_widest_winner = [row for row in winners if row.variant == winners[0].variant]
         return sorted(of_widest_winner, key=lambda row: self._bytes(_place(row)))
 
@@ -325,14 +328,14 @@ def _standing(rival_rows: list[Any]) -> Standing:
 def recommendations(study: StudyRecord) -> list[Recommendation]:
     """Return a recommendation for each operation, whose cases may come from several experiments."""
     groups: dict[tuple, list[Experiment]] = {}
-    aside: dict[tuple, list[Experiment]] = {}
+    supporting: dict[tuple, list[Experiment]] = {}
     for experiment in study.experiments:
         subject = _subject(experiment)
         if experiment.cases and experiment.name not in study.provenance.explanatory:
             groups.setdefault((subject, experiment.provenance.cache, experiment.baseline), []).append(experiment)
         else:
-            aside.setdefault(subject, []).append(experiment)
-    return [Recommendation(timed, aside.get(subject, [])) for (subject, _, _), timed in groups.items()]
+            supporting.setdefault(subject, []).append(experiment)
+    return [Recommendation(timed, supporting.get(subject, [])) for (subject, _, _), timed in groups.items()]
 
 
 def _subject(experiment: Experiment) -> tuple:

@@ -19,7 +19,7 @@ class Welch:
 
     log: float
     standard_error: float  # NaN if a run had only one worker
-    freedom: float
+    degrees_of_freedom: float
 
     @classmethod
     @allowing_gaps()
@@ -30,12 +30,12 @@ class Welch:
         variance_after = after.var(ddof=1) / len(after)
         variance = variance_before + variance_after
         denominator = variance_before**2 / (len(before) - 1) + variance_after**2 / (len(after) - 1)
-        freedom = variance**2 / denominator if denominator else 1
-        return cls(after.mean() - before.mean(), math.sqrt(variance), freedom)
+        degrees_of_freedom = variance**2 / denominator if denominator else 1
+        return cls(after.mean() - before.mean(), math.sqrt(variance), degrees_of_freedom)
 
     def lower_bound(self, error_rate: float = 0.025) -> float:
         """Return the log that the true change exceeds, but for this chance."""
-        return self.log - stdtrit(self.freedom, 1 - error_rate) * self.standard_error
+        return self.log - stdtrit(self.degrees_of_freedom, 1 - error_rate) * self.standard_error
 
     @property
     def estimate(self) -> Estimate:
@@ -72,7 +72,7 @@ class Change:
     step: str = ""
     verdict: str = ""
     rival: str = ""  # one that shows the step
-    is_news: bool = True  # a case is not, if it adds nothing to the verdict on its mean
+    is_worth_reporting: bool = True  # a case is not, if it adds nothing to the verdict on its mean
 
     @property
     def is_mean(self) -> bool:

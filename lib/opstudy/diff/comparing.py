@@ -5,15 +5,20 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from opstudy.analysis.conditions import Condition, side_by_side
-from opstudy.analysis.experiment import Experiment, Run, StudyRecord
+from opstudy.analysis.conditions import CPU, DEVICE, DEVICE_NAME, THREADS, Condition, digest_keys_differ, side_by_side
+from opstudy.analysis.experiment import Experiment, Run, StudyRecord, is_check_only
 from opstudy.analysis.frame import JUDGED
 from opstudy.diff import changes, rule
 from opstudy.diff.statuses import Status, statuses
+from opstudy.show import wording
 
 _WIDE_MARGIN = 2.5  # times the limit: a gate that could miss so much has not done its job
-_HARDWARE = ("CPU", "device", "device’s name", "threads")
+_HARDWARE = (CPU, DEVICE, DEVICE_NAME, THREADS)
 _PLATFORM = ("machine", "software", "variable")  # the kinds of condition that can move every variant at once
+_DIGESTS_NOTE = (
+    "A notebook, a module or a private input may differ. They could not be compared, because the runs’ digests were "
+    "not keyed with the same secret, as when the runs come from two machines or one comes from an earlier release."
+)
 
 
 @dataclass
@@ -25,6 +30,7 @@ class Diff:
     statuses: list[Status] = field(default_factory=list)  # of every row
     times: list[changes.Change] = field(default_factory=list)
     has_only_checks: bool = False  # both runs come from `opstudy.check`
+    digest_keys_differ: bool = False  # so `differences` cannot show a changed notebook, module or private input
     # These three hold sentences.
     broken: list[str] = field(default_factory=list)
     too_little_evidence: list[str] = field(default_factory=list)
@@ -38,8 +44,11 @@ def compare(before: Run, after: Run, limit_percent: float) -> Diff:
         names=[before.name, after.name],
         differences=[condition for condition in side_by_side([before, after]) if condition.differs],
         statuses=list(statuses([before, after])),
-        has_only_checks=_were_only_checked(*before.studies.values(), *after.studies.values()),
+        has_only_checks=is_check_only([*before.experiments.values(), *after.experiments.values()]),
+        digest_keys_differ=digest_keys_differ([before, after]),
     )
+    if diff.digest_keys_differ:
+        diff.notes.append(_DIGESTS_NOTE)
     diff.broken += _what_is_broken(before, after, diff.statuses)
 
     earlier_experiments = before.experiments
@@ -50,18 +59,13 @@ def compare(before: Run, after: Run, limit_percent: float) -> Diff:
             _add_times(diff, earlier_experiments[key], experiment)
     _judge_times(diff, limit)
 
-    studies_with_cases = dict.fromkeys(row.study for row in diff.statuses if row.case and row.before in JUDGED)
+    studies_with_cases = wording.distinct(row.study for row in diff.statuses if row.case and row.before in JUDGED)
     for study in studies_with_cases:
         if study in after.studies:
             reused_names = [name for reused_study, name in reused if reused_study == study]
             _report_missing_times(diff, before.studies[study], after.studies[study], reused_names)
             _report_wide_intervals(diff, study, limit)
     return diff
-
-
-def _were_only_checked(*studies: StudyRecord) -> bool:
-    experiments = [experiment for study in studies for experiment in study.experiments]
-    return bool(experiments) and not any(experiment.provenance.timed for experiment in experiments)
 
 
 def _what_is_broken(before: Run, after: Run, rows: list[Status]) -> Iterator[str]:
@@ -91,8 +95,11 @@ def _add_times(diff: Diff, before: Experiment, after: Experiment) -> None:
     times = changes.between(before, after)
     diff.times += times
     _report_withheld_cases(diff, title, times)
-    if times and not before.baseline == after.baseline == times[0].baseline:
-        diff.notes.append(f"{title}: the runs share no working baseline, so “{times[0].baseline}” stands in.")
+    if not times:
+        return
+    baseline = times[0].baseline
+    if baseline != before.baseline or baseline != after.baseline:
+        diff.notes.append(f"{title}: the runs share no working baseline, so “{baseline}” is used as the baseline.")
 
 
 def _report_withheld_cases(diff: Diff, title: str, times: list[changes.Change]) -> None:
@@ -110,7 +117,7 @@ def _report_withheld_cases(diff: Diff, title: str, times: list[changes.Change]) 
 def _judge_times(diff: Diff, limit: float) -> None:
     """Give the changes their verdicts. A study that ran on different hardware gets none."""
     changed_hardware, same_platform = {}, {}
-    for study in dict.fromkeys(change.study for change in diff.times):
+    for study in wording.distinct(change.study for change in diff.times):
         differences = [
             condition for condition in diff.differences if study in condition.studies or not condition.studies
         ]
@@ -119,11 +126,10 @@ def _judge_times(diff: Diff, limit: float) -> None:
 
     times = [replace(change, is_judged=False) if changed_hardware[change.study] else change for change in diff.times]
     diff.times = rule.judge(times, limit, same_platform)
-    hardware = dict.fromkeys(name for names in changed_hardware.values() for name in names)
+    hardware = wording.distinct(name for names in changed_hardware.values() for name in names)
     if hardware:
         diff.too_little_evidence.append(
-            f"The runs differ in their {' and '.join(hardware)}. "
-            "So the times are a comparison, and none is a regression."
+            f"The runs differ in their {' and '.join(hardware)}. The times are shown, but none counts as a regression."
         )
 
 
@@ -137,12 +143,18 @@ def _report_missing_times(diff: Diff, before: StudyRecord, after: StudyRecord, r
         )
         if not diff.times:
             diff.too_little_evidence.append("Every experiment that could be compared was reused.")
-    elif _were_only_checked(before, after):
+    elif is_check_only([*before.experiments, *after.experiments]):
         sentence = f"{study}: nothing was timed in either run, so only the statuses were compared."
         if diff.times:
             diff.notes.append(sentence)
         else:
             diff.too_little_evidence.append(sentence)
+    elif is_check_only(before.experiments) or is_check_only(after.experiments):
+        checked_run = diff.names[0] if is_check_only(before.experiments) else diff.names[1]
+        diff.too_little_evidence.append(
+            f"{study}: the run {checked_run} comes from opstudy.check, which times nothing, so only the statuses were "
+            "compared."
+        )
     elif not any(change.study == study for change in diff.times):
         diff.too_little_evidence.append(f"The {study} study has no case that both runs timed alike.")
 

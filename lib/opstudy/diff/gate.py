@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from opstudy.analysis.frame import JUDGED
 from opstudy.diff.changes import Change
@@ -11,12 +12,14 @@ from opstudy.errors import UsageError
 
 DEFAULT_PERCENT = 10.0
 
+Outcome = Literal["broken", "regression", "too noisy", "passed"]
+
 
 @dataclass(frozen=True)
 class Ruling:
     """The worst outcome that applies to a diff, and everything that kept it from passing."""
 
-    outcome: str  # "broken", "regression", "too noisy" or "passed"
+    outcome: Outcome
     sentences: list[str]
     statuses: list[Status]
     changes: list[Change]
@@ -61,10 +64,12 @@ class Gate:
 
         slower, unclear, too_little_evidence = [], [], []
         if self.slower:
-            slower = [change for change in diff.times if change.is_news and change.verdict == "slower"]
-            unclear = [change for change in diff.times if change.is_news and change.verdict == "unclear"]
+            reported = [change for change in diff.times if change.is_worth_reporting]
+            slower = [change for change in reported if change.verdict == "slower"]
+            unclear = [change for change in reported if change.verdict == "unclear"]
             too_little_evidence = diff.too_little_evidence
 
+        outcome: Outcome
         if diff.broken or (failures and not self.wrong):
             outcome = "broken"
         elif failures or slower:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opstudy.analysis.conditions import side_by_side
+from opstudy.analysis.conditions import CPU, DEVICE, LOGICAL_CORES, PRESET, THREADS, side_by_side
 from opstudy.analysis.experiment import Experiment, Run, case_key
 from opstudy.diff import stored_runs
 from opstudy.diff.statuses import statuses
@@ -15,7 +15,7 @@ from opstudy.show import cards, markup, tabulate, wording
 from opstudy.show.markup import Cell, Table
 from opstudy.system import files
 
-_ALWAYS_SHOWN = ("CPU", "logical cores", "device", "threads", "torch", "preset")
+_ALWAYS_SHOWN = (CPU, LOGICAL_CORES, DEVICE, THREADS, "torch", PRESET)
 
 _Row = dict[str, Cell | str]
 
@@ -70,7 +70,7 @@ def _cautions(runs: list[Run]) -> dict[str, list[str]]:
         if shared:
             listed = wording.listed(shared)
             caution = f"They hold the same measurement of {listed}, so their figures do not confirm each other."
-            run_names[caution] = list(dict.fromkeys([*run_names.get(caution, []), first.name, second.name]))
+            run_names[caution] = wording.distinct([*run_names.get(caution, []), first.name, second.name])
     return run_names
 
 
@@ -83,7 +83,7 @@ def _answers(runs: list[Run]) -> Table:
             for card in cards.cards(study):
                 key = (card.operation, card.decision.baseline)
                 row = rows.setdefault(key, {"Operation": card.operation, **not_run})
-                row[_heading(run)] = Cell(card.answer, "strong", card.lead)
+                row[_heading(run)] = Cell(card.answer, "strong", card.subtitle)
     return Table(list(rows.values()))
 
 
@@ -91,7 +91,7 @@ def _figure_tables(runs: list[Run]) -> dict[str, Table]:
     """Return, by title, a table of times for each experiment that has cases."""
     experiments_by_heading = {_heading(run): run.experiments for run in runs}
     tables = {}
-    for study, name in dict.fromkeys(key for run in runs for key in run.experiments):
+    for study, name in wording.distinct(key for run in runs for key in run.experiments):
         columns = {heading: experiments.get((study, name)) for heading, experiments in experiments_by_heading.items()}
         table = _figures(columns)
         if table.rows:

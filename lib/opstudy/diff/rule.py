@@ -11,13 +11,20 @@ _FALSE_ALARM_RATE = 0.05  # divided among all the means of a diff, and again amo
 _DRIFT = math.log(1.5)  # how far an unchanged machine's speed is taken to move between runs
 _UNEVEN_DRIFT = 0.25  # variants feel drift unequally, so a ratio moves by up to this share of it
 
+# The steps, by the names that the JSON gives them.
+LOST_TO_MOST_RIVALS = "lost to most rivals"
+MAY_HAVE_LOST = "may have lost"
+SECONDS_BEYOND_DRIFT = "seconds beyond drift"
+RATIOS_WITHIN_DRIFT = "ratios within drift"
+SECONDS_WITHIN_DRIFT = "seconds within drift"
+
 # The verdict that each step gives. The first step that applies counts.
 STEPS = {
-    "lost to most rivals": "slower",
-    "may have lost": "unclear",
-    "seconds beyond drift": "unclear",
-    "ratios within drift": "drift",
-    "seconds within drift": "drift",
+    LOST_TO_MOST_RIVALS: "slower",
+    MAY_HAVE_LOST: "unclear",
+    SECONDS_BEYOND_DRIFT: "unclear",
+    RATIOS_WITHIN_DRIFT: "drift",
+    SECONDS_WITHIN_DRIFT: "drift",
 }
 
 
@@ -32,15 +39,16 @@ def judge(changes: list[Change], limit: float, same_platform: Mapping[str, bool]
         else:
             judged.append(change)
     mean_verdicts = {_variant_key(change): change.verdict for change in judged if change.is_mean}
-    return [replace(change, is_news=_is_news(change, mean_verdicts.get(_variant_key(change)))) for change in judged]
+    return [replace(change, is_worth_reporting=_is_worth_reporting(change, mean_verdicts)) for change in judged]
 
 
 def _variant_key(change: Change) -> tuple[str, str, str]:
     return change.study, change.experiment, change.variant
 
 
-def _is_news(change: Change, mean_verdict: str | None) -> bool:
+def _is_worth_reporting(change: Change, mean_verdicts: Mapping[tuple[str, str, str], str]) -> bool:
     """Return whether a change says anything that the verdict on its variant's mean does not."""
+    mean_verdict = mean_verdicts.get(_variant_key(change))
     if change.is_mean or mean_verdict is None:
         return True
     return mean_verdict != "slower" and change.verdict not in ("", mean_verdict)
@@ -58,18 +66,18 @@ class _Rule:
     def apply(self) -> Change:
         """Return the change with the first step that applies, or as it is if none does."""
         if rivals := self._lost_to_most_rivals():
-            return self._with_step("lost to most rivals", rivals)
+            return self._with_step(LOST_TO_MOST_RIVALS, rivals)
         if rivals := self._may_have_lost():
-            return self._with_step("may have lost", rivals)
+            return self._with_step(MAY_HAVE_LOST, rivals)
         if self._seconds_rose_beyond_drift():
-            return self._with_step("seconds beyond drift", [])
+            return self._with_step(SECONDS_BEYOND_DRIFT, [])
         if not self.change.is_mean:  # drift is noted only for a mean
             return self.change
         rivals = self._rivals_where(lambda rival: rival.ratio.log > self.limit)
         if self._are_most(rivals):
-            return self._with_step("ratios within drift", rivals)
+            return self._with_step(RATIOS_WITHIN_DRIFT, rivals)
         if self.change.seconds.log > self.limit:
-            return self._with_step("seconds within drift", [])
+            return self._with_step(SECONDS_WITHIN_DRIFT, [])
         return self.change
 
     def _with_step(self, step: str, rivals: list[str]) -> Change:

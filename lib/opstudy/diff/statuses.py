@@ -6,6 +6,7 @@ from typing import Any
 
 from opstudy.analysis.experiment import Experiment, Run, case_key
 from opstudy.analysis.frame import FAULTS
+from opstudy.show import wording
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _rows_by_input(experiment: Experiment | None) -> dict[tuple[str, str, str], 
 
 
 def _keys_of_last_first(mappings: Sequence[dict[Any, Any]]) -> list[Any]:
-    return list(dict.fromkeys(key for mapping in reversed(mappings) for key in mapping))
+    return wording.distinct(key for mapping in reversed(mappings) for key in mapping)
 
 
 def _is_newly_wrong(before: str, after: str, variant_failed_before: bool) -> bool:

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opstudy.analysis.conditions import Condition
+from opstudy.analysis.conditions import CPU, DEVICE, DEVICE_NAME, PRESET, THREADS, Condition
 from opstudy.analysis.frame import FAULTS
-from opstudy.diff import chart, tabulate
+from opstudy.diff import chart, rule, tabulate
 from opstudy.diff.changes import Change
 from opstudy.diff.comparing import Diff
 from opstudy.diff.gate import Gate, Ruling
@@ -19,13 +19,16 @@ from opstudy.system.privacy import scrub
 
 _MOST_PRINTED_ROWS = 30  # of a table; a back end that breaks can have thousands
 _WIDTH_OF_TIMES = 120  # characters
-_MAIN_CONDITIONS = ("CPU", "device", "device’s name", "threads", "torch", "python", "preset")
+_MAIN_CONDITIONS = (CPU, DEVICE, DEVICE_NAME, THREADS, "torch", "python", PRESET)
 _MOST_OTHER_CONDITIONS = 6
+_SOURCES_NOT_COMPARED = "Notebooks, modules and private inputs could not be compared."
 _CAVEATS = {
-    "may have lost": "Noise, drift or a faster rival could explain that.",
-    "seconds beyond drift": "No steady rival tells slower code from a slower machine. Repeat both runs.",
-    "ratios within drift": "Noise or drift can do that, so it is not counted.",
-    "seconds within drift": "Drift can do that, so it is not counted.",
+    rule.MAY_HAVE_LOST: "Noise, drift or a faster rival could explain that.",
+    rule.SECONDS_BEYOND_DRIFT: (
+        "No other variant kept its speed, so the machine may have been slower. Repeat both runs."
+    ),
+    rule.RATIOS_WITHIN_DRIFT: "Noise or drift can do that, so it is not counted.",
+    rule.SECONDS_WITHIN_DRIFT: "Drift can do that, so it is not counted.",
 }
 
 
@@ -42,7 +45,7 @@ class DiffView:
 
         self.conditions_table = tabulate.conditions_table(diff.differences, diff.names)
         self.changed_statuses = [row for row in diff.statuses if row.before != row.after]
-        worst_first = sorted(self.changed_statuses, key=lambda row: (not row.newly_wrong, not all(row.by_run)))
+        worst_first = sorted(self.changed_statuses, key=_worst_first)
         self.status_table = tabulate.status_table(worst_first, diff.names)
 
         self.means = [change for change in diff.times if change.is_mean]
@@ -62,7 +65,7 @@ class DiffView:
         notes = [scrub(note) for note in self.diff.notes]
         if self._drifted_variants:
             names = wording.named(self._drifted_variants)
-            notes.append(f"{names} slowed by more than the limit. {_CAVEATS['ratios within drift']}")
+            notes.append(f"{names} slowed by more than the limit. {_CAVEATS[rule.RATIOS_WITHIN_DRIFT]}")
         return notes
 
     @property
@@ -75,16 +78,23 @@ class DiffView:
         return {"What differs": self._what_differs(), "Correctness": self._correctness(), "Speed": self._speed()}
 
     def _what_differs(self) -> str:
+        if self.diff.digest_keys_differ and self.diff.differences:
+            return f"{self._differences()} {_SOURCES_NOT_COMPARED}"
+        if self.diff.digest_keys_differ:
+            return f"{_SOURCES_NOT_COMPARED} Nothing else that the runs record differs."
+        if self.diff.differences:
+            return self._differences()
+        return "Nothing that the runs record."
+
+    def _differences(self) -> str:
         """Give the main conditions with their settings, and the others by name."""
         differences = self.diff.differences
-        if not differences:
-            return "Nothing that the runs record."
         phrases = [_from_and_to(condition) for condition in differences if condition.name in _MAIN_CONDITIONS]
         other_names = [condition.name for condition in differences if condition.name not in _MAIN_CONDITIONS]
         if other_names:
-            listed = wording.listed(list(dict.fromkeys(other_names)), _MOST_OTHER_CONDITIONS)
+            listed = wording.listed(wording.distinct(other_names), _MOST_OTHER_CONDITIONS)
             phrases.append(f"also {listed}" if phrases else listed)
-        return f"{'; '.join(dict.fromkeys(phrases))}."
+        return f"{'; '.join(wording.distinct(phrases))}."
 
     def _correctness(self) -> str:
         changed = self.changed_statuses
@@ -130,7 +140,7 @@ class DiffView:
             if table.rows:
                 paragraphs.append(table.text(most=_MOST_PRINTED_ROWS))
         for title, changes in self.changes_by_experiment.items():
-            table = tabulate.times_table(change for change in changes if change.is_news)
+            table = tabulate.times_table(change for change in changes if change.is_worth_reporting)
             paragraphs.append(f"{title}\n{table.text(_WIDTH_OF_TIMES)}")
         notes = [f"Note: {note}" for note in self.notes]
         paragraphs.append("\n  ".join([self.headline, *self.reasons, *notes]))
@@ -150,6 +160,12 @@ class DiffView:
         }
         with_null_for_nan = json.loads(json.dumps(document), parse_constant=lambda _: None)
         return json.dumps(with_null_for_nan, indent=1)
+
+
+def _worst_first(row: Status) -> tuple[bool, bool]:
+    """Return a key that sorts newly wrong rows first. Among equals, rows that one run lacks come last."""
+    is_absent_from_a_run = "" in row.by_run
+    return not row.newly_wrong, is_absent_from_a_run
 
 
 def _from_and_to(condition: Condition) -> str:

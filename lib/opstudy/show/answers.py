@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from opstudy.analysis.experiment import Experiment, StudyRecord
+from opstudy.analysis.experiment import Experiment, StudyRecord, is_check_only
 from opstudy.show import cards, correctness, markup, tabulate, wording
 from opstudy.show.faults import Fault, faults
 
@@ -32,7 +32,7 @@ def conclusion(study: StudyRecord) -> str:
     """Return the text that sums up a study where no card does."""
     if study.provenance.conclusion:
         return study.provenance.conclusion
-    if tabulate.is_check_only(study.experiments):
+    if is_check_only(study.experiments):
         return "\n".join(correctness.sentence(experiment) for experiment in study.experiments)
     statuses = [status for experiment in study.experiments for status in experiment.checks.status]
     if statuses:
@@ -57,7 +57,7 @@ def as_text(studies: Sequence[StudyRecord]) -> str:
 
 def as_markdown(studies: Sequence[StudyRecord]) -> str:
     experiments = [experiment for study in studies for experiment in study.experiments]
-    verb = "Checked" if tabulate.is_check_only(experiments) else "Measured"
+    verb = "Checked" if is_check_only(experiments) else "Measured"
     parts = [*_parts(studies), [f"{verb} with opstudy: {tabulate.conditions(experiments)}"]]
     texts = [part.markdown() if isinstance(part, markup.Table) else _paragraphs(part) for part in parts]
     return wording.joined("\n\n", texts) + "\n"
@@ -69,7 +69,7 @@ def _answering_cards(study: StudyRecord) -> list[cards.Card]:
 
 
 def _card_details(card: cards.Card) -> list[str]:
-    lines = [" ".join([card.lead, *card.conditions]).strip()]
+    lines = [" ".join([card.subtitle, *card.caveats]).strip()]
     if card.is_decided and card.decision.choice != card.decision.baseline:
         lines += [_CODE_INDENT + line for line in card.code(card.decision.choice).splitlines()]
     return lines
@@ -101,7 +101,7 @@ def _parts(studies: Sequence[StudyRecord]) -> Iterator[list[str] | markup.Table]
         if not experiment.cases:
             continue
         heading = f"{experiment.study}, {experiment.name}. " if len(experiments) > 1 else ""
-        yield [heading + tabulate.basis(experiment)]
+        yield [heading + tabulate.how_it_ran(experiment)]
         yield tabulate.table(experiment, brief=True, with_notes=False)
         yield _note_lines(experiment)
 

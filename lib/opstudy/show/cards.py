@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from opstudy.analysis.experiment import StudyRecord
+from opstudy.analysis.experiment import StudyRecord, is_check_only
 from opstudy.analysis.intervals import Estimate
 from opstudy.analysis.recommend import Outcome, Recommendation, Scope, recommendations
 from opstudy.show import tabulate, wording
 from opstudy.show.faults import faults
 from opstudy.show.markup import Row, Table
 from opstudy.show.wording import quoted
+from opstudy.spec import NOT_CHECKED
 
 _MOST_BARS = 4
 _HOW_TO_INSTALL = "# In opstudy's checkout:\n# pip install ./lib/opstudy/kernels\n"
@@ -37,7 +38,7 @@ class Bar:
     name: str
     kind: str  # its CSS class
     text: str
-    places: Estimate  # of the bar's end and its whisker, in percent of the chart's width; NaN where there is none
+    positions: Estimate  # of the bar's end and its whisker, in percent of the chart's width; NaN where there is none
     interval: str = ""
     start: float = 0  # in percent too
 
@@ -130,15 +131,15 @@ class Card:
             return f"{self.headline}."
         case = self.decision.gain.typical.case
         if case == wording.CASE_WITHOUT_KEYS:
-            return f"{self.headline} ({self._interval()})."
-        return f"{self.headline} (at {self._case_labels[case]}; {self._interval()})."
+            return f"{self.headline} (95% interval {self._interval()})."
+        return f"{self.headline} (at {self._case_labels[case]}; 95% interval {self._interval()})."
 
     @cached_property
-    def lead(self) -> str:
+    def subtitle(self) -> str:
         """The sentences below the headline."""
         sentences = [self.reason]
         if self.is_contested:
-            sentences += [self.wins, self.limit]
+            sentences += [self.wins, self.exceptions]
         return wording.joined(" ", sentences)
 
     @property
@@ -147,7 +148,7 @@ class Card:
         decision = self.decision
         if decision.outcome is Outcome.NOTHING_CHECKED:
             for fault in faults(decision.timed):
-                if fault.status == "not checked":
+                if fault.status == NOT_CHECKED:
                     return wording.sentence(fault.example.message)
             return "Give a reference, or a baseline that works in every case."
         if decision.outcome is Outcome.DISTURBED:
@@ -158,20 +159,20 @@ class Card:
 
     @property
     def wins(self) -> str:
-        win_count, case_count = len(self.decision.where("won")), len(self.decision.cases)
+        win_count, case_count = len(self.decision.rivals_by_case("won")), len(self.decision.cases)
         if not win_count or case_count == 1:
             return ""
         return f"{self._choice} is the fastest right answer in {win_count} of {case_count} cases."
 
     @property
-    def limit(self) -> str:
+    def exceptions(self) -> str:
         """Where the advice does not hold: the choice's widest loss, or else its ties."""
         if losses := self.decision.losses:
             margin = wording.times(max(row.speedup for row in losses))
             if len(losses) > 1:
                 margin = f"up to {margin}"
             return f"{self._where_lost(losses)} {quoted(losses[0].variant)} is {margin} as fast."
-        if ties := self.decision.where("tied"):
+        if ties := self.decision.rivals_by_case("tied"):
             where = self._where([rival_rows[0] for rival_rows in ties])
             return f"{where} {self._choice} is too close to {wording.named(self._close_rivals(), 3, 'or')} to call."
         return ""
@@ -195,7 +196,9 @@ class Card:
         return f"At {self._case_labels[rows[0].case]},"
 
     def _close_rivals(self) -> list[str]:
-        return wording.distinct(row.variant for rival_rows in self.decision.where("tied") for row in rival_rows)
+        return wording.distinct(
+            row.variant for rival_rows in self.decision.rivals_by_case("tied") for row in rival_rows
+        )
 
     @property
     def mean(self) -> str:
@@ -225,7 +228,7 @@ class Card:
         if result == "undecided":
             return "no verdict"
         if result == "unopposed":
-            return "no right rival"
+            return "no other variant passed"
         if result == "lost":
             return unbeaten_rivals[0]
         return " or ".join([self.decision.choice, *unbeaten_rivals])
@@ -243,7 +246,7 @@ class Card:
                 name=row.variant,
                 kind=self._bar_kind(row.variant),
                 text=wording.seconds(row.seconds) if row.seconds > 0 else row.status,
-                places=Estimate(scale * row.seconds, scale * row.seconds_low, scale * row.seconds_high),
+                positions=Estimate(scale * row.seconds, scale * row.seconds_low, scale * row.seconds_high),
                 interval=f"{wording.seconds(row.seconds_low)} to {wording.seconds(row.seconds_high)}",
             )
             for row in rows
@@ -278,11 +281,11 @@ class Card:
         where = "" if case == wording.CASE_WITHOUT_KEYS else f" at {self._case_labels[case]}"
         caption = f"Time for one call{where}."
         if self.has_ratio:
-            caption += f" The ratio has the {self._interval()}."
+            caption += f" The speed-up’s 95% interval is {self._interval()}."
         return caption
 
     def _interval(self) -> str:
-        return f"95% interval {wording.span(Estimate.of(self.decision.gain.typical, 'speedup'))}"
+        return wording.span(Estimate.of(self.decision.gain.typical, "speedup"))
 
     def code(self, variant: str) -> str:
         """Return the variant's code to paste. If it calls opstudy's kernels, it starts with how to install them."""
@@ -306,7 +309,7 @@ class Card:
         return warning
 
     @property
-    def conditions(self) -> list[str]:
+    def caveats(self) -> list[str]:
         """Sentences on what the times leave unsaid."""
         decision = self.decision
         sentences = []
@@ -328,19 +331,19 @@ class Card:
         return sentences
 
     @property
-    def doubts(self) -> list[str]:
+    def cautions(self) -> list[str]:
         """Cautions that only a card needs, since an experiment's table has them beside it."""
         sentences = []
         row = self.decision.shown_rows().get(self.decision.choice)
         if row and row.checked_against != "reference":
             sentences.append("Outputs were checked only against the baseline’s.")
         if self.has_ratio and self.decision.gain.typical.may_move:
-            sentences.append(tabulate.MAY_MOVE)
+            sentences.append(tabulate.UNSTABLE_VERDICT_NOTE)
         return sentences
 
 
 def cards(study: StudyRecord) -> list[Card]:
     """Return a card for each operation that the study timed."""
-    if tabulate.is_check_only(study.experiments):
+    if is_check_only(study.experiments):
         return []
     return [Card(decision) for decision in recommendations(study)]

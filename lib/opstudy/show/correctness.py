@@ -5,6 +5,7 @@ from opstudy.analysis.experiment import Experiment
 from opstudy.show import wording
 
 _MOST_NAMES = 10
+_NONE_PASSED = "No variant passed every check"
 
 
 def sentence(experiment: Experiment) -> str:
@@ -25,7 +26,7 @@ def sentence(experiment: Experiment) -> str:
             passed.append(variant)
 
     clauses = [
-        f"{_passed_clause(experiment, passed)} on {_inputs(experiment)}",
+        f"{_passed_clause(experiment, passed, failed)} on {_inputs(experiment)}",
         _clause(failed, "failed", "failed"),
         _clause(unchecked, "was not checked", "were not checked"),
         _clause(partly_checked, "was checked on only some inputs", "were checked on only some inputs"),
@@ -34,14 +35,20 @@ def sentence(experiment: Experiment) -> str:
     return wording.joined("; ", clauses)
 
 
-def _passed_clause(experiment: Experiment, passed: list[str]) -> str:
+def _passed_clause(experiment: Experiment, passed: list[str], failed: list[str]) -> str:
     if experiment.provenance.has_reference:
-        clause = _clause(passed, "is right", "are right")
-    else:  # the baseline is then the standard, and nothing shows that it is right
-        baseline = experiment.variants[0]
-        others = [variant for variant in passed if variant != baseline]
-        clause = _clause(others, f"agrees with {wording.quoted(baseline)}", f"agree with {wording.quoted(baseline)}")
-    return clause or "No variant passed every check"
+        return _clause(passed, "is right", "are right") or _NONE_PASSED
+
+    # The baseline is then the standard, and nothing shows that it is right.
+    baseline = wording.quoted(experiment.baseline)
+    agreeing = [variant for variant in passed if variant != experiment.baseline]
+    if agreeing:
+        return _clause(agreeing, f"agrees with {baseline}", f"agree with {baseline}")
+    if experiment.baseline in failed:
+        return _NONE_PASSED
+    if len(experiment.variants) == 1:
+        return f"There is no reference or other variant to compare with {baseline}"
+    return f"No variant agrees with {baseline}"
 
 
 def _clause(variants: list[str], singular: str, plural: str) -> str:

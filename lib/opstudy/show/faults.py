@@ -107,7 +107,7 @@ def as_html(shown_faults: Sequence[Fault]) -> str:
     return markup.render("failures.html", faults=shown_faults).strip()
 
 
-def of_a_test(claim: str, judgements: list[guard.Judgement]) -> str:
+def assertion_message(claim: str, judgements: list[guard.Judgement]) -> str:
     """Return the message of an assertion that did not pass: its claim, and a table of the rows, failures first."""
     if not judgements:
         return f"Cannot tell whether {claim}: these results hold nothing to judge that by."

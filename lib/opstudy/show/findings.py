@@ -8,7 +8,7 @@ from typing import Any
 from opstudy.analysis.claims import judge
 from opstudy.analysis.experiment import Experiment
 from opstudy.analysis.frame import JUDGED
-from opstudy.analysis.intervals import Estimate
+from opstudy.analysis.intervals import BAND, Estimate
 from opstudy.analysis.provenance import Claim
 from opstudy.errors import UsageError
 from opstudy.show import markup, wording
@@ -99,7 +99,7 @@ def _relation(experiment: Experiment, row: Any) -> str:
 
 def _remark_on_verdict(experiment: Experiment, row: Any) -> str:
     if row.verdict == "same":
-        return "They are within 5% of each other."
+        return f"They are within {BAND - 1:.0%} of each other."
     if row.verdict != "unclear":
         return ""
     if row.reason_withheld:

@@ -12,13 +12,12 @@ from typing import Any
 from markupsafe import Markup
 
 from opstudy.analysis import conditions
-from opstudy.analysis.experiment import Experiment, StudyRecord
+from opstudy.analysis.experiment import Experiment, StudyRecord, is_check_only
 from opstudy.analysis.provenance import Claim
 from opstudy.show import answers, cards, cells, faults, figures, findings, markup, tabulate
 from opstudy.show.faults import Fault
 
 _CARDS_IN_A_ROW = 3
-_TIMING_CONDITIONS = [("parameter", "preset"), ("parameter", "cache")]
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class StudyView:
 
     @property
     def is_check_only(self) -> bool:
-        return tabulate.is_check_only(self.record.experiments)
+        return is_check_only(self.record.experiments)
 
     @property
     def answer(self) -> list[str]:
@@ -67,9 +66,8 @@ class StudyView:
         """The conditions of the run, as a line of text under each heading."""
         parts: dict[str, list[str]] = {kind: [] for kind in conditions.KINDS}
         for (kind, name), setting in conditions.of_study(self.record, [self.record]).items():
-            is_digest = kind == "source" and name != "commit"  # it means something only beside another
-            is_unused = self.is_check_only and (kind, name) in _TIMING_CONDITIONS
-            if not is_digest and not is_unused:
+            is_digest = kind == "source" and name != conditions.COMMIT  # it means something only beside another
+            if not is_digest:
                 parts[kind].append(f"{name}: {setting}")
         if experiments := self.record.experiments:
             elapsed = sum(experiment.provenance.elapsed_seconds for experiment in experiments)
@@ -126,7 +124,7 @@ def page(
         folded_cards=folded_cards,
         failures=failures,
         is_index=with_summary,
-        is_check_only=tabulate.is_check_only(experiments),
+        is_check_only=is_check_only(experiments),
         links_to_index=not with_summary and not is_alone,
         claims=findings.claims_table(claims) if claims else None,
         tabulate=tabulate,

@@ -44,7 +44,7 @@ class Request:
     y: str
     title: str | None
     col: str | None
-    has_one_panel: bool  # since the caller gave the axes
+    uses_callers_axes: bool  # so there is only one panel
 
     @property
     def is_over_accuracy(self) -> bool:
@@ -100,7 +100,7 @@ def plan(request: Request) -> Plan:
     _validate(request)
     experiment = request.experiment
     requested_rows = experiment.rows[experiment.rows["case"].isin(request.cases)]
-    with_baseline = wording.distinct([experiment.variants[0], *request.variants])
+    with_baseline = wording.distinct([experiment.baseline, *request.variants])
     sentences = []
     if request.y == "speedup" and request.cases and requested_rows.verdict.isna().all():
         request = replace(request, y="seconds", title=None, variants=with_baseline)
@@ -135,7 +135,7 @@ def _validate(request: Request) -> None:
     experiment = request.experiment
     if not experiment.provenance.timed:
         raise UsageError("there is nothing to plot, since opstudy.check times nothing; use opstudy.compare for times")
-    if request.col and request.has_one_panel:
+    if request.col and request.uses_callers_axes:
         raise UsageError("col= needs a figure of its own, so it cannot be used with ax=")
     if request.col:
         require_choice("case key", request.col, experiment.case_keys)
@@ -150,7 +150,7 @@ def _validate(request: Request) -> None:
 def _quantity(request: Request) -> str:
     quantity = _QUANTITIES[request.y]
     if request.y == "speedup":
-        return f"{quantity} over {plot_text.short_name(request.experiment.variants[0])}"
+        return f"{quantity} over {plot_text.short_name(request.experiment.baseline)}"
     if request.y == "scaling":
         return f"{quantity} over {wording.threads([min(request.experiment.provenance.thread_counts)])}"
     return quantity
@@ -175,7 +175,7 @@ def _panels(request: Request) -> dict[str, list[str]]:
         return {"": []}
     titles = wording.case_labels(groups, brief=False)
     titles[wording.CASE_WITHOUT_KEYS] = ""
-    most_panels = 1 if request.has_one_panel else _MOST_PANELS
+    most_panels = 1 if request.uses_callers_axes else _MOST_PANELS
     return {titles[name]: groups[name] for name in list(groups)[:most_panels]}
 
 
@@ -186,7 +186,7 @@ def _panel_keys(request: Request) -> list[str]:
         return panel_for_each_input
     if request.col:
         return [request.col]
-    if request.is_over_threads and not request.has_one_panel:
+    if request.is_over_threads and not request.uses_callers_axes:
         return panel_for_each_input
     return []
 

@@ -93,7 +93,7 @@ def plot(
     ax: Axes | None = None,
 ) -> Figure:
     """See `Results.plot`."""
-    request = Request(experiment, cases, wording.distinct(variants), x, y, title, col, has_one_panel=ax is not None)
+    request = Request(experiment, cases, wording.distinct(variants), x, y, title, col, uses_callers_axes=ax is not None)
     plan = plot_plan.plan(request)
     drawn_styles = {variant: variant_styles.get(variant, _PLAIN_COPY_STYLE) for variant in plan.labels}
     with theme.applied():
@@ -149,7 +149,7 @@ def _draw_panel(axes: Axes, plan: Plan, variant_styles: Styles, heading: str, ca
             axes.plot(list(guide), list(guide.values()), **_GUIDE_STYLE)
         _set_up_value_axis(axes, plan, values_in_view)
         return None
-    height = plot_panels.draw_rows(axes, rows, variant_styles, plan.labels, has_neighbours=request.has_one_panel)
+    height = plot_panels.draw_rows(axes, rows, variant_styles, plan.labels, has_neighbours=request.uses_callers_axes)
     _set_up_value_axis(axes, plan, values_in_view)
     return height
 

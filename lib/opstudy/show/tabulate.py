@@ -14,19 +14,15 @@ from opstudy.analysis.provenance import Provenance
 from opstudy.show import wording
 from opstudy.show.markup import Cell, Row, Table
 
-MAY_MOVE = (
+UNSTABLE_VERDICT_NOTE = (
     f"With several threads on a virtual machine, a verdict within {CLOSE_CALL}× can change between runs. "
     "Repeat the run, or use threads=1."
 )
-# Parts of a row's message that `basis` says once for the whole table.
+# Parts of a row's message that `how_it_ran` says once for the whole table. They must match the wording of
+# checking/judge.py. Stored runs hold these texts, so if that wording changes, add the new text and keep the old.
 _SAID_ELSEWHERE = ("matches the reference", "agrees with the baseline", "not checked: there is no reference")
 _MOST_ROWS = 2000
 _MOST_BRIEF_ROWS = 120
-
-
-def is_check_only(experiments: Sequence[Experiment]) -> bool:
-    """Return whether these are results of `opstudy.check`, which times nothing."""
-    return bool(experiments) and not any(experiment.provenance.timed for experiment in experiments)
 
 
 def table(experiment: Experiment, *, brief: bool = False, with_notes: bool = True) -> Table:
@@ -204,7 +200,7 @@ def _thread_pool_cautions(timed: list[Experiment]) -> list[str]:
     ]
 
 
-def basis(experiment: Experiment) -> str:
+def how_it_ran(experiment: Experiment) -> str:
     """Return a paragraph on where and how the experiment ran, to stand beside its table."""
     provenance = experiment.provenance
     sentences = [_where_it_ran(experiment), _how_it_was_checked(provenance)]
@@ -221,7 +217,7 @@ def basis(experiment: Experiment) -> str:
     if provenance.measured_again:
         sentences.append(f"It was measured again: {provenance.measured_again}.")
     if experiment.rows.may_move.any():
-        sentences.append(MAY_MOVE)
+        sentences.append(UNSTABLE_VERDICT_NOTE)
     return " ".join(sentences)
 
 

@@ -5,8 +5,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from opstudy.analysis.intervals import Estimate
+
+_Item = TypeVar("_Item")
 
 MISSING = "–"
 SMALLEST_PEAK = 2**18  # less can hide in pages that the process already holds
@@ -109,7 +112,7 @@ def _with_unit(value: float, scales: dict[str, float]) -> str:
     return f"{number(value / scales[name])} {name}"
 
 
-def distinct(items: Iterable[str]) -> list[str]:
+def distinct(items: Iterable[_Item]) -> list[_Item]:
     """Return the items in order, without repeats."""
     return list(dict.fromkeys(items))
 

@@ -101,7 +101,9 @@ def _rows_of_one_table(sample: list[Row], rest: Iterator[Row], names: list[str],
 
     A second table has the same names again. Or it has other names after an empty line or a title, and then values.
     """
-    value_columns = set() if options.text_columns else _value_columns(sample)
+    value_columns = _value_columns(sample)
+    if options.text_columns:  # the user expects words among the values, so they are no sign of a second header
+        value_columns = set()
     gap_marks = {*GAPS_AMONG_VALUES, *map(str.lower, options.missing)}
     names_differ_from_data = len(names) > 1 and not all(is_value(name) for name in names if name)
     second_header: Row | None = None
@@ -117,7 +119,8 @@ def _rows_of_one_table(sample: list[Row], rest: Iterator[Row], names: list[str],
                 message += f", or {options.setting_with('skip_lines', line)} if it only continues the first"
             raise UsageError(message)
 
-        follows_break = 0 < last_data_line < line - 1
+        lines_since_data = line - last_data_line
+        follows_break = last_data_line > 0 and lines_since_data > 1
         if follows_break and value_columns and not any(map(is_value, cells)):
             word_columns = {column for column, cell in enumerate(cells) if cell.strip().lower() not in gap_marks}
             if len(word_columns) > 1 and word_columns & value_columns:
