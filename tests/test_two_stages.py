@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import opstudy
 from opstudy import Inconclusive, UsageError, Variant, grid
@@ -139,3 +140,67 @@ def test_cases_that_share_a_file_do_not_fail_each_other(two_cores, tmp_path):
 def test_checks_share_the_machine_only_where_that_is_safe_and_pays(two_cores, device, budget_gib, tasks, processes):
     job = type("Job", (), {"device": device, "memory_budget": budget_gib * 2**30, "tasks": [None] * tasks})
     assert check_stage._process_count(job) == processes
+
+
+@linux_only
+def test_a_fault_that_shows_only_sometimes_is_kept(two_cores, tmp_path):
+    log = tmp_path / "calls"
+
+    def flaky(x):
+        if len(x) > 1:
+            return x
+        with log.open("a") as file:
+            file.write(".")
+        return x + 1 if len(log.read_text()) in (1, 4) else x
+
+    options = {"setup": lambda n: np.random.rand(n), "cases": grid(n=[2, 3, 4]), "edge_cases": {"one": (np.ones(1),)}}
+    assert list(opstudy.check({"flaky": flaky}, reference=np.copy, **options).checks.status) == ["wrong"]
+
+
+@linux_only
+def test_a_crash_beside_a_hang_is_told_from_it(two_cores):
+    def faulty(x):
+        if len(x) == 2:
+            time.sleep(600)
+        if len(x) == 5:
+            os.abort()
+        import numpy.polynomial  # noqa: F401 - interpreters are then asked to import it, though one of them is busy
+
+        return x
+
+    options = {"setup": lambda n: np.random.rand(n), "cases": grid(n=[2, 3, 4, 5, 6, 7]), "timeout": 3}
+    summary = opstudy.check({"faulty": faulty}, reference=np.copy, **options).summary
+    assert list(summary.status) == ["timeout", "ok", "ok", "crashed", "ok", "ok"]
+    assert summary.message[0] == "the call took more than 3 s"
+    assert "SIGABRT" in summary.message[3]
+
+
+class RunningMean(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        return x - self.mean.lerp_(x, 0.1)
+
+
+@pytest.mark.parametrize("is_argument", [False, True], ids=["as the variant", "as an argument"])
+def test_an_output_that_follows_a_buffer_is_still_right_after_timing(is_argument):
+    function = (lambda module, x: module(x)) if is_argument else RunningMean()
+
+    def setup():
+        return (RunningMean(), torch.randn(4)) if is_argument else (torch.randn(4),)
+
+    results = opstudy.compare({"a": function, "b": function}, setup=setup, reference=function, preset="smoke")
+    assert list(results.summary.message) == ["matches the reference"] * 2
+
+
+def test_a_baseline_that_is_isolated_during_timing_still_checks_the_others():
+    hoard = []
+    variants = {
+        "leaks": lambda x: hoard.append(bytearray(2**21)) or x,
+        "jitters": lambda x: x * (1 + int.from_bytes(os.urandom(2), "big") * 2.0**-58),
+    }
+    summary = opstudy.compare(variants, setup=lambda: np.random.rand(99), preset="smoke").summary
+    assert "the memory that is held between calls" in summary.message[0]
+    assert summary.message[1] == "agrees with the baseline"

@@ -135,7 +135,7 @@ class Timing:
     """What a timing process found for one variant in one pass over one case, apart from the samples."""
 
     outcome: Outcome
-    output_varies: bool = False  # its output was not the one that passed, so it was checked again
+    output_varies: bool = False  # its fingerprint was not the one that the first stage took
     prepare_seconds: float | None = None
     first_call_seconds: float | None = None
     compilation: Compilation | None = None

@@ -180,16 +180,19 @@ class Preset:
     def for_pass(self, number: int, build_seconds: float = 0) -> "Preset":
         """Return the preset for one pass over a case that took `build_seconds` to build for each variant.
 
-        A case that is slow to build gets few passes, and so it gets more rounds in each.
+        A case that is slow to build gets few passes, so each times it for longer, up to half its building time.
         """
         seconds = min(build_seconds / 2, self.allowance)
-        affordable_rounds = int(seconds / self.block_seconds / 2)
+        affordable_rounds = int(seconds / self.block_seconds / 2)  # a round costs about two blocks
         rounds = min(max(self.rounds, affordable_rounds), self.rounds * self.passes)
         least_rounds = self.least_rounds if number == 0 else 1
         return replace(self, rounds=rounds, least_rounds=least_rounds, slow_seconds=max(self.slow_seconds, seconds))
 
     def in_one_pass(self) -> "Preset":
-        """Return the preset with all of a worker's rounds in one pass, for where a new process is slow to start."""
+        """Return the preset with all of a worker's rounds in one pass, in blocks four times as long.
+
+        This is for where a new process is slow to start.
+        """
         if self.passes == 1:
             return self
         return replace(self, passes=1, rounds=self.rounds * self.passes, block_seconds=4 * self.block_seconds)

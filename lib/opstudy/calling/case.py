@@ -10,9 +10,10 @@ from typing import Any
 from opstudy.calling import arrays, calls, effects, gradients, inputs, settings, trees
 from opstudy.calling.calls import Call
 from opstudy.calling.effects import Result
-from opstudy.calling.failures import OverBudgetError, exit_if_device_is_lost
+from opstudy.calling.failures import ON_A_LATER_CALL, OverBudgetError, exit_if_device_is_lost, outcome_of
 from opstudy.calling.inputs import Context, Style
 from opstudy.job import Task
+from opstudy.records import Outcome
 from opstudy.spec import EdgeCase, Function
 from opstudy.system import clock
 from opstudy.system.compiling import Compilations, Compiler
@@ -145,6 +146,7 @@ class BuiltCase:
         call = self.calls[name]
         if observe or call.mutates:
             return effects.observe(call, call.argument_sets[0], run)
+        call.undo()
         return Result.of(run(call.arguments()))
 
     def call(self, name: str, arguments: tuple, seed: int | None = None, call: Call | None = None) -> Any:
@@ -154,6 +156,19 @@ class BuiltCase:
         self.device.synchronize()
         self.announce("check", name)
         return output
+
+    def restore_compiled(self, name: str) -> Outcome | None:
+        """Compile a variant again if a later one's fresh start threw its code away. Return an outcome if that fails."""
+        try:
+            self.compilations.restore(name)
+        except BaseException as error:
+            return self.outcome_of_later_error(error)
+        return None
+
+    def outcome_of_later_error(self, error: BaseException) -> Outcome:
+        """Return the outcome of a variant that raised after its first call."""
+        self.exit_if_device_is_lost(error)
+        return outcome_of(error, ON_A_LATER_CALL)
 
     def changed_settings(self) -> list[str]:
         """Return the process-wide settings that have changed since setup, or since this was last asked."""

@@ -15,7 +15,7 @@ from opstudy.job import SETUP_FAILED, Task
 from opstudy.records import Check
 from opstudy.sending import bulk
 
-# Each takes the variants' checks so far, and returns those that it amends. They run in this order.
+# Each takes the variants' checks so far, and returns those that it amends. They run in this order, on cases only.
 _FURTHER_CHECKS: tuple[Callable[[Checker, dict[str, Check]], dict[str, Check]], ...] = (
     hidden_work.check,  # before the second input, whose addresses a cache would otherwise know
     second_input.check,
@@ -31,6 +31,7 @@ def check_case(
     checker, checks = first_call.check(
         lambda: _new_checker(context, task), names, baseline_failed=baseline_failed, measure=_with_accuracy
     )
+    checks |= _restore_compiled(checker.case, checks)
     for further_check in _FURTHER_CHECKS:
         checks |= further_check(checker, checks)
     compilations = checker.case.compilations
@@ -56,6 +57,16 @@ def _new_checker(context: Context, task: Task) -> Checker:
                 other_arguments = inputs.set_up(context, task, None, job.seed ^ 1)
         case = BuiltCase(context, task)
     return Checker(case, saves_answers=job.needs_answers_folder, other_arguments=other_arguments)
+
+
+def _restore_compiled(case: BuiltCase, checks: dict[str, Check]) -> dict[str, Check]:
+    """Have every compiled variant ready, so that no check waits for the compiler. Return the checks that this fails."""
+    amended = {}
+    for name, check in checks.items():
+        failure = case.restore_compiled(name) if check.outcome.may_be_timed else None
+        if failure:
+            amended[name] = replace(check, outcome=failure)
+    return amended
 
 
 def _with_accuracy(checker: Checker, check: Check, result: Result) -> Check:

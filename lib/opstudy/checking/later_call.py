@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from opstudy.calling.failures import ON_A_LATER_CALL, outcome_of
+from opstudy.calling.failures import ON_A_LATER_CALL
 from opstudy.checking.checker import Checker
 from opstudy.records import Check, Outcome
 
@@ -19,8 +19,7 @@ def check(checker: Checker, checks: dict[str, Check]) -> dict[str, Check]:
             with case.compilations.paused():
                 fingerprint = case.result_of(name, functools.partial(case.call, name)).fingerprint
         except BaseException as error:
-            case.exit_if_device_is_lost(error)
-            amended[name] = replace(first, outcome=outcome_of(error, ON_A_LATER_CALL))
+            amended[name] = replace(first, outcome=case.outcome_of_later_error(error))
         else:
             if fingerprint is None or fingerprint != first.fingerprint:
                 amended[name] = replace(first, outcome=judge_again(checker, name, first.outcome))
@@ -44,8 +43,7 @@ def judge_again(checker: Checker, name: str, earlier: Outcome) -> Outcome:
     try:
         outcome = checker.outcome(name, checker.observe(name, case.inputs, case.job.seed))
     except BaseException as error:
-        case.exit_if_device_is_lost(error)
-        return outcome_of(error, ON_A_LATER_CALL)
+        return case.outcome_of_later_error(error)
     if outcome.status == "wrong":
         return replace(outcome, message=ON_A_LATER_CALL + outcome.message, only_values_differ=False)
     return earlier

@@ -17,11 +17,12 @@ from opstudy.system.progress import once_a_second
 
 _MOST_PROCESSES = 4
 _LEAST_TASKS_FOR_A_PROCESS = 2  # fewer would not repay starting an interpreter
-_MEMORY_SHARE = 0.6  # of the machine's, for the budgets of all the processes together
+_TRIES_ALONE = 3  # a fault that depends on uninitialised memory, say, need not show every time
 # A neighbouring process could cause any status but these, by writing to the same file or by taking memory or time.
 _TRUSTED_SIDE_BY_SIDE = ("ok", "unsupported", "skipped")
 
 Plan = Mapping[int, Sequence[str]]  # by task: the variants to check
+Checks = dict[tuple[int, str], Check]  # by task and variant
 
 
 @dataclass
@@ -31,7 +32,7 @@ class _CheckLog:
     new_observer: Callable[[], Observer] | None
     poll_seconds: float = 0.02
     failed: set[tuple[int, str]] = field(default_factory=set)
-    checks: dict[tuple[int, str], Check] = field(default_factory=dict)
+    checks: Checks = field(default_factory=dict)
     processes: dict[int, Row] = field(default_factory=dict)
     observations: list[object] = field(default_factory=list)
     all_processes_finished: bool = True
@@ -73,17 +74,17 @@ def run(
     observer: Callable[[], Observer] | None = None,
 ) -> Checked:
     """Check a job. Each checking process makes an `observer`, if one is given, which must be picklable by name."""
-    process_count = _process_count(job)
     show_progress = once_a_second(show_progress)
+    process_count = _process_count(job)
     while True:
         if job.needs_answers_folder:
             job = replace(job, answers_folder=str(runner.scratch))
         log = _CheckLog(job, runner, observer)
         try:
-            _check(log, dict.fromkeys(range(len(job.tasks)), tuple(job.variants)), process_count, show_progress)
-            if process_count > 1 and not _failures_repeat_alone(log):
-                process_count = 1
-                continue
+            if process_count > 1:
+                log = _check_side_by_side(log, process_count, show_progress)
+            else:
+                _check(log, _everything(job), groups.groups_of(job), 1, show_progress)
         except MustIsolate as reason:
             job = job.isolating(reason.changed_state)
             continue
@@ -94,32 +95,56 @@ def _process_count(job: Job) -> int:
     """Return how many tasks to check side by side. An accelerator takes one process."""
     if not groups.may_fork(job):
         return 1
-    by_memory = int(_MEMORY_SHARE * machine.memory_bytes() / job.memory_budget)
+    by_memory = int(machine.MEMORY_SHARE * machine.memory_bytes() / job.memory_budget)
     by_work = len(job.tasks) // _LEAST_TASKS_FOR_A_PROCESS
     return max(1, min(_MOST_PROCESSES, machine.default_threads(), by_memory, by_work))
 
 
-def _check(log: _CheckLog, plan: Plan, process_count: int, show_progress: Callable[[float], None]) -> None:
+def _check_side_by_side(log: _CheckLog, process_count: int, show_progress: Callable[[float], None]) -> _CheckLog:
+    """Check everything in several processes, and then see that each failure also happens with nothing else running.
+
+    One may not if, say, setup writes every case to the same file. Then all is checked again, in one process.
+    """
+    job, runner = log.job, log.runner
+    job_groups = groups.groups_of(job, shares_cores=True)
+    _check(log, _everything(job), job_groups, process_count, show_progress)
+    failures = {key: check for key, check in log.checks.items() if check.outcome.status not in _TRUSTED_SIDE_BY_SIDE}
+    unconfirmed = _unconfirmed(log, failures, job_groups)
+    if unconfirmed:
+        log = _CheckLog(job, runner, log.new_observer)
+        _check(log, _everything(job), job_groups, 1, show_progress)
+        for key, failure in failures.items():
+            if log.checks[key].outcome.status == "ok":
+                log.checks[key] = _with_warning(log.checks[key]) if key in unconfirmed else failure
+    runner.pool.preload()  # they then have the variants' libraries for the next comparison
+    for group in job_groups:
+        for number in range(process_count):
+            runner.pool.release(group.environment, number, is_spare=True)
+    return log
+
+
+def _everything(job: Job) -> Plan:
+    return dict.fromkeys(range(len(job.tasks)), tuple(job.variants))
+
+
+def _check(
+    log: _CheckLog, plan: Plan, job_groups: list[Group], process_count: int, show_progress: Callable[[float], None]
+) -> None:
     """Deal the tasks out to this many processes, and poll those in turn until all have finished."""
-    job_groups = groups.groups_of(log.job, shares_cores=process_count > 1)
-    for number in range(process_count):
-        log.runner.pool.start(job_groups[0].environment, number)
     tasks = list(plan)
-    shares = [{task: plan[task] for task in tasks[number::process_count]} for number in range(process_count)]
-    _poll([_check_share(log, job_groups, number, share) for number, share in enumerate(shares)], log, show_progress)
-
-
-def _poll(runs: list[Generator[int, None, None]], log: _CheckLog, show_progress: Callable[[float], None]) -> None:
-    total = len(log.job.tasks) * len(log.job.variants)
+    total = sum(len(set(variants)) for variants in plan.values())
     with contextlib.ExitStack() as stack:
-        for process in runs:
-            stack.callback(process.close)
-        while runs:
-            runs = [process for process in runs if next(process, None) is not None]
+        shares = []
+        for number in range(process_count):
+            log.runner.pool.start(job_groups[0].environment, number)
+            share = _check_share(log, job_groups, number, {task: plan[task] for task in tasks[number::process_count]})
+            shares.append(stack.enter_context(contextlib.closing(share)))
+        while shares:
+            shares = [share for share in shares if next(share, None) is not None]
             show_progress(len(log.checks) / total)
 
 
-def _check_share(log: _CheckLog, job_groups: list[Group], interpreter: int, plan: Plan) -> Generator[int, None, None]:
+def _check_share(log: _CheckLog, job_groups: list[Group], number: int, plan: Plan) -> Generator[int, None, None]:
     """Check some tasks with each group in turn. The baseline's comes first, since the others may need its answers."""
     for group in job_groups:
         steps = []
@@ -127,22 +152,27 @@ def _check_share(log: _CheckLog, job_groups: list[Group], interpreter: int, plan
             variants = tuple(name for name in group.variants if name in plan.get(task, ()))
             if variants:
                 steps.append(Step(task, variants))
-        yield from log.runner.run(log, group, interpreter, steps)
+        yield from log.runner.run(log, group, number, steps)
 
 
-def _failures_repeat_alone(log: _CheckLog) -> bool:
-    """Check again, with no other process running, whatever failed. Return whether each status is the same.
+def _unconfirmed(log: _CheckLog, failures: Checks, job_groups: list[Group]) -> Checks:
+    """Repeat failed checks with no other process running. Return those that never get the same status there."""
+    for _ in range(_TRIES_ALONE):
+        if not failures:
+            break
+        plan: dict[int, list[str]] = {}
+        for (task, name), check in failures.items():
+            plan.setdefault(task, []).extend([name, *_standards_for(log.job, check.outcome)])
+        alone = _CheckLog(log.job, log.runner, None)
+        _check(alone, plan, job_groups, 1, lambda _: None)
+        statuses = {key: check.outcome.status for key, check in alone.checks.items()}
+        failures = {key: check for key, check in failures.items() if statuses[key] != check.outcome.status}
+    return failures
 
-    It may not be if, say, setup writes every case to one file. Then nothing that was found side by side is trusted.
-    """
-    job = log.job
-    plan: dict[int, list[str]] = {}
-    for (task, name), check in log.checks.items():
-        if check.outcome.status not in _TRUSTED_SIDE_BY_SIDE:
-            plan.setdefault(task, []).extend([name, *_standards_for(job, check.outcome)])
-    alone = _CheckLog(job, log.runner, None)
-    _poll([_check_share(alone, groups.groups_of(job, shares_cores=True), 0, plan)], alone, lambda _: None)
-    return all(check.outcome.status == log.checks[key].outcome.status for key, check in alone.checks.items())
+
+def _with_warning(check: Check) -> Check:
+    message = f"{check.outcome.message}; it failed once while other cases were being checked, but never alone"
+    return replace(check, outcome=replace(check.outcome, message=message))
 
 
 def _standards_for(job: Job, outcome: Outcome) -> list[str]:

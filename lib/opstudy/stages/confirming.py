@@ -30,6 +30,8 @@ class Confirmed:
         if check.outcome.status != "ok" or (check.fingerprint is not None and result.fingerprint == check.fingerprint):
             return check.outcome
         if not self.checker:
+            for call in self.case.calls.values():
+                call.undo()  # the reference must not start from buffers that the timed calls have moved on
             try:
                 self.checker = Checker(self.case)
             except CaseFailed as failure:
@@ -40,11 +42,14 @@ class Confirmed:
 
 
 def build_and_confirm(
-    context: Context, task: Task, checks: Mapping[str, Check], *, baseline_failed: bool, keeps_first_result: bool
+    context: Context, task: Task, checks: Mapping[str, Check], *, baseline_failed: bool, will_confirm_again: bool
 ) -> Confirmed:
-    """Build a case for the variants that have these checks. Raise CaseFailed if its setup or the reference fails."""
+    """Build a case for the variants that have these checks. Raise CaseFailed if its setup or the reference fails.
+
+    `will_confirm_again` prepares for `outcome_of_later_result`, which needs a way back to the state of the first call.
+    """
     if all(check.fingerprint is not None and not check.needs_observing for check in checks.values()):
-        confirmed = _by_fingerprints(build_case(context, task), checks, keeps_first_result)
+        confirmed = _by_fingerprints(build_case(context, task), checks, will_confirm_again)
         if confirmed:
             return confirmed
 
@@ -61,21 +66,21 @@ def build_case(context: Context, task: Task, watched_data: tuple[int, ...] = ())
         return BuiltCase(context, task)
 
 
-def _by_fingerprints(case: BuiltCase, checks: Mapping[str, Check], keeps_first_result: bool) -> Confirmed | None:
+def _by_fingerprints(case: BuiltCase, checks: Mapping[str, Check], will_confirm_again: bool) -> Confirmed | None:
     """Call each variant once. Return None unless every result is, bit for bit, the one that was checked."""
     confirmed = Confirmed(case, dict(checks))
     for name, check in checks.items():
         try:
             case.require_runnable(name)
             case.build(name)
-            result = case.first_result(name, observe=False)
+            result = case.first_result(name, observe=will_confirm_again)
         except BaseException as error:  # the checker will meet it again, and say what it is
             case.exit_if_device_is_lost(error)
             return None
         if result.fingerprint != check.fingerprint:
             return None
         is_standard = check.outcome.status == "ok" and not case.job.reference and not confirmed.first_result
-        if keeps_first_result and is_standard:
+        if will_confirm_again and is_standard:
             confirmed.first_result = name, frozen_result(result)
         del result  # before the next variant allocates its own
         case.record_changed_settings(name)

@@ -74,12 +74,12 @@ class Runner:
         """Have the interpreters import these libraries from now on, so that each later process need not."""
         self._imported |= dict.fromkeys(filter(preloading.is_harmless, modules))
 
-    def run(self, log: Log, group: Group, interpreter: int, steps: Sequence[Step]) -> Generator[int, None, None]:
-        """Do these steps in the interpreter with this number. After each poll, yield how many are left."""
+    def run(self, log: Log, group: Group, number: int, steps: Sequence[Step]) -> Generator[int, None, None]:
+        """Do these steps in the group's interpreter with this number. After each poll, yield how many are left."""
         waiting = _without_failures(steps, log)
         while waiting:
             try:
-                yield from self._run_process(log, group, interpreter, waiting)
+                yield from self._run_process(log, group, number, waiting)
             except process.ProcessLost as loss:
                 if waiting:
                     _blame(log, group, waiting[0], loss)

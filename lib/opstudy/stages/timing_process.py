@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opstudy.calling.case import BuiltCase
-from opstudy.calling.failures import ON_A_LATER_CALL, CaseFailed, outcome_of
+from opstudy.calling.failures import CaseFailed, outcome_of
 from opstudy.calling.guard import InputGuard
 from opstudy.calling.inputs import Context
 from opstudy.checking.answers import BadCheck
 from opstudy.job import Announce, Step
-from opstudy.records import Outcome, Timing
+from opstudy.records import Timing
 from opstudy.stages import confirming, in_process
 from opstudy.stages.confirming import Confirmed
 from opstudy.stages.messages import Assignment, ProcessSummary, Refusal, Report, TimingPlan, TimingReport
@@ -73,7 +73,7 @@ class TimingProcess:
             self._job.tasks[step.task],
             {name: self._plan.checks[step.task, name] for name in step.variants},
             baseline_failed=step.task in self._failed_baselines,
-            keeps_first_result=is_very_first,
+            will_confirm_again=is_very_first,
         )
         case = confirmed.case
         guard = InputGuard(case) if is_very_first else None
@@ -95,10 +95,7 @@ class TimingProcess:
         case, check = confirmed.case, confirmed.checks[name]
         outcome = check.outcome
         if outcome.may_be_timed:
-            try:
-                case.compilations.restore(name)
-            except BaseException as error:
-                outcome = _later_failure(case, error)
+            outcome = case.restore_compiled(name) or outcome
         first_call = case.first_calls.get(name)
         return Timing(
             outcome,
@@ -168,7 +165,7 @@ def _with_last_call(confirmed: Confirmed, name: str, timing: Timing) -> Timing:
     try:
         peak_bytes, result = readings.peak_bytes(confirmed.case, name)
     except BaseException as error:
-        return replace(timing, outcome=_later_failure(confirmed.case, error))
+        return replace(timing, outcome=confirmed.case.outcome_of_later_error(error))
     return replace(timing, outcome=confirmed.outcome_of_later_result(name, result), peak_bytes=peak_bytes)
 
 
@@ -177,8 +174,3 @@ def _with_probe(case: BuiltCase, name: str, timing: Timing) -> Timing:
         return replace(timing, reading=readings.probe(case, name))
     except BaseException as error:
         return replace(timing, outcome=outcome_of(error, "in its probe: "))
-
-
-def _later_failure(case: BuiltCase, error: BaseException) -> Outcome:
-    case.exit_if_device_is_lost(error)
-    return outcome_of(error, ON_A_LATER_CALL)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opstudy.job import Job, Step
 from opstudy.records import Checked, Measurement
-from opstudy.stages import groups, open_cases, rows
+from opstudy.stages import check_stage, groups, open_cases, rows
 from opstudy.stages.groups import Group
 from opstudy.stages.runner import MustIsolate, Runner
 from opstudy.stages.timing_log import ProfileLog, TimingLog
@@ -45,6 +45,10 @@ def run(checked: Checked, runner: Runner, show_progress: Callable[[float], None]
                 thread_pools_competed = True
                 job = job.isolating(dict.fromkeys(job.variants, ""))
             job = job.isolating(reason.changed_state)
+            if job.baseline in reason.changed_state and job.needs_answers_folder and not job.answers_folder:
+                # The baseline can no longer be called beside the others, so it has to leave them its answers.
+                checked = check_stage.run(job, runner, lambda _: None)
+                job = checked.job
             continue
         return rows.measurement(checked, attempt.log, attempt.profiles.operators, thread_pools_competed)
 

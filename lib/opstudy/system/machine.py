@@ -29,7 +29,7 @@ _SPEED_VARIABLE = re.compile(
 # Folders and secrets are private, and threadpoolctl sets KMP_DUPLICATE_LIB_OK itself, on import.
 _UNRECORDED_ENDINGS = ("_DIR", "_PATH", "_TOKEN", "_KEY", "_LIB_OK")
 _POOL_KEYS = ("user_api", "internal_api", "version", "num_threads", "threading_layer", "architecture")
-_MEMORY_SHARE = 0.6  # the most of a machine's or a card's memory that data takes by default
+MEMORY_SHARE = 0.6  # the most of a machine's or a card's memory that data takes by default
 _WRITTEN_BY_A_RUN = ("data/results", "data/example", "reports", "__pycache__", ".ipynb_checkpoints")
 _VECTOR_FLAG = re.compile(r"avx\w*|amx\w*|fma|f16c|sse4_2|asimd\w*|sve\w*|bf16|i8mm")
 
@@ -90,9 +90,9 @@ def memory_budget(preset: str, memory_gib: float | None, card_bytes: int | None 
     if memory_gib is not None:
         _require_memory(memory_gib, card_bytes)
         return memory_gib * 2**30
-    wanted = _MEMORY_SHARE * card_bytes if card_bytes else PRESETS[preset].memory_gib * 2**30
+    wanted = MEMORY_SHARE * card_bytes if card_bytes else PRESETS[preset].memory_gib * 2**30
     # Even with a card, the host builds the inputs and the reference.
-    return min(wanted, _MEMORY_SHARE * memory_bytes())
+    return min(wanted, MEMORY_SHARE * memory_bytes())
 
 
 def _require_memory(memory_gib: object, card_bytes: int | None) -> None:

@@ -44,6 +44,7 @@ class Interpreter:
         self.environment = environment
         self.key = key  # equal for interpreters that can stand in for each other
         self.can_fork = False
+        self.is_busy = False  # it takes no command while work is running
         self._last_used = time.monotonic()
         self._preloaded: set[str] | None = None
         self._answers_awaited = 0
@@ -90,6 +91,7 @@ class Interpreter:
         session = {name: value for name, value in self.environment.variables if is_session_variable(name)}
         command = commands.Run(str(Path.cwd()), session, self.can_fork)
         if not self.can_fork:
+            self.is_busy = True
             with contextlib.closing(self):
                 commands.send(self._channel, command, descriptors)
                 yield self._exit_code
@@ -104,12 +106,14 @@ class Interpreter:
             return exit_code
 
         forks_end, our_end = os.pipe()
+        self.is_busy = True
         try:
             commands.send(self._channel, command, [*descriptors, forks_end])
             yield wait_for_fork
         finally:
             os.close(forks_end)
             os.close(our_end)
+            self.is_busy = False
             self._last_used = time.monotonic()
             if wait_for_fork(5) is None:  # it has left its process group, and so was not killed
                 self.close()

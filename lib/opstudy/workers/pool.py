@@ -27,14 +27,21 @@ class InterpreterPool:
             self._interpreters.pop((environment, number)).close()
         self.start(environment, number)
         wanted = self._interpreters[environment, number]
-        others = [other for other in self._interpreters.values() if other is not wanted and other.is_usable]
-        for interpreter in [wanted, *others]:
-            interpreter.preload(self._preload_function, self._modules_for(interpreter.environment))
-        for interpreter in others:
-            with contextlib.suppress(StartError):  # it is started again when its turn comes
-                interpreter.wait_until_ready()
-        wanted.wait_until_ready()
+        self.preload(required=wanted)
         return wanted
+
+    def preload(self, required: Interpreter | None = None) -> None:
+        """Have every free interpreter import its libraries. Raise StartError if the `required` one fails at that."""
+        usable = [other for other in self._interpreters.values() if other is required or other.is_usable]
+        free = [interpreter for interpreter in usable if not interpreter.is_busy]
+        for interpreter in free:
+            interpreter.preload(self._preload_function, self._modules_for(interpreter.environment))
+        for interpreter in free:
+            if interpreter is not required:
+                with contextlib.suppress(StartError):  # it is started again when its turn comes
+                    interpreter.wait_until_ready()
+        if required:
+            required.wait_until_ready()
 
     def release(self, environment: Environment, number: int, *, is_spare: bool = False) -> None:
         """Leave an interpreter for later comparisons."""
