@@ -74,7 +74,7 @@ def _require_same_module(name: str, module: ModuleType, worker_file: str) -> Non
     difference = _first_difference(module, worker_file)
     if difference:
         raise UsageError(
-            f"{difference} is not as {worker_file} has it, so a worker would time other code than you have. "
+            f"{difference} differs from its source in {worker_file}, so a worker would time other code than you have. "
             f"After an edit, call importlib.reload({name}). Make any other change in setup or prepare"
         )
 
