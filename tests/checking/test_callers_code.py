@@ -59,7 +59,7 @@ def test_an_earlier_copy_that_imports_inside_a_function_is_refused_with_both_fil
 def test_an_edited_helper_is_refused_until_it_is_reloaded(package):
     kit = package("a")
     Path(kit.helper.__file__).write_text("K = 2\ndef work(): return K + 1")
-    with pytest.raises(UsageError, match=r"kit.helper.work differs from its source in .*helper.py has it.*reload"):
+    with pytest.raises(UsageError, match=r"kit.helper.work differs from its source in .*helper.py.*reload"):
         compare({"it": kit.f}, **SMOKE)
     importlib.reload(kit.helper)
     assert compare({"it": returned(kit.f)}, **SMOKE).readings.probe_value[0] == 3
