@@ -106,7 +106,8 @@ def _check_side_by_side(log: _CheckLog, process_count: int, show_progress: Calla
     One may not if, say, setup writes every case to the same file. Then all is checked again, in one process.
     """
     job, runner = log.job, log.runner
-    job_groups = groups.groups_of(job, shares_cores=True)
+    shares_cores = process_count * max(group.threads for group in groups.groups_of(job)) > machine.default_threads()
+    job_groups = groups.groups_of(job, shares_cores=shares_cores)
     _check(log, _everything(job), job_groups, process_count, show_progress)
     failures = {key: check for key, check in log.checks.items() if check.outcome.status not in _TRUSTED_SIDE_BY_SIDE}
     unconfirmed = _unconfirmed(log, failures, job_groups)
@@ -116,11 +117,16 @@ def _check_side_by_side(log: _CheckLog, process_count: int, show_progress: Calla
         for key, failure in failures.items():
             if log.checks[key].outcome.status == "ok":
                 log.checks[key] = _with_warning(log.checks[key]) if key in unconfirmed else failure
+    if shares_cores:  # these interpreters were started for checking alone
+        _release(runner, job_groups, process_count)
+    return log
+
+
+def _release(runner: Runner, job_groups: list[Group], process_count: int) -> None:
     runner.pool.preload()  # they then have the variants' libraries for the next comparison
     for group in job_groups:
         for number in range(process_count):
             runner.pool.release(group.environment, number, is_spare=True)
-    return log
 
 
 def _everything(job: Job) -> Plan:

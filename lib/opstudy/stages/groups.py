@@ -40,7 +40,7 @@ def variants_by_group(job: Job) -> list[list[str]]:
 
 
 def groups_of(job: Job, *, shares_cores: bool = False) -> list[Group]:
-    """Return the groups, the baseline's first. `shares_cores` is for processes that will run side by side."""
+    """Return the groups, the baseline's first. `shares_cores` is for processes that will compete for cores."""
     groups = []
     for number, names in enumerate(variants_by_group(job)):
         variant = job.variants[names[0]]
