@@ -172,7 +172,10 @@ def pickled_state(value: Any) -> dict[Key, Any] | None:
         return None
     arguments = [argument for argument in reduced[1] if not isinstance(argument, type)]
     state: dict[Key, Any] = dict(enumerate(arguments))
-    for name, attribute in _attributes(reduced[2] if len(reduced) > 2 else None).items():
+    saved_state = None
+    if len(reduced) > 2:  # an object without a state may leave it out
+        saved_state = reduced[2]
+    for name, attribute in _attributes(saved_state).items():
         state[Attribute(name)] = attribute
     for position, items in enumerate(reduced[3:5]):  # those of a list, and those of a dict
         if items is not None:
