@@ -204,3 +204,18 @@ def test_a_baseline_that_is_isolated_during_timing_still_checks_the_others():
     summary = opstudy.compare(variants, setup=lambda: np.random.rand(99), preset="smoke").summary
     assert "the memory that is held between calls" in summary.message[0]
     assert summary.message[1] == "agrees with the baseline"
+
+
+def test_no_check_waits_for_the_compiler():
+    """Compiling the second variant discards the first one's code, and a call has less time than a compilation takes."""
+
+    def slow_backend(graph, _inputs):
+        time.sleep(1.2)
+        return graph.forward
+
+    variants = {
+        "first": opstudy.compiled(lambda x: x + x, backend=slow_backend),
+        "second": opstudy.compiled(lambda x: x * 2, backend="eager"),
+    }
+    results = opstudy.check(variants, setup=lambda: torch.randn(8), timeout=1)
+    assert list(results.summary.status) == ["ok", "ok"], list(results.summary.message)

@@ -51,7 +51,7 @@ def test_forks_share_a_workers_passes_and_its_interpreter_serves_the_next_compar
     results = [compare({"sum": np.sum}, setup=setup, cases=grid(n=[1, 2])) for _ in range(2)]
     seen = pd.read_csv(log, sep=" ", names=["interpreter", "fork", "n"])
     assert list(seen.n) == 2 * ([1, 1, 2, 2] + [1, 2] * BRIEF.workers * BRIEF.passes)  # the checks take two inputs
-    assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 8)
+    assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 6)
     assert list(results[0].summary.workers) == [2, 2]
     assert len(results[0].readings) == 4
     kept = results[0].samples.query("variant == 'sum' and not discarded")
@@ -89,13 +89,25 @@ def test_an_interpreter_that_has_threads_is_never_forked(brief, tmp_path, monkey
 
 def passes_of(costs):
     preset = replace(BRIEF, passes=8, allowance=0.1)
-    steps = schedule.steps(preset, range(8), {0: list(costs)}, "base", {(0, name): costs[name] for name in costs})
-    return {name: [step.pass_number for step in steps if name in step.variants] for name in costs}
+    taking_part = {number: schedule.affordable(preset, number, "base", costs) for number in range(8)}
+    return {name: [number for number in taking_part if name in taking_part[number]] for name in costs}
 
 
 def test_a_costly_variant_takes_part_in_few_passes_that_lie_far_apart():
     found = passes_of({"base": 0.01, "slow": 0.03, "compiled": 3})
     assert found == {"base": list(range(8)), "slow": [0, 2, 4, 6], "compiled": [0]}
+
+
+@slow
+def test_the_first_worker_learns_from_its_first_pass_what_is_too_costly_to_repeat(monkeypatch):
+    monkeypatch.setitem(spec.PRESETS, "quick", replace(BRIEF, allowance=0.1))
+
+    def slow_to_prepare(x):
+        time.sleep(0.3)
+
+    variants = {"costly": Variant(np.sum, prepare=slow_to_prepare)}
+    samples = compare(variants, setup=lambda: np.ones(3)).tables["samples"]
+    assert set(zip(samples.worker, samples.pass_number, strict=True)) == {(0, 0), (1, 0)}
 
 
 def test_no_variant_outlasts_the_baseline():

@@ -1,7 +1,7 @@
 """What a stage sends to one of its processes, and the reports that come back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
 from opstudy.records import Check, OperatorTime, Row, Sample, Timing
@@ -19,12 +19,26 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class History:
+    """What the checks and the earlier passes found for one variant on one case."""
+
+    check: Check
+    call_seconds: float = 0  # its fastest call
+    pass_seconds: float = 0  # what one more pass would take
+
+    def after(self, timing: Timing) -> "History":
+        check = self.check
+        if timing.output_varies:  # later passes then go straight to the checker
+            check = replace(check, fingerprint=None)
+        return History(check, timing.call_seconds or self.call_seconds, timing.pass_seconds)
+
+
+@dataclass(frozen=True)
 class TimingPlan:
-    """What a timing process needs besides its assignment. The mappings are by task and variant."""
+    """What a timing process needs besides its assignment."""
 
     worker: int
-    checks: Mapping[tuple[int, str], Check]
-    call_seconds: Mapping[tuple[int, str], float]  # from earlier passes
+    histories: Mapping[tuple[int, str], History]  # by task and variant
 
 
 @dataclass(frozen=True)

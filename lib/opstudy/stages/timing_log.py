@@ -1,13 +1,13 @@
 """Gather what the timing processes report."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from opstudy.job import Job, Step
-from opstudy.records import Check, Checked, OperatorTime, Outcome, Row, Sample, Timing
+from opstudy.records import Checked, OperatorTime, Outcome, Row, Sample, Timing
 from opstudy.stages import profiling_process, timing_process
 from opstudy.stages.groups import Group
-from opstudy.stages.messages import Assignment, ProcessSummary, ProfileReport, Report, TimingPlan, TimingReport
+from opstudy.stages.messages import Assignment, History, ProcessSummary, ProfileReport, Report, TimingPlan, TimingReport
 from opstudy.stages.runner import MustIsolate, Program
 
 _POLL_SECONDS = 0.1  # each poll takes a core from the process for a moment
@@ -25,10 +25,8 @@ class Place:
 @dataclass
 class TimingLog:
     job: Job
-    checks: dict[tuple[int, str], Check]  # by task and variant, as are the next three
+    histories: dict[tuple[int, str], History]  # by task and variant, as is the next
     failed: set[tuple[int, str]]
-    call_seconds: dict[tuple[int, str], float] = field(default_factory=dict)
-    pass_seconds: dict[tuple[int, str], float] = field(default_factory=dict)
     timings: dict[tuple[Place, str], list[Timing]] = field(default_factory=dict)  # one for each pass
     samples: dict[tuple[Place, int], list[Sample]] = field(default_factory=dict)  # by place and pass
     processes: dict[int, Row] = field(default_factory=dict)  # by group
@@ -38,11 +36,11 @@ class TimingLog:
     @classmethod
     def after(cls, checked: Checked, job: Job) -> "TimingLog":
         failed = {key for key, check in checked.checks.items() if not check.outcome.may_be_timed}
-        return cls(job, dict(checked.checks), failed)
+        return cls(job, {key: History(check) for key, check in checked.checks.items()}, failed)
 
     def program(self, assignment: Assignment) -> Program:
         keys = {(step.task, name) for step in assignment.steps for name in step.variants}
-        plan = TimingPlan(self.worker, {key: self.checks[key] for key in keys}, self.call_seconds)
+        plan = TimingPlan(self.worker, {key: self.histories[key] for key in keys})
         return functools.partial(timing_process.run, assignment, plan)
 
     def add(self, group: Group, step: Step | None, report: Report) -> None:
@@ -63,13 +61,9 @@ class TimingLog:
     def _add_timing(self, place: Place, name: str, timing: Timing) -> None:
         key = place.task, name
         self.timings.setdefault((place, name), []).append(timing)
-        self.pass_seconds[key] = timing.pass_seconds
-        if timing.call_seconds:
-            self.call_seconds[key] = timing.call_seconds
+        self.histories[key] = self.histories[key].after(timing)
         if not timing.outcome.may_be_timed:
             self.failed.add(key)
-        if timing.output_varies:  # later processes then go straight to the checker
-            self.checks[key] = replace(self.checks[key], fingerprint=None)
 
 
 @dataclass

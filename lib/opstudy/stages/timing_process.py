@@ -15,7 +15,7 @@ from opstudy.records import Timing
 from opstudy.stages import confirming, in_process
 from opstudy.stages.confirming import Confirmed
 from opstudy.stages.messages import Assignment, ProcessSummary, Refusal, Report, TimingPlan, TimingReport
-from opstudy.timing import readings
+from opstudy.timing import readings, schedule
 from opstudy.timing.case import time_case
 from opstudy.timing.disturbances import DisturbanceWatch
 
@@ -45,12 +45,13 @@ class TimingProcess:
         self._plan = plan
         self._failed_baselines = set(assignment.failed_baselines)
         self._disturbances = DisturbanceWatch(context.device, assignment.threads, self._job.preset.retries)
-        self._failed: set[tuple[int, str]] = set()  # by task and variant, as is the next
+        self._histories = dict(plan.histories)  # by task and variant, as are the next two
+        self._failed: set[tuple[int, str]] = set()
         self._called_before: set[tuple[int, str]] = set()
 
     def time_step(self, step: Step) -> TimingReport:
-        """Make one pass over one case, without the variants that have failed in this process's earlier passes."""
-        step = replace(step, variants=tuple(name for name in step.variants if (step.task, name) not in self._failed))
+        """Make one pass over one case."""
+        step = replace(step, variants=self._taking_part(step))
         if not step.variants:
             return TimingReport({})
         try:
@@ -60,18 +61,26 @@ class TimingProcess:
             report = TimingReport(dict.fromkeys(step.variants, Timing(failure.outcome)))
         for name, timing in report.timings.items():
             self._called_before.add((step.task, name))
+            if _is_very_first_pass(self._plan, step):  # no earlier process could say what the later passes cost
+                self._histories[step.task, name] = self._histories[step.task, name].after(timing)
             if not timing.outcome.may_be_timed:
                 self._failed.add((step.task, name))
         if (step.task, self._job.baseline) in self._failed:
             self._failed_baselines.add(step.task)
         return report
 
+    def _taking_part(self, step: Step) -> tuple[str, ...]:
+        """Leave out the variants that have failed in this process, and those that are too costly for this pass."""
+        working = tuple(name for name in step.variants if (step.task, name) not in self._failed)
+        costs = {name: self._histories[step.task, name].pass_seconds for name in working}
+        return schedule.affordable(self._job.preset, step.pass_number, self._job.baseline, costs)
+
     def _build_and_time(self, step: Step) -> TimingReport:
         is_very_first = _is_very_first_pass(self._plan, step)
         confirmed = confirming.build_and_confirm(
             self._context,
             self._job.tasks[step.task],
-            {name: self._plan.checks[step.task, name] for name in step.variants},
+            {name: self._histories[step.task, name].check for name in step.variants},
             baseline_failed=step.task in self._failed_baselines,
             will_confirm_again=is_very_first,
         )
@@ -99,7 +108,7 @@ class TimingProcess:
         first_call = case.first_calls.get(name)
         return Timing(
             outcome,
-            output_varies=check.fingerprint != self._plan.checks[task, name].fingerprint,
+            output_varies=check.fingerprint != self._histories[task, name].check.fingerprint,
             prepare_seconds=case.prepare_seconds.get(name),
             first_call_seconds=first_call.seconds if first_call else None,
         )
@@ -111,7 +120,7 @@ class TimingProcess:
         job, plan = self._job, self._plan
         build_seconds = self._build_seconds(confirmed, step.task, timings)
         preset = job.preset.for_pass(step.pass_number, statistics.fmean(build_seconds.values()))
-        known_seconds = {name: plan.call_seconds.get((step.task, name), 0.0) for name in names}
+        known_seconds = {name: self._histories[step.task, name].call_seconds for name in names}
         shuffler = random.Random(f"{job.seed} {plan.worker} {step.pass_number} {step.task}")
         times = time_case(confirmed.case, names, preset, known_seconds, shuffler, self._disturbances)
 

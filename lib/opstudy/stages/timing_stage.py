@@ -1,5 +1,6 @@
 """The second stage: time the variants that passed, in one worker after another, with nothing else running."""
 
+import itertools
 import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -98,7 +99,7 @@ class _Attempt:
         self.log.worker = worker
         with_work = [group for group in self._groups if self._steps(group, [0], cases)]
         _start_batch(job, self._runner, with_work, range(worker, workers.stop), first=workers.start)
-        for passes in schedule.passes_by_process(job.preset, worker):
+        for passes in schedule.passes_by_process(job.preset):
             order = list(with_work)
             random.Random(f"{job.seed} {worker} {passes.start}").shuffle(order)
             for position, group in enumerate(order):
@@ -120,12 +121,12 @@ class _Attempt:
                 pass
 
     def _steps(self, group: Group, passes: Sequence[int], cases: Collection[int]) -> list[Step]:
-        variants_by_task = {
-            task: [name for name in group.variants if (task, name) not in self.log.failed]
-            for task in group.tasks
-            if task in cases
-        }
-        return schedule.steps(self._job.preset, passes, variants_by_task, self._job.baseline, self.log.pass_seconds)
+        steps = []
+        for number, task in itertools.product(passes, group.tasks):
+            variants = tuple(name for name in group.variants if (task, name) not in self.log.failed)
+            if variants and task in cases:
+                steps.append(Step(task, variants, number))
+        return steps
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
