@@ -30,6 +30,7 @@ for _ in range(4):
 
 def python(checkout, folder, *arguments):
     variables = os.environ | {"PYTHONPATH": str(checkout.resolve() / "lib")}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the checkout's source again
     return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=variables, text=True)
 
 

@@ -18,6 +18,7 @@ import torch
 import opstudy
 from opstudy import Variant, compare, grid, spec
 from opstudy.calling import failures
+from opstudy.calling.calls import argument_sets
 from opstudy.errors import UsageError
 from opstudy.system.processes import guarded
 
@@ -377,3 +378,13 @@ def test_grid():
 def test_too_much_work_is_refused_at_once_with_its_count(too_much, message):
     with pytest.raises(UsageError, match=message):
         too_much()
+
+
+def test_an_empty_pool_is_refused():
+    with pytest.raises(UsageError, match="a Pool needs at least one value"):
+        spec.Pool([])
+
+
+def test_a_shorter_pool_starts_again_while_a_longer_one_goes_on():
+    arguments = spec.Pool("ab"), "x", spec.Pool(range(3))
+    assert argument_sets(arguments) == [("a", "x", 0), ("b", "x", 1), ("a", "x", 2)]

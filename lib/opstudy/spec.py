@@ -120,6 +120,12 @@ class Pool(tuple):
     ...     return np.ones((rows, 50)), Pool(np.random.randint(rows, size=(64, 1000)))
     """
 
+    def __new__(cls, values: Iterable[Any]) -> "Pool":
+        pool = super().__new__(cls, values)
+        if not pool:
+            raise UsageError("a Pool needs at least one value")
+        return pool
+
 
 @dataclass(frozen=True)
 class Op:

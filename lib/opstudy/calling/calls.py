@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import random
 import sys
 from collections.abc import Callable
@@ -45,17 +46,16 @@ class Call:
 
 def argument_sets(arguments: tuple) -> list[tuple]:
     """Return the arguments of successive calls. There is one set, unless a Pool is among the arguments."""
-    count = max((len(argument) for argument in arguments if isinstance(argument, Pool)), default=1)
-    return [tuple(_value_in_call(argument, number) for argument in arguments) for number in range(count)]
+    pool_sizes = [len(argument) for argument in arguments if isinstance(argument, Pool)]
+    if not pool_sizes:
+        return [arguments]
+    streams = [itertools.cycle(argument if isinstance(argument, Pool) else [argument]) for argument in arguments]
+    return list(itertools.islice(zip(*streams, strict=False), max(pool_sizes)))
 
 
 def first_arguments(arguments: tuple) -> tuple:
     """Return the arguments of the first call, with each Pool replaced by its first value."""
-    return tuple(_value_in_call(argument, 0) for argument in arguments)
-
-
-def _value_in_call(argument: Any, number: int) -> Any:
-    return argument[number % len(argument)] if isinstance(argument, Pool) else argument
+    return tuple(argument[0] if isinstance(argument, Pool) else argument for argument in arguments)
 
 
 def argument_name(function: Any, position: int) -> str:

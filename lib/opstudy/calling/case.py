@@ -59,9 +59,10 @@ class BuiltCase:
 
         start = clock.now()
         arguments = inputs.set_up(context, task, self.edge_case, self.job.seed)
-        inputs.refuse_other_devices(arguments, "an input", self.device)
-        self.has_tensors = bool(inputs.tensors_in(arguments))
-        self.narrowing_note = inputs.narrowing_note(arguments, self.device)
+        tensors = inputs.tensors_in(arguments)
+        inputs.refuse_other_devices(tensors, "an input", self.device)
+        self.has_tensors = bool(tensors)
+        self.narrowing_note = inputs.narrowing_note(tensors, self.device)
         self._settings = settings.read(self.device.tf32)  # as setup left them, for all the variants
         self.inputs = self.place(arguments)
         self.setup_seconds = clock.now() - start
@@ -246,7 +247,7 @@ class BuiltCase:
                 call.function = calls.waiting(call.function)
             seconds = clock.now() - start
         self.announce("check", name)
-        inputs.refuse_other_devices(output, "its output", self.device)
+        inputs.refuse_other_devices(inputs.tensors_in(output), "its output", self.device)
         needs_gradient = any(arrays.is_tensor(leaf) and leaf.requires_grad for leaf in trees.leaves(output))
         self.first_calls[name] = FirstCall(seconds, ", ".join(fallback), needs_gradient and not self._style.backward)
         return output

@@ -68,21 +68,21 @@ def tensors_in(values: Any) -> list[Any]:
     return [leaf for leaf in trees.leaves(values, callable) if arrays.is_tensor(leaf)]
 
 
-def refuse_other_devices(values: Any, what: str, device: Device) -> None:
+def refuse_other_devices(tensors: list[Any], what: str, device: Device) -> None:
     """Raise UsageError for a tensor on another device. Nothing would wait for it, so only the launch would be timed."""
-    for tensor in tensors_in(values):
+    for tensor in tensors:
         kind = tensor.device.type
         if kind not in (HOST, "meta", device.kind):
             raise UsageError(f"{what} is on {kind}, but the device is {device.kind}: give device={kind!r}")
 
 
-def narrowing_note(arguments: tuple, device: Device) -> str:
+def narrowing_note(tensors: list[Any], device: Device) -> str:
     """Return a note if the device cuts 64-bit integers to 32 bits, and they survive that.
 
     Raise NotImplementedError if it would silently change any value.
     """
     note = ""
-    for tensor in tensors_in(arguments):
+    for tensor in tensors:
         if device.narrows(tensor.dtype):
             narrowing = f"{device.kind} does not hold {arrays.dtype_name(tensor)} in 64 bits"
             if tensor.is_floating_point() or not tensor.equal(tensor.int().long()):
