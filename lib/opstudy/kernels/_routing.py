@@ -11,7 +11,6 @@ from ._target import CAN_COMPILE
 FLOATS = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # older releases of PyTorch lack it
 
 
 def is_plain(x: Tensor) -> bool:
@@ -37,7 +36,8 @@ def needs_stock_ops() -> bool:
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     if is_compiling():
-        return _is_exporting()
+        # Not is_exporting(): older releases of PyTorch lack it, and some answer True under torch.compile too.
+        return getattr(torch.compiler, "_is_exporting_flag", False)
     return _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
