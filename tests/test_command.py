@@ -109,6 +109,14 @@ def test_each_plan_has_the_modules_beside_its_own_notebook(notebook, capsys):
     assert "helpers" not in sys.modules
 
 
+def test_the_process_that_forks_for_each_plan_has_one_thread(notebook, capsys):
+    count = "import opstudy, psutil; raise SystemExit(f'threads: {psutil.Process().parent().num_threads()}')"
+    tag(notebook("first", count), 1, "plan")
+    tag(notebook("second", "1"), 1, "plan")
+    assert cli.main(["report", "first.ipynb", "second.ipynb"]) == 2
+    assert "SystemExit('threads: 1')" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("others", [[], ["fine.ipynb"]])
 def test_a_plan_that_ends_its_process_is_refused(notebook, others, capsys):
     tag(notebook("fine", "1"), 1, "plan")

@@ -68,6 +68,8 @@ def _run_in_one_child(plans: list[Plan], variables: Mapping[str, str]) -> None:
         plans_file.write_bytes(pickle.dumps(plans))
         command = module_command("opstudy.run.plan_process", plans_file, refusal_file)
         environment = inherited_environment() | dict(variables)
+        # The process forks, which is safe only with one thread, and importing pyarrow would start a second.
+        environment["JE_ARROW_MALLOC_CONF"] = "background_thread:false"
         with guarded(command, env=environment, stdout=subprocess.DEVNULL, stderr=log) as child:
             child.wait()
         if child.returncode:
