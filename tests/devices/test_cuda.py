@@ -195,7 +195,7 @@ def test_a_device_side_assert_costs_only_its_own_row_and_a_module_moves_to_the_c
 
 
 def test_tf32_is_recorded_and_cannot_leak_to_a_neighbour(convolutions):
-    assert "changed the TF32 settings" in convolutions.summary.message[2]
+    assert "since it changes the TF32 settings" in convolutions.summary.message[2]
     assert fact(convolutions, "processes")["0"]["tf32"] == {"matmul": False, "cudnn": True}
 
 
