@@ -37,6 +37,7 @@ SOFTMAX_CASES = [  # shape, dim, dtype, and whether there is a causal mask and a
     ("4×16×1024×1024", -1, "bfloat16", True),
     ("64×64×128×128", 1, "float32", False),
     ("8192×8192", 0, "float32", False),
+    ("2520×5000", 0, "float32", False),
 ]
 TRAINING_CASES = [
     ("16384×4096", -1, "float32", False),

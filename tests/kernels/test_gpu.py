@@ -42,7 +42,7 @@ SHAPES = {  # on a card, and in the interpreter
     "whole rows": ((67, 203), (7, 5)),
     "looped rows": ((1100, 33_001), (7, 19)),
     "cut rows": ((5, 200_003), (4, 43)),
-    "whole columns": ((3, 13, 67), (2, 3, 5)),
+    "whole columns": ((1100, 31, 67), (2, 3, 5)),
     "looped columns": ((530, 2100, 65), (3, 10, 5)),
     "cut columns": ((2, 9001, 35), (2, 21, 3)),
 }

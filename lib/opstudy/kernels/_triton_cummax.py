@@ -18,8 +18,9 @@ from ._triton_tiles import (
     program_lines,
 )
 
-ROWS = Tuning(1024, Tile(1024, 8), Tile(1024, 8), enough_programs=512, programs_when_cut=1024)
-COLUMNS = Tuning(32, Tile(1024, 8, 32), Tile(1024, 8, 32), enough_programs=512, programs_when_cut=1024)
+# Tuned on an H200. A long column is scanned fastest by a single warp.
+ROWS = Tuning(1024, Tile(1024, 8), Tile(1024, 8), enough_programs=512, programs_when_cut=4096)
+COLUMNS = Tuning(32, Tile(1024, 8, 32), Tile(256, 8, 32), enough_programs=1024, programs_when_cut=2048)
 
 
 def scan(x: Tensor, values: Tensor, indices: Tensor | None, dim: int, reverse: bool, skip_nan: bool) -> None:

@@ -22,7 +22,7 @@ def softmax_whole(
     offset, inside = start + step * inner, (line < lines) & (step < length)
     logits = _logits(load_widened(x + offset, inside), mask, layout, scale, line, step, inside)
     terms = _exp_below(logits, tl.max(logits, AXIS, keep_dims=True), x.dtype.element_ty)
-    tl.store(out + offset, terms * _reciprocal(tl.sum(terms, AXIS, keep_dims=True)), inside)
+    tl.store(out + offset, terms * _reciprocal(_sum(terms, inner, AXIS, x.dtype.element_ty)), inside)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -86,7 +86,7 @@ def _summarize(
         logits = _logits(load_widened(x + start + step * inner, inside), mask, layout, scale, line, step, inside)
         new_peak = tl.maximum(peak, tl.max(logits, AXIS, keep_dims=True))
         total *= _exp_below(peak, new_peak, RESULT)
-        total += tl.sum(_exp_below(logits, new_peak, RESULT), AXIS, keep_dims=True)
+        total += _sum(_exp_below(logits, new_peak, RESULT), inner, AXIS, RESULT)
         peak = new_peak
     return peak, total
 
@@ -113,6 +113,16 @@ def _exp_below(logits: tl.tensor, peak: tl.tensor, RESULT: tl.constexpr) -> tl.t
     exponent = logits - tl.where(peak == -float("inf"), 0, peak)
     # In float32, tl.exp loses about an ulp for each unit of its argument, which only half precision hides.
     return libdevice.exp(exponent) if _HAS_LIBDEVICE and RESULT.is_fp32() else tl.exp(exponent)
+
+
+@triton.jit
+def _sum(terms: tl.tensor, inner: tl.tensor, AXIS: tl.constexpr, RESULT: tl.constexpr) -> tl.tensor:
+    """Down a column, a thread adds many terms one after another, which in float32 would cost several ulps."""
+    if RESULT.is_fp32() and inner > 1:
+        total = tl.sum(terms.to(tl.float64), AXIS, keep_dims=True).to(tl.float32)
+    else:
+        total = tl.sum(terms, AXIS, keep_dims=True)
+    return total
 
 
 @triton.jit

@@ -20,6 +20,7 @@ HUGE = 2**30
 
 _WARP = 32
 _MOST_WARPS = 32
+_MOST_WARPS_FOR_MORE_PARTS = 8
 _STRICT_ARITHMETIC = {
     "enable_fp_fusion": False,  # fusing x * scale - peak leaves a rounding error, whose exponential can overflow
     "enable_reflect_ftz": False,  # subnormal probabilities are kept
@@ -74,18 +75,20 @@ def plan(shape: torch.Size, dim: int, for_rows: Tuning, for_columns: Tuning, is_
         block = min(block, tile.elements // fewest_lines)
     tile_lines = max(fewest_lines, tile.elements // block)
     tiles = math.ceil(lines / tile_lines)
-    all_blocks = math.ceil(length / block)
 
     wanted_parts = 1
     if tiles < tuning.enough_programs:
-        # A program reads its lines' summaries as one tile, so there are no more parts than a block has steps.
-        wanted_parts = min(math.ceil(tuning.programs_when_cut / tiles), block)
-    blocks = math.ceil(all_blocks / wanted_parts)
+        wanted_parts = math.ceil(tuning.programs_when_cut / tiles)
+        # A program reads its lines' summaries as one tile, so a block needs a step for each part.
+        longest_block = _MOST_WARPS_FOR_MORE_PARTS * _WARP * tile.per_thread // tile_lines
+        block = max(block, min(power_of_two(wanted_parts), power_of_two(length), longest_block))
+    all_blocks = math.ceil(length / block)
+    blocks = math.ceil(all_blocks / min(wanted_parts, block))
     arguments = {
         "length": length,
         "inner": inner,
         "lines": lines,
-        "AXIS": int(inner == 1),  # neighbours in memory go on the tile's last axis, so that loads coalesce
+        "AXIS": _axis_of_steps(inner),
         "BLOCK": block,
         "LINES": tile_lines,
         "INDEX": tl.int64 if is_huge else tl.int32,
@@ -94,6 +97,17 @@ def plan(shape: torch.Size, dim: int, for_rows: Tuning, for_columns: Tuning, is_
     }
     parts = math.ceil(all_blocks / blocks)
     return Tiling(lines, tiles, is_whole=all_blocks == 1, parts=parts, blocks=blocks, arguments=arguments)
+
+
+def _axis_of_steps(inner: int) -> int:
+    """Return the axis of a tile along which its lines run. Loads coalesce if neighbouring threads read neighbours."""
+    if inner == 1:
+        return 1
+    # Triton sees which elements are neighbours only if `inner` is a multiple of 16. Otherwise it lays its threads
+    # along a tile's last axis, except that version 3.6 takes the first.
+    if inner % 16 and triton.__version__.startswith("3.6."):
+        return 1
+    return 0
 
 
 def power_of_two(least: int) -> int:
