@@ -1,3 +1,7 @@
+import time
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from opstudy import cli
@@ -23,6 +27,18 @@ def test_the_report_gives_the_facts_and_a_remedy_for_each_problem(gaudi, tmp_pat
     assert "numba cannot be imported (ImportError: Numba needs another NumPy). The rows of" in text
     assert "not-for-showing" not in text
     assert not gaudi.events()
+
+
+def test_the_doctor_does_not_count_itself_among_the_other_processes(monkeypatch):
+    def spin(seconds):
+        end = time.process_time() + seconds
+        while time.process_time() < end:
+            pass
+
+    monkeypatch.setattr(time, "sleep", spin)
+    monkeypatch.setattr(machine, "usable_cpus", lambda: [0])
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [SimpleNamespace(user=time.process_time())])
+    assert doctor._busy_cores() == pytest.approx(0, abs=0.05)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import textwrap
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import psutil
 
 from opstudy.system import devices, machine, nvml
 from opstudy.system.processes import inherited_environment, module_command
+from opstudy.timing.load import LoadWatch
 
 _LOAD_SECONDS = 0.5
 _BUSY_CORES = 0.2
@@ -155,8 +157,10 @@ def _lay_out(sections: Mapping[str, list[str]]) -> str:
 
 
 def _busy_cores() -> float:
-    percents = psutil.cpu_percent(_LOAD_SECONDS, percpu=True)
-    return sum(percents[cpu] for cpu in machine.usable_cpus() if cpu < len(percents)) / 100
+    watch = LoadWatch()  # it leaves out this process, whose BLAS threads spin for a while after they start
+    time.sleep(_LOAD_SECONDS)
+    cores, _ = watch.read(machine.default_threads())
+    return cores
 
 
 def _device_line(kind: str, availability: devices.Availability) -> str:
