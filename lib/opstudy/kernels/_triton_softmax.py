@@ -11,7 +11,7 @@ from ._triton_softmax_backward import backward_looped, backward_whole, summarize
 from ._triton_softmax_forward import softmax_looped, softmax_whole, summarize_logits
 from ._triton_tiles import HUGE, Tile, Tiling, Tuning, launch, plan, power_of_two
 
-# Tuned on an H200. Holding longer rows whole is up to twice as slow, unless their length is a multiple of 16.
+# Tuned on an H200. Holding longer rows whole is about twice as slow, unless their length is a multiple of 16.
 ROWS = Tuning(16384, Tile(2048, 16), Tile(4096, 8), enough_programs=512, programs_when_cut=1024)
 COLUMNS = Tuning(512, Tile(2048, 16, 32), Tile(2048, 16, 32), enough_programs=512, programs_when_cut=1024)
 
