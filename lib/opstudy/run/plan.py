@@ -14,7 +14,14 @@ from typing import Any
 from opstudy.errors import UsageError
 from opstudy.run.notebooks import MORE_PARAMETERS, Notebook, tagged
 from opstudy.run.plan_process import Plan, PlanCell
-from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
+from opstudy.system.processes import (
+    NO_ALLOCATOR_THREAD,
+    describe_exit,
+    guarded,
+    inherited_environment,
+    module_command,
+    scratch_folder,
+)
 from opstudy.system.progress import say
 from opstudy.system.variables import TABLE_FOLDER
 
@@ -67,9 +74,7 @@ def _run_in_one_child(plans: list[Plan], variables: Mapping[str, str]) -> None:
         plans_file, refusal_file = folder / "plans", folder / "refusal"
         plans_file.write_bytes(pickle.dumps(plans))
         command = module_command("opstudy.run.plan_process", plans_file, refusal_file)
-        environment = inherited_environment() | dict(variables)
-        # The process forks, which is safe only with one thread, and importing pyarrow would start a second.
-        environment["JE_ARROW_MALLOC_CONF"] = "background_thread:false"
+        environment = inherited_environment() | dict(variables) | NO_ALLOCATOR_THREAD
         with guarded(command, env=environment, stdout=subprocess.DEVNULL, stderr=log) as child:
             child.wait()
         if child.returncode:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opstudy.job import Job, PackedVariant
 from opstudy.stages import preloading
 from opstudy.system import devices
-from opstudy.system.processes import inherited_environment
+from opstudy.system.processes import NO_ALLOCATOR_THREAD, inherited_environment
 from opstudy.workers import other_python
 from opstudy.workers.interpreter import Environment
 
@@ -79,6 +79,6 @@ def _variables(job: Job, variant: PackedVariant, threads: int, shares_cores: boo
     if shares_cores:  # a thread that spins while it waits can make a 2 µs call of another process take 8 ms
         variables["OMP_WAIT_POLICY"] = "PASSIVE"
     variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would still be starting during a timing
-    variables["JE_ARROW_MALLOC_CONF"] = "background_thread:false"  # or importing pandas would rule out a fork
+    variables |= NO_ALLOCATOR_THREAD
     with_variants = {**variables, **job.device_variables, **variant.env}
     return {name: value for name, value in with_variants.items() if value is not None}

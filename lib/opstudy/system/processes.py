@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 SCRATCH_PREFIX = "opstudy-scratch-"
+# For a child that will fork. That is safe only with one thread, and importing pandas would start a second, in pyarrow.
+NO_ALLOCATOR_THREAD = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 # The read ends when the parent does, however it dies. A shell still acts while the child hangs holding the GIL,
 # and killing the group takes the child's own children too.
 _GUARD = 'read line; [ -z "$1" ] || rm -rf -- "$1"; kill -s KILL 0'
