@@ -46,6 +46,7 @@ class PackedVariant:
     compiles: bool = False
     changed_state: str = ""  # the process-wide state that it was seen to change, in words
     revision: str = ""  # the commit that its function comes from
+    check: bytes | None = None  # its own
 
     @property
     def environment(self) -> tuple[str, frozenset]:

@@ -14,10 +14,9 @@ from IPython.core.error import UsageError as MagicError
 
 from opstudy import comparison
 from opstudy.calling import arrays, trees
-from opstudy.checking.tolerances import RULES
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import Results
-from opstudy.spec import Variant
+from opstudy.spec import RULES, Variant
 
 # The default of each option. The first go to every `Variant`, and the others to `compare`.
 _VARIANT_OPTIONS = {"mutates": False, "tolerance": None}

@@ -19,6 +19,24 @@ CONTROL = "(control)"  # the baseline, timed a second time under another name
 NOT_CHECKED = "not checked"  # the status of a row that was timed, though no check could have failed it
 PASSES_PER_STRETCH = 4  # consecutive passes that share a process, and give one value in the statistics
 CACHES = ("warm", "cold")
+RULES = ("scaled", "relative", "exact")
+# The kinds of variation that `vary=` chooses from, each with the words that follow "wrong for".
+VARIATIONS = {
+    "memory": "new memory that holds NaN",
+    "sizes": "other sizes",
+    "weights": "other weights",
+    "strides": "other strides",
+    "large": "large values",
+    "signs": "values of one sign",
+    "shifted": "shifted values",
+    "tiny": "tiny values",
+    "zeros": "a row of zeros",
+    "booleans": "flipped booleans",
+    "integers": "repeated integers",
+    "ties": "ties",
+    "calls": "several calls in a row",
+    "nan": "NaN or infinity in the input",
+}
 # The most that one comparison takes. That is far above real use: at the quick preset, a row takes at least 0.2 s.
 _LIMITS = {"cases": 10_000, "variants": 1_000, "rows": 100_000}
 
@@ -36,6 +54,7 @@ class Variant:
     mutates: bool = False  # it changes its arguments, so each call gets a fresh copy, untimed
     autocast: Any = None  # torch.bfloat16 or torch.float16, to run the forward pass under torch.autocast
     tolerance: float | None = None  # the error that it may have, relative to the output's scale
+    check: str | Function | None = None  # in place of the comparison's, for this variant alone
     needs: Sequence[str] = ()  # modules; without one the variant is `unsupported`
     devices: Sequence[str] = ()  # the kinds of device that it runs on; empty for all
     memory: Callable[..., float] | None = None  # arguments -> bytes; over the budget the variant is `skipped`
@@ -89,7 +108,11 @@ class Variant:
             raise UsageError(f"a Variant's python must be the path of an interpreter, not {self.python!r}")
 
     def _validate_precision(self) -> None:
-        """Raise if `tolerance` or `autocast` is invalid. A dtype for `autocast` is stored by its name."""
+        """Raise if `check`, `tolerance` or `autocast` is invalid. A dtype for `autocast` is stored by its name."""
+        if self.check is not None and not callable(self.check):
+            require_choice("check", self.check, RULES)
+        if self.check is not None and self.tolerance is not None:
+            raise UsageError("a Variant takes a check or a tolerance, not both")
         if self.tolerance is not None:
             is_number = isinstance(self.tolerance, int | float) and not isinstance(self.tolerance, bool)
             if not (is_number and 0 < self.tolerance < 1):

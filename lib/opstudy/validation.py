@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opstudy.checking.tolerances import RULES
 from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
 from opstudy.job import Task
 from opstudy.request import Options, Request
@@ -18,6 +17,7 @@ from opstudy.spec import (
     CACHES,
     CONTROL,
     PRESETS,
+    RULES,
     Case,
     EdgeCase,
     Function,

@@ -14,9 +14,9 @@ from torch import tensor
 from opstudy.calling import trees
 from opstudy.calling.effects import Result
 from opstudy.checking.judge import Judge
-from opstudy.checking.tolerances import RULES
 from opstudy.job import Job, PackedVariant
 from opstudy.sending.pickling import pack
+from opstudy.spec import RULES
 from opstudy.system.devices import Device
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

@@ -282,7 +282,6 @@ def test_a_gradient_that_is_truly_zero_passes(run, has_reference):
     options = {"backward": True, "reference": Attention(False) if has_reference else None}
     rows = run(variants, lambda: torch.randn(2, 2, 12, 16), **options)
     assert statuses(rows) == "ok, ok, wrong, ok"
-    assert "`k.bias` misses the usual tolerance, but by no more than rounding can explain" in rows.message["fused"]
 
 
 @both_ways

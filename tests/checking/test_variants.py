@@ -259,14 +259,12 @@ def test_a_function_that_no_seed_reaches_is_called_random_and_can_be_timed(run):
     assert run(variants, check=lambda actual, _: 0.4 < actual.mean() < 0.6).seconds.iloc[0] > 0
 
 
-def test_a_mismatch_that_widening_explains_says_so(run):
+def test_the_reference_is_right_though_its_epsilon_follows_the_dtype(run):
     def norm(x):
         return F.rms_norm(x, (8,))
 
     rows = run({"itself": norm, "zeros": torch.zeros_like}, lambda: (torch.randn(4, 8) / 1000,), reference=norm)
-    assert statuses(rows) == "wrong wrong"
-    assert "widening" in rows.message["itself"] and "eps" in rows.message["itself"]
-    assert "widening" not in rows.message["zeros"]
+    assert statuses(rows) == "ok wrong"
 
 
 def test_a_mismatch_that_tf32_explains_says_so(run, monkeypatch):

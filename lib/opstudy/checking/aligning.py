@@ -132,9 +132,9 @@ def _require_same_mask(label: str, actual: np.ndarray, expected: np.ndarray, rul
     if not np.ma.is_masked(actual) and not np.ma.is_masked(expected):
         return
     masks = Pair(f"{label}its mask: ", np.ma.getmaskarray(actual), np.ma.getmaskarray(expected), "bool", "bool", rule)
-    problem = masks.problem(NO_LEEWAY)
-    if problem:
-        raise Mismatch(problem)
+    difference = masks.difference(NO_LEEWAY)
+    if difference:
+        raise Mismatch(difference.text)
 
 
 def _sparse_or_numpy(leaf: Any) -> Any:

@@ -13,7 +13,7 @@ from opstudy.calling.effects import Result
 from opstudy.calling.failures import Mismatch
 from opstudy.checking import aligning, pairing
 from opstudy.checking.pairing import Kind, Part, PartMismatch
-from opstudy.checking.tolerances import NO_LEEWAY, Leeway, Pair
+from opstudy.checking.tolerances import NO_LEEWAY, Difference, Leeway, Pair
 from opstudy.spec import Function
 
 _REAL_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
@@ -29,6 +29,7 @@ class Findings:
 
     problem: str = ""  # the first that was found; empty if the result is right
     failed_pairs: list[Pair] = field(default_factory=list)  # all that are wrong; empty if more than values differ
+    difference: Difference | None = None  # if the problem lies in a pair of arrays
     reasons_unchecked: list[str] = field(default_factory=list)  # why the result as a whole is not checked
     notes: list[str] = field(default_factory=list)
     problem_kind: Kind | None = None  # of the part with the problem; None if only one of the two has that part
@@ -108,12 +109,12 @@ class Answer:
             self._judge_by_tolerance(findings, part, leeway, uses_function)
 
     def _judge_by_tolerance(self, findings: Findings, part: Part, leeway: Leeway, uses_function: bool) -> None:
-        problems, failed = [], []
+        differences, failed = [], []
         try:
             for pair in self._pairs_of(part):
-                problem = pair.problem(leeway)
-                if problem:
-                    problems.append(problem)
+                difference = pair.difference(leeway)
+                if difference:
+                    differences.append(difference)
                     failed.append(pair)
         except Mismatch as mismatch:
             raise PartMismatch(str(mismatch), part.kind) from None
@@ -122,9 +123,11 @@ class Answer:
                 f"{part.label}a {type(part.actual).__name__} cannot be compared ({error})"
             )
             return
-        if not problems or (uses_function and self._function_accepts(part)):
+        if not differences or (uses_function and self._function_accepts(part)):
             return
-        findings.add_problem(problems[0], part.kind)
+        if not findings.problem:
+            findings.difference = differences[0]
+        findings.add_problem(differences[0].text, part.kind)
         findings.failed_pairs += failed
 
     def _pairs_of(self, part: Part) -> Iterator[Pair]:

@@ -15,8 +15,8 @@ from opstudy.calling.snapshots import REMEDY, InputChanged
 from opstudy.calling.trees import Change
 from opstudy.checking import explanations
 from opstudy.checking.answers import Answer, Findings
-from opstudy.checking.noise import Noise
 from opstudy.checking.reference import Reference, frozen_result
+from opstudy.checking.rounding import Rounding
 from opstudy.checking.tolerances import Leeway
 from opstudy.job import Job
 from opstudy.records import Outcome
@@ -34,6 +34,13 @@ def not_checked(reason: str) -> Outcome:
     return Outcome("not checked", f"not checked: {reason}")
 
 
+def leeway_of(job: Job, name: str, source: str) -> Leeway:
+    """Return a variant's tolerance, and the coarser of the autocast dtypes of the variant and of its answer."""
+    variants = [variant for variant in (name, source) if variant in job.variants]
+    dtypes = [dtype for dtype in map(job.autocast_of, variants) if dtype]
+    return Leeway(min(dtypes, default=""), job.variants[name].tolerance)  # bfloat16 sorts before float16
+
+
 class Judge:
     """The answer comes from `run_reference`, or else from the first variant whose result is given to `accept`."""
 
@@ -44,7 +51,7 @@ class Judge:
         self._arguments = arguments
         self._check = edge_case.check if edge_case and edge_case.check else pickle.loads(job.check)
         self._reference: Reference | None = None
-        self._noise: Noise | None = None
+        self._rounding: Rounding | None = None
         # For when the answer has no parameters: the first variant that has some, and their gradients.
         self._parameter_answer: tuple[str, Answer] | None = None
         self.seed = seed
@@ -81,14 +88,16 @@ class Judge:
             return replace(outcome, expected=error, actual=trees.describe(result.output))
 
         source = self.source
-        findings = self._compare(answer, result, self._leeway(name), call_again)
+        answer = self._for_variant(answer, name)
+        findings = self._compare(answer, result, name, call_again)
         if not findings.problem and result.parameters and not answer.result.parameters:
             source, findings = self._compare_parameters(name, result, findings)
         misplaced = self._misplaced_output(result)
         if misplaced or findings.problem:
             outcome = self._wrong(misplaced or findings.problem, source, answer, result)
-            if not misplaced and (findings.failed_pairs or callable(self._check)):
-                return self._explained(outcome, name, answer, result, call_again)
+            if not misplaced and (findings.failed_pairs or callable(answer.check)):
+                explanation = self._explanation(name, answer, result, findings, call_again)
+                return self._explained(outcome, explanation, result)
             return outcome
         reason = self._why_nothing_could_fail(answer, findings)
         if reason:
@@ -119,44 +128,38 @@ class Judge:
                 notes += f"; the metric {name} raised {type(error).__name__}: {error}"
         return json.dumps(values) if values else "", notes
 
-    @property
-    def _answer_in_input_precision(self) -> Answer | None:
-        return self._reference.in_input_precision if self._reference else self.answer
+    def _for_variant(self, answer: Answer, name: str) -> Answer:
+        """Return the answer with the variant's own check, if it has one."""
+        own_check = self._job.variants[name].check
+        return replace(answer, check=pickle.loads(own_check)) if own_check else answer
 
-    def _compare(self, answer: Answer, result: Result, leeway: Leeway, call_again: CallAgain) -> Findings:
-        """Compare by the plain tolerance. Only if that fails, try the costlier reasons why a result may be right."""
+    def _compare(self, answer: Answer, result: Result, name: str, call_again: CallAgain) -> Findings:
+        leeway = self._leeway(name)
+        if not callable(answer.check) or leeway.tolerance:
+            leeway = replace(leeway, rounding=self._rounding_errors(call_again))
         findings = answer.findings(result, leeway)
-        if not findings.problem:
+        reference = self._reference
+        if not findings.problem or not reference or not reference.in_input_precision:
             return findings
-        in_input_precision = self._answer_in_input_precision
-        if not in_input_precision:
-            return findings
-        if self._reference and self._reference.is_random:  # random draws follow the dtype and the device
-            answer = self._reference.on_device
-            findings = answer.findings(result, leeway)
-            if not findings.problem:
-                return replace(findings, notes=[*findings.notes, "under the same seed"])
-        elif self._reference and self._check == "exact":
-            # x * 0.1 rounds 0.1 first, so no float32 result equals the rounded float64 one.
-            answer = in_input_precision
-            without_widening = answer.findings(result, leeway)
-            if not without_widening.problem:
-                return without_widening
-        if findings.failed_pairs and not callable(self._check):
-            noise = self._rounding_noise(in_input_precision, call_again)
-            if noise.explains(findings.failed_pairs, [result, answer.result], leeway):
-                place = findings.failed_pairs[0].label.removesuffix(": ") or "its output"
-                note = f"{place} misses the usual tolerance, but by no more than rounding can explain"
-                return replace(findings, problem="", notes=[*findings.notes, note])
+        stock = reference.in_input_precision
+        if reference.is_random:  # random draws follow the dtype and the device
+            leeway = replace(leeway, rounding=Rounding(stock, lambda: stock, reference.call))
+            findings = replace(reference.on_device, check=answer.check).findings(result, leeway)
+            return replace(findings, notes=[*findings.notes, "under the same seed"])
+        if answer.check == "exact":  # x * 0.1 rounds 0.1 first, so no float32 result equals the rounded float64 one
+            without_widening = replace(stock, check="exact").findings(result, leeway)
+            return findings if without_widening.problem else without_widening
         return findings
 
-    def _rounding_noise(self, answer: Answer, call_again: CallAgain) -> Noise:
-        if not self._noise:
-            if self._reference:
-                self._noise = Noise(answer, self._reference.call)
+    def _rounding_errors(self, call_again: CallAgain) -> Rounding:
+        assert self.answer
+        if not self._rounding:
+            answer, reference = self.answer, self._reference
+            if reference:
+                self._rounding = Rounding(answer, reference.repeatable_in_input_precision, reference.call)
             else:
-                self._noise = Noise(answer, functools.partial(call_again, self.source, self.seed))
-        return self._noise
+                self._rounding = Rounding(answer, lambda: answer, functools.partial(call_again, self.source, self.seed))
+        return self._rounding
 
     def _compare_parameters(self, name: str, result: Result, findings: Findings) -> tuple[str, Findings]:
         """Compare the parameters' gradients with those of the first variant that has any. Return its name too."""
@@ -164,17 +167,14 @@ class Judge:
         if not self._parameter_answer:
             self._parameter_answer = name, Answer(frozen_result(gradients), self._check)
         source, answer = self._parameter_answer
-        of_parameters = answer.findings(gradients, self._leeway(name, source))
+        of_parameters = self._for_variant(answer, name).findings(gradients, self._leeway(name, source))
         notes = findings.notes + of_parameters.notes
         if source == name:
             notes.append(f"its parameters' gradients are not checked, since {self.source} has none")
         return source, replace(of_parameters, reasons_unchecked=findings.reasons_unchecked, notes=notes)
 
     def _leeway(self, name: str, source: str = "") -> Leeway:
-        """Return a variant's tolerance, and the coarser of the autocast dtypes of the variant and of its answer."""
-        variants = [variant for variant in (name, source or self.source) if variant in self._job.variants]
-        dtypes = [dtype for dtype in map(self._job.autocast_of, variants) if dtype]
-        return Leeway(min(dtypes, default=""), self._job.variants[name].tolerance)  # bfloat16 sorts before float16
+        return leeway_of(self._job, name, source or self.source)
 
     def _misplaced_output(self, result: Result) -> str:
         """Return a message if the output is not on the accelerator, since the variant has then skipped a transfer."""
@@ -193,27 +193,33 @@ class Judge:
             answer = replace(answer, result=Result(answer.result.gradients))
             result = Result(result.gradients)
         expected, actual = trees.describe(answer.rounded), trees.describe(result.output)
+        is_only_shapes = expected.startswith("shape") and actual.startswith("shape")
+        if is_only_shapes and (expected == actual or callable(answer.check)):  # they would hide the real reason
+            return Outcome("wrong", message, source)
         return Outcome("wrong", message, source, expected=expected, actual=actual)
 
-    def _explained(self, wrong: Outcome, name: str, answer: Answer, result: Result, call_again: CallAgain) -> Outcome:
+    def _explained(self, wrong: Outcome, explanation: str, result: Result) -> Outcome:
         """Add an explanation to the outcome of a result whose structure is right, and say whether to time it."""
-        explanation = self._explanation(name, answer, result, call_again)
         message = f"{wrong.message}. {explanation}" if explanation else wrong.message
-        only_values_differ = explanation != explanations.UNSEEDED and math.isfinite(self.largest_error(result))
+        is_repeatable = explanation not in (explanations.UNSEEDED, explanations.UNWRITTEN)
+        only_values_differ = is_repeatable and math.isfinite(self.largest_error(result))
         return replace(wrong, message=message, only_values_differ=only_values_differ)
 
-    def _explanation(self, name: str, answer: Answer, result: Result, call_again: CallAgain) -> str:
+    def _explanation(self, name: str, answer: Answer, result: Result, findings: Findings, call_again: CallAgain) -> str:
         leeway = self._leeway(name)
-        if explanations.is_right_without_tf32(self._device, answer, leeway, lambda: call_again(name, self.seed, None)):
+        repeat = functools.partial(call_again, name, self.seed, None)
+        if explanations.is_right_without_tf32(self._device, answer, replace(leeway, rounding=self._rounding), repeat):
             return explanations.TF32
-        if callable(self._check):
+        if callable(answer.check) and not leeway.tolerance:
             return ""
-        without_widening = self._reference.in_input_precision if self._reference else None
-        if without_widening and not without_widening.findings(result, leeway).problem:
-            return explanations.WIDENING
-        if self._edge_case:
-            return ""
-        return explanations.randomness(result, self.seed, lambda seed: call_again(name, seed, None))
+        if not self._edge_case:
+            if explanations.leaves_memory_unwritten(answer, result, repeat):
+                return explanations.UNWRITTEN
+            if randomness := explanations.randomness(result, self.seed, lambda seed: call_again(name, seed, None)):
+                return randomness
+        if leeway.tolerance and findings.failed_pairs:
+            return explanations.tolerance_that_passes(findings.failed_pairs)
+        return ""
 
     def _why_nothing_could_fail(self, answer: Answer, findings: Findings) -> str:
         if findings.reasons_unchecked:
@@ -228,7 +234,9 @@ class Judge:
         """Return the parts of the message for a result that is right."""
         notes = [self._agreement(name), *findings.notes]
         leeway = self._leeway(name)
-        if leeway.tolerance:
+        if self._job.variants[name].check:
+            notes.append("by its own check")
+        elif leeway.tolerance:
             notes.append(f"to its own tolerance of {leeway.tolerance:g}")
         elif leeway.autocast and not callable(self._check):
             notes.append(f"to {leeway.autocast}'s tolerance, for autocast")

@@ -50,6 +50,10 @@ class Reference:
         under_other_seed = self._run(self._function, self._arguments, _unchanged, self._seed ^ 1)
         return bool(replace(self.in_input_precision, check="scaled").findings(under_other_seed).problem)
 
+    def repeatable_in_input_precision(self) -> Answer | None:
+        """Return `in_input_precision`, unless it is random: it then differs from the answer by more than rounding."""
+        return None if self.is_random else self.in_input_precision
+
     @functools.cached_property
     def on_device(self) -> Answer:
         """The answer as computed on the variants' device, where a seed gives other draws than on the CPU."""

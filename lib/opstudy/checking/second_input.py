@@ -11,7 +11,7 @@ from opstudy.calling.case import Inputs
 from opstudy.calling.effects import Result
 from opstudy.checking.checker import Checker
 from opstudy.checking.judge import Judge, not_checked
-from opstudy.checking.perturbing import made_up
+from opstudy.checking.perturbing import made_up, with_halved_integers
 from opstudy.checking.tolerances import Leeway
 from opstudy.records import Check, Outcome
 from opstudy.spec import Pool
@@ -66,6 +66,7 @@ def _candidates(checker: Checker) -> Iterator[tuple[tuple, bool]]:
     del from_setup
     yield _with_pools(checker, made_up(checker.first_arguments, 0.5, seed=1)), False
     yield _with_pools(checker, made_up(checker.first_arguments, 0.5, seed=2, rotate=True)), False
+    yield _with_pools(checker, with_halved_integers(checker.first_arguments)), False
 
 
 def _shapes(arguments: tuple) -> dict[trees.Path, Any]:
@@ -132,9 +133,9 @@ def _check_one_argument_at_a_time(
     main_position = second.varied[0]  # the first argument is usually the data, and the others weights
     main_argument = checker.first_arguments[main_position]
     is_held = _holds(checker, name, main_argument) or _holds(checker, checker.judge.source, main_argument)
-    if main_position not in ignored or is_held:
+    if main_position not in ignored or (is_held and ignored != second.varied):
         return _with_note(first, f"{listed} was not varied, since prepare kept it")
-    if ignored == second.varied:
+    if ignored == second.varied and not is_held:
         return _failed(first, on_all, second.is_from_setup)
     return replace(first, outcome=not_checked(f"its output does not follow {listed}"))
 

@@ -12,8 +12,8 @@ from opstudy.spec import Op, grid
 
 
 def reference(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
-    logits = (scores * scale).masked_fill(~mask, -inf)
-    return _softmax.reference(logits, -1)
+    logits = (scores.double() * scale).masked_fill(~mask, -inf)
+    return _softmax.reference(logits, -1).to(scores.dtype)
 
 
 def setup(shape: str, dtype: str = "float32") -> tuple[Tensor, Tensor, float]:

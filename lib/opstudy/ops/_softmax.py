@@ -18,9 +18,9 @@ def reference(x: Tensor, dim: int) -> Tensor:
     if not x.numel():
         return x.clone()
     is_fully_masked = (x == -inf).all(dim, keepdim=True)
-    x = x.masked_fill(is_fully_masked, 0)
-    exp = (x - x.detach().amax(dim, keepdim=True)).exp()
-    return (exp / exp.sum(dim, keepdim=True)).masked_fill(is_fully_masked, 0)
+    logits = x.double().masked_fill(is_fully_masked, 0)  # a variant may be as far off as the reference is in x's dtype
+    exp = (logits - logits.detach().amax(dim, keepdim=True)).exp()
+    return (exp / exp.sum(dim, keepdim=True)).masked_fill(is_fully_masked, 0).to(x.dtype)
 
 
 def setup(shape: str, dtype: str = "float32", dim: int = -1, mask: str = "no mask") -> tuple[Tensor, int]:

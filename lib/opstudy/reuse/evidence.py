@@ -120,7 +120,7 @@ def _definition_digests(request: Request, job: Job, texts: list[str]) -> dict[st
     """
     variants = [replace(variant, paste="", advice="", python=None) for variant in request.variants.values()]
     variant_settings = {
-        name: replace(variant, function=b"", prepare=None, memory=None, probe=None)
+        name: replace(variant, function=b"", prepare=None, memory=None, probe=None, check=None)
         for name, variant in job.variants.items()
     }
     job_settings = replace(job, variants={}, tasks=[], setup=b"", reference=None, check=b"", metrics={}, shared_data=())

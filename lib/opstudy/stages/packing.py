@@ -77,4 +77,5 @@ def _pack_variant(revised: RevisedVariant, python: str, send: Callable[[object],
         compiles=isinstance(variant.prepare, Compiler),
         changed_state=revised.changed_state,
         revision=revised.commit,
+        check=send(variant.check) if variant.check else None,
     )
