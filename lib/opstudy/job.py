@@ -32,14 +32,14 @@ class PackedVariant:
     """A variant, ready to be sent. Each function is pickled alone, so one that cannot load fails only its variant."""
 
     function: bytes
-    prepare: bytes | None  # variants with equal steps share the result
-    memory: bytes | None
-    probe: bytes | None
-    needs: tuple[str, ...]
-    devices: tuple[str, ...]
-    isolated: bool
-    env: dict[str, str | None]
-    python: str  # empty for the caller's interpreter
+    prepare: bytes | None = None  # variants with equal steps share the result
+    memory: bytes | None = None
+    probe: bytes | None = None
+    needs: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    isolated: bool = False
+    env: dict[str, str | None] = field(default_factory=dict)
+    python: str = ""  # empty for the caller's interpreter
     mutates: bool = False
     autocast: str = ""
     tolerance: float = 0.0
@@ -97,6 +97,7 @@ class Job:
     inference: bool = False
     profile: bool = False
     shared_data: tuple[int, ...] = ()  # the offsets of the large arrays that more than one pickle holds
+    vary: tuple[str, ...] = ()  # the kinds of variation to try
     answers_folder: str = ""  # where the baseline leaves its results, if `needs_answers_folder`
 
     @property

@@ -16,7 +16,7 @@ from opstudy import comparison
 from opstudy.calling import arrays, trees
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import Results
-from opstudy.spec import RULES, Variant
+from opstudy.spec import RULES, VARIATIONS, Variant
 
 # The default of each option. The first go to every `Variant`, and the others to `compare`.
 _VARIANT_OPTIONS = {"mutates": False, "tolerance": None}
@@ -115,6 +115,8 @@ def _take_value(option: str, words: list[str], is_flag: bool) -> str:
 
 def _is_plain_text(name: str, text: str) -> bool:
     """Return whether an option's value is the text itself. Any other is a Python expression."""
+    if name == "vary":
+        return text.removeprefix("not ") in VARIATIONS
     return isinstance(_DEFAULTS[name], str) or name == "experiment" or (name == "check" and text in RULES)
 
 
@@ -198,6 +200,7 @@ def _as_function(line: _Line, argument_names: list[str], file: str, notebook: di
     module.body[0].body = _with_return(line.statements)  # type: ignore[attr-defined]
     defined: dict[str, Any] = {}
     exec(compile(ast.fix_missing_locations(module), file, "exec"), notebook, defined)
+    defined["variant"].syntax_tree = module.body[0]  # for the script that repeats a failure
     return defined["variant"]
 
 

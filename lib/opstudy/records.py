@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from opstudy.job import Job
 
 Status = Literal["ok", "not checked", "wrong", "flagged", "unsupported", "error", "crashed", "timeout", "skipped"]
+VariedStatus = Literal["ok", "wrong", "crashed", "timeout", "refused", "differs", "left out"]
 Row = dict[str, Any]  # a row of a stored table; docs/format.md lists the columns
 
 
@@ -65,6 +66,34 @@ class Check:
     input_fingerprint: int | None = None  # taken only for an `Observer`
 
 
+@dataclass(frozen=True)
+class Trying:
+    """The variation that a searching process is about to call a variant on, so that a crash is blamed on both."""
+
+    kind: str
+    phrase: str
+    variant: str | None  # None for the reference or the baseline, when it gives the answer
+    input: str = ""  # in words
+
+
+@dataclass(frozen=True)
+class Varied:
+    """What came of one variant on one variation of a case. A failure comes again each time that it has been shrunk."""
+
+    variant: str
+    kind: str  # one of `spec.VARIATIONS`
+    phrase: str  # the words that follow "wrong for"
+    status: VariedStatus
+    message: str = ""
+    # The rest is for a failure.
+    checked_against: str = ""
+    was_widened: bool = False  # whether that ran in float64
+    input: str = ""
+    expected: str = ""  # the first value that is wrong
+    actual: str = ""
+    code: str = ""  # an expression for its arguments, if they are few and plain
+
+
 class Observer(Protocol):
     """Watches what a checking process uses. It is made inside that process, before any of the user's code runs."""
 
@@ -81,6 +110,7 @@ class Checked:
     processes: Mapping[int, Row] = field(default_factory=dict)  # by group: libraries, variables and device
     observations: tuple[object, ...] = ()  # what each process's `Observer` returned
     all_processes_finished: bool = True  # one that died has left no observation
+    varied: Mapping[tuple[int, str], list[Varied]] = field(default_factory=dict)  # by task and variant
 
 
 @dataclass(frozen=True)

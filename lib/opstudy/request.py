@@ -21,6 +21,7 @@ class Options:
     timeout: float
     memory_gib: float | None
     private: bool
+    vary: bool | str | Sequence[str]
     study: str
     experiment: str | None
     preset: str = "quick"
@@ -49,4 +50,5 @@ class Request:
     options: Options
     thread_counts: list[int]
     memory_budget: float
+    variations: tuple[str, ...]  # the kinds to try
     is_private: bool

@@ -160,11 +160,19 @@ class Results:
 
     @property
     def checks(self) -> pd.DataFrame:
-        """A row for each variant and edge case.
+        """A row for each variant and edge case, and one for each failure that varying the input found.
 
         >>> results.checks.query("status != 'ok'")
         """
         return self.tables["checks"].copy()
+
+    @property
+    def variations(self) -> pd.DataFrame:
+        """How many variations of the input were tried: a row for each case, variant, kind and status.
+
+        >>> results.variations.query("status != 'ok'")
+        """
+        return _with_case_columns(self.tables["variations"])
 
     @property
     def profile(self) -> pd.DataFrame:

@@ -74,6 +74,16 @@ SCHEMAS = {
         traceback=TEXT,
         expected=TEXT,
         actual=TEXT,
+        variation=TEXT,
+        script=TEXT,
+    ),
+    "variations": _schema(
+        case=TEXT,
+        variant=TEXT,
+        kind=TEXT,
+        status=TEXT,
+        count=_INTEGER,
+        message=TEXT,
     ),
     "provenance": _schema(
         key=TEXT,
@@ -89,7 +99,7 @@ SCHEMAS = {
         allocated_bytes=_FLOAT,
     ),
 }
-OPTIONAL_TABLES = ("profile",)  # stored only if they have rows
+OPTIONAL_TABLES = ("profile", "variations")  # stored only if they have rows
 
 # Older runs lack these, and read as if they were blank.
 ADDED_COLUMNS = {
@@ -111,7 +121,7 @@ ADDED_COLUMNS = {
         "records_graph",
         "ran_eagerly",
     },
-    "checks": {"traceback", "expected", "actual"},
+    "checks": {"traceback", "expected", "actual", "variation", "script"},
 }
 
 

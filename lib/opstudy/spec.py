@@ -34,6 +34,7 @@ VARIATIONS = {
     "booleans": "flipped booleans",
     "integers": "repeated integers",
     "ties": "ties",
+    "dims": "one more leading dim",
     "calls": "several calls in a row",
     "nan": "NaN or infinity in the input",
 }

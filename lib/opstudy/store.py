@@ -44,11 +44,14 @@ _ALREADY_SCRUBBED = {
     "name",
     "explanatory",
     "paste",
+    "script",
     "key",
     "value",
 }
 _WRITTEN_BY_OPSTUDY = {
     "status",
+    "kind",
+    "variation",
     "device",
     "preset",
     "cache",

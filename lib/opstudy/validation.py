@@ -18,6 +18,7 @@ from opstudy.spec import (
     CONTROL,
     PRESETS,
     RULES,
+    VARIATIONS,
     Case,
     EdgeCase,
     Function,
@@ -55,8 +56,9 @@ def validate(
         setup = setup or op.setup
         reference = reference or op.reference
     check = _check_rule(check, op)
+    variations = _variations(options.vary)
     if check is False:
-        reference, edge_cases = None, {}
+        reference, edge_cases, variations = None, {}, ()
     _require_function("setup", setup)
     _require_function("reference", reference)
     setup = setup or _no_arguments
@@ -83,6 +85,7 @@ def validate(
         options=options,
         thread_counts=thread_counts,
         memory_budget=memory_budget,
+        variations=variations,
         is_private=bool(options.private or privacy.private_values()),  # any data may follow from a private parameter
     )
 
@@ -150,6 +153,22 @@ def _check_rule(check: CheckRule | None, op: Op | None) -> CheckRule:
     if check is not False and not callable(check):
         require_choice("check", check, RULES)
     return check
+
+
+def _variations(vary: object) -> tuple[str, ...]:
+    """Return the kinds that `vary=` asks for: all, none, those that it names, or all but those that follow "not"."""
+    if isinstance(vary, bool):
+        return tuple(VARIATIONS) if vary else ()
+    choices = [vary] if isinstance(vary, str) else vary
+    if not isinstance(choices, list | tuple) or not all(isinstance(choice, str) for choice in choices):
+        raise UsageError(f'vary must be True, False, a text such as "not large", or a list of those, not {vary!r}')
+    unwanted = [choice.removeprefix("not ") for choice in choices if choice.startswith("not ")]
+    wanted = [choice for choice in choices if not choice.startswith("not ")]
+    for kind in (*wanted, *unwanted):
+        require_choice("kind of variation", kind, VARIATIONS)
+    if unwanted and not wanted:
+        wanted = list(VARIATIONS)
+    return tuple(kind for kind in VARIATIONS if kind in wanted and kind not in unwanted)
 
 
 def _metrics(metrics: Mapping[str, Function] | None) -> dict[str, Function]:

@@ -28,7 +28,7 @@ def softmax(x):
 
 def judge(arguments, reference, check):
     job = Job({"it": None}, [], b"", pack(reference, ""), pack(check, ""), False, True, None, "cpu", {}, 0, 1, 1)
-    job.variants["it"] = PackedVariant(b"", None, None, None, (), (), False, {}, "")
+    job.variants["it"] = PackedVariant(b"")
     return Judge(job, None, Device("cpu"), arguments, 0)
 
 

@@ -28,6 +28,8 @@ _STATUS_COLUMNS = [
     "input",
     "expected",
     "actual",
+    "variation",
+    "script",
 ]
 
 
@@ -41,6 +43,7 @@ class Experiment:
     samples: pd.DataFrame
     outcomes: pd.DataFrame
     checks: pd.DataFrame
+    variations: pd.DataFrame
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -78,7 +81,10 @@ class Experiment:
 
     @cached_property
     def statuses(self) -> pd.DataFrame:
-        """A row for each variant and input. Either its `edge_case` or its `case` is empty."""
+        """A row for each variant and input. Either its `edge_case` or its `case` is empty.
+
+        An edge case that the search found has a row only for the variants that failed it.
+        """
         columns = {name: _texts(self.checks, name) + _texts(self.rows, name) for name in _STATUS_COLUMNS}
         return pd.DataFrame(columns, dtype=object)
 
@@ -204,7 +210,7 @@ def _read_experiment(tables: Mapping[str, pd.DataFrame], study: str, name: str, 
         table = tables[table_name]
         return table[(table.study == study) & (table.experiment == name)]
 
-    return Experiment(study, name, facts, rows_in("samples"), rows_in("outcomes"), rows_in("checks"))
+    return Experiment(study, name, facts, *map(rows_in, ("samples", "outcomes", "checks", "variations")))
 
 
 def _texts(table: pd.DataFrame, column: str) -> list[str]:

@@ -55,7 +55,7 @@ def speed(
         if rival == variant:
             raise UsageError(f"{variant!r} would be compared with itself; name its rival with over=")
         for rows in _inputs(experiment, where):
-            judgement = _judge_speed(experiment, rows, variant, rival, 1 + tolerance)
+            judgement = _judge_speed(experiment, rows, variant, rival, 1 + tolerance) if variant in rows else None
             if judgement:
                 yield replace(judgement, over=rival)
 

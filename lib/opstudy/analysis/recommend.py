@@ -117,7 +117,7 @@ class Recommendation:
             return best, ""
         best_without_opstudy = self._best_of(without_opstudy)
         # A new dependency must earn its place, and advice that can be followed without opstudy does not need one.
-        earns_its_place = self.is_smoke or self._gain(best, over=best_without_opstudy).mean.verdict == "faster"
+        earns_its_place = self.is_smoke or self.gain_of(best, over=best_without_opstudy).mean.verdict == "faster"
         if earns_its_place and not self._give_same_advice(best_without_opstudy, best):
             return best, best_without_opstudy
         return best_without_opstudy, ""
@@ -189,7 +189,7 @@ class Recommendation:
     @cached_property
     def gain(self) -> Gain:
         """The choice's speed-up over what a reader would otherwise use."""
-        return self._gain(self.choice, over=self._usual_way())
+        return self.gain_of(self.choice, over=self._usual_way())
 
     def _usual_way(self) -> str:
         """Return the variant that a reader would use without this recommendation, or "" if there is none."""
@@ -205,7 +205,7 @@ class Recommendation:
             return self.baseline
         return self._best_of([name for name, count in shared_words.items() if count == most_shared])
 
-    def _gain(self, variant: str, over: str) -> Gain:
+    def gain_of(self, variant: str, over: str) -> Gain:
         """Return one variant's speed-up over another. Withheld verdicts count only if there are no others."""
         table = self._rows_with_verdicts(over)
         table = table[table.variant == variant].sort_values("speedup", kind="stable")

@@ -58,6 +58,11 @@ def first_arguments(arguments: tuple) -> tuple:
     return tuple(argument[0] if isinstance(argument, Pool) else argument for argument in arguments)
 
 
+def with_pools(arguments: tuple, like: tuple) -> tuple:
+    """Return the arguments of one call as setup would give them, with a Pool wherever `like` has one."""
+    return tuple(Pool([new]) if isinstance(old, Pool) else new for old, new in zip(like, arguments, strict=True))
+
+
 def argument_name(function: Any, position: int) -> str:
     with contextlib.suppress(TypeError, ValueError, IndexError):  # a built-in has no signature
         parameter = list(inspect.signature(getattr(function, "forward", function)).parameters.values())[position]

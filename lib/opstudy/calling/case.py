@@ -46,19 +46,22 @@ class FirstCall:
 
 
 class BuiltCase:
-    """Making one runs the user's setup. `build` then adds the variants, one at a time."""
+    """Making one runs the user's setup, unless it is given `arguments`. `build` then adds the variants, one by one."""
 
-    def __init__(self, context: Context, task: Task) -> None:
+    def __init__(
+        self, context: Context, task: Task, arguments: tuple | None = None, style: Style | None = None
+    ) -> None:
         self.context = context
         self.job = context.job
         self.device = context.device
         self.announce = context.announce
         self.task = task
         self.edge_case: EdgeCase | None = pickle.loads(task.edge_case) if task.edge_case else None
-        self._style = Style.of(self.job, self.edge_case)
+        self._style = style or Style.of(self.job, self.edge_case)
 
         start = clock.now()
-        arguments = inputs.set_up(context, task, self.edge_case, self.job.seed)
+        if arguments is None:
+            arguments = inputs.set_up(context, task, self.edge_case, self.job.seed)
         tensors = inputs.tensors_in(arguments)
         inputs.refuse_other_devices(tensors, "an input", self.device)
         self.has_tensors = bool(tensors)
@@ -76,7 +79,8 @@ class BuiltCase:
 
     def place(self, arguments: tuple) -> Inputs:
         """Put arguments like those of setup on the device."""
-        return Inputs(arguments, self._style.as_arguments(calls.on_device(arguments, self.device)))
+        on_device = self._style.lay_out(calls.on_device(arguments, self.device))
+        return Inputs(arguments, self._style.as_arguments(on_device))
 
     def require_runnable(self, name: str) -> None:
         """Raise if a variant cannot run on this device, lacks a module, or would take too much memory."""
@@ -206,7 +210,7 @@ class BuiltCase:
         if autocast:
             function = calls.with_autocast(function, self.device.kind, autocast)
         if self._style.backward:
-            function = gradients.Backward(function, self._style.upstream, users_function)
+            function = gradients.Backward(function, self._style.upstream, users_function, self._style.upstream_layout)
         return function
 
     def _compile(self, name: str) -> float:

@@ -38,13 +38,16 @@ class Backward:
     """A function's forward pass and then its backward pass, from the same upstream gradient for every variant.
 
     `upstream` is that gradient, or None for a random one. `users_function` is the function or module that `function`
-    may wrap, and in which the parameters are looked for.
+    may wrap, and in which the parameters are looked for. `layout` gives the upstream gradient other strides.
     """
 
-    def __init__(self, function: Function, upstream: Any = None, users_function: Any = None) -> None:
+    def __init__(
+        self, function: Function, upstream: Any = None, users_function: Any = None, layout: trees.Change | None = None
+    ) -> None:
         self._function = function
         self._chosen_upstream = upstream
         self._users_function = users_function
+        self._layout = layout
         # The first call fills these in.
         self._upstream_gradients: list[Any] = []
         self._upstream_fingerprint: int | None = None
@@ -84,7 +87,7 @@ class Backward:
 
     def for_other_inputs(self) -> "Backward":
         """Return a twin with upstream gradients of its own, since other outputs may differ in shape or sparsity."""
-        return Backward(self._function, self._chosen_upstream, self._users_function)
+        return Backward(self._function, self._chosen_upstream, self._users_function, self._layout)
 
     def require_upstream_intact(self) -> None:
         """Raise Mismatch if a call wrote to its upstream gradient, which autograd may hand to other branches too."""
@@ -100,6 +103,8 @@ class Backward:
         else:
             chosen = self._chosen_upstream
             self._upstream_gradients = [chosen.to(output.dtype).to(output.device).clone() for output in outputs]
+        if self._layout:
+            self._upstream_gradients = list(map(self._layout, self._upstream_gradients))
         self._upstream_fingerprint = trees.fingerprint(self._upstream_gradients)
 
 

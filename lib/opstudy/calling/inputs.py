@@ -29,6 +29,9 @@ class Style:
     backward: bool
     upstream: Any  # the gradient that flows in, if an edge case gives one
     mode: calls.Mode
+    # A variation may give other strides to the arguments, once they are on the device, or to the upstream gradient.
+    lay_out: Callable[[tuple], tuple] = lambda arguments: arguments
+    upstream_layout: trees.Change | None = None
 
     @classmethod
     def of(cls, job: Job, edge_case: EdgeCase | None) -> "Style":

@@ -44,13 +44,13 @@ def _stand_in_for_reference(checker: Checker, names: Sequence[str], baseline_fai
     job = checker.case.job
     if job.reference or job.baseline in names or baseline_failed:
         return []
-    if _can_call_baseline_beside(job, names[0]):
+    if can_call_baseline_beside(job, names[0]):
         return [job.baseline]
     checker.use_saved_answers()
     return []
 
 
-def _can_call_baseline_beside(job: Job, name: str) -> bool:
+def can_call_baseline_beside(job: Job, name: str) -> bool:
     """In another environment the baseline would prove nothing, and one that changes the process would do harm."""
     baseline = job.variants[job.baseline]
     return job.variants[name].environment == baseline.environment and not baseline.changed_state

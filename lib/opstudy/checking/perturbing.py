@@ -36,7 +36,7 @@ def with_halved_integers(arguments: Any) -> Any:
 
     def halved(leaf: Any) -> Any:
         if arrays.is_dense(leaf) and arrays.to_numpy(leaf).dtype.kind in "iu":
-            return _copy_with_values(leaf, arrays.to_numpy(leaf) // 2)
+            return copy_with_values(leaf, arrays.to_numpy(leaf) // 2)
         return leaf
 
     return trees.rebuilt(arguments, halved, closed=callable)
@@ -59,7 +59,7 @@ def nudging(steps: int, seed: int) -> Change:
         step = values * (steps * epsilon(leaf))
         doubled = 2 * values
         stays = (doubled == doubled.round()) & (np.abs(values) < 1 / (8 * epsilon(leaf))) | ~np.isfinite(values)
-        return _copy_with_values(leaf, np.where(stays, values, np.where(moves_up, values + step, values - step)))
+        return copy_with_values(leaf, np.where(stays, values, np.where(moves_up, values + step, values - step)))
 
     return nudged
 
@@ -78,14 +78,14 @@ def rearranging(seed: int, factor: float) -> Change:
         values = arrays.to_numpy(leaf)
         longest_axis = int(np.argmax(values.shape))
         if values.dtype.kind in "iu" and not _looks_sorted(values):
-            return _copy_with_values(leaf, np.roll(values, seed, longest_axis))
+            return copy_with_values(leaf, np.roll(values, seed, longest_axis))
         if not arrays.is_floating(leaf):
             return leaf
         magnitudes = _magnitudes(values)
         has_both_signs = (values.real < 0).any() and (values.real > 0).any()
         moved = np.roll(values / magnitudes, seed, longest_axis) * magnitudes * np.resize(factors, values.shape)
         moved *= factor if has_both_signs else abs(factor)
-        return _copy_with_values(leaf, np.where(np.isfinite(values) & np.isfinite(moved), moved, values))
+        return copy_with_values(leaf, np.where(np.isfinite(values) & np.isfinite(moved), moved, values))
 
     return rearranged
 
@@ -107,7 +107,7 @@ def epsilon(leaf: Any) -> float:
     return float(library.finfo(leaf.dtype).eps)
 
 
-def _copy_with_values(leaf: Any, values: np.ndarray) -> Any:
+def copy_with_values(leaf: Any, values: np.ndarray) -> Any:
     """Return an array of the leaf's type, dtype and layout that holds other values."""
     if arrays.is_tensor(leaf):
         tensor = leaf.detach().clone()

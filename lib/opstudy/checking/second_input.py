@@ -14,7 +14,6 @@ from opstudy.checking.judge import Judge, not_checked
 from opstudy.checking.perturbing import made_up, with_halved_integers
 from opstudy.checking.tolerances import Leeway
 from opstudy.records import Check, Outcome
-from opstudy.spec import Pool
 
 _STALE = "its output does not follow its input: other values gave the same result"
 
@@ -74,9 +73,7 @@ def _shapes(arguments: tuple) -> dict[trees.Path, Any]:
 
 
 def _with_pools(checker: Checker, arguments: tuple) -> tuple:
-    """Return the arguments of one call as setup would give them, with a Pool wherever the case has one."""
-    pairs = zip(checker.case.inputs.on_host, arguments, strict=True)
-    return tuple(Pool([new]) if isinstance(old, Pool) else new for old, new in pairs)
+    return calls.with_pools(arguments, like=checker.case.inputs.on_host)
 
 
 def _answers_differ(first: Judge, second: Judge) -> bool:

@@ -118,6 +118,12 @@ class Pair:
     def is_numeric(self) -> bool:
         return self.actual.dtype.kind in "biufc" and self.expected.dtype.kind in "biufc"
 
+    @property
+    def is_expected_finite(self) -> bool:
+        """Whether every expected value is finite, also once it is rounded to its dtype."""
+        precision = _PRECISIONS.get(self.expected_dtype)
+        return not precision or bool((np.abs(self.expected) < np.float64(precision.overflow)).all())
+
     def largest_error(self) -> float:
         """Return the largest absolute difference. It is infinite if only one of two values is finite."""
         return max((float(_errors(actual, expected).max()) for _, actual, expected in self._chunks()), default=0.0)
@@ -278,7 +284,10 @@ class Pair:
         if dtype in _PRECISIONS and not np.iscomplexobj(expected):
             overflows = np.abs(expected.astype(np.float64)) >= _PRECISIONS[dtype].overflow
             expected = np.where(overflows, expected * np.inf, expected)
-        return suspects[~_are_same(actual, expected)]
+        is_wrong = ~_are_same(actual, expected)
+        if leeway.is_variation and expected.dtype.kind in "fc":  # it counts only where the answer is finite
+            is_wrong &= np.isfinite(expected)
+        return suspects[is_wrong]
 
 
 def _value_text(value: object, dtype: str, digits: int = 9) -> str:

@@ -39,6 +39,7 @@ def search(compare: Callable[..., Results], function: Any, arguments: tuple, opt
     for option in ("setup", "cases", "op"):
         if option in options:
             raise UsageError(f"compare_layouts takes the arguments themselves, so it cannot take {option}")
+    options = {"vary": False} | options  # every variant is the same function, and only these arguments are asked about
     baseline, names, arguments = _baseline_and_arguments(function, arguments)
     candidates = {conversion.name: conversion for conversion in conversions(dict(zip(names, arguments, strict=True)))}
     if not candidates:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from opstudy.analysis.experiment import Experiment, StudyRecord, is_check_only
-from opstudy.show import cards, correctness, markup, tabulate, wording
+from opstudy.show import cards, correctness, markup, tabulate, variations, wording
 from opstudy.show.faults import Fault, faults
 
 _MOST_FAULTS = 10
@@ -103,7 +103,7 @@ def _parts(studies: Sequence[StudyRecord]) -> Iterator[list[str] | markup.Table]
         heading = f"{experiment.study}, {experiment.name}. " if len(experiments) > 1 else ""
         yield [heading + tabulate.how_it_ran(experiment)]
         yield tabulate.table(experiment, brief=True, with_notes=False)
-        yield _note_lines(experiment)
+        yield _note_lines(experiment) + variations.notes(experiment)
 
     all_faults = faults(experiments)
     for fault in all_faults[:_MOST_FAULTS]:
@@ -129,7 +129,7 @@ def _note_lines(experiment: Experiment) -> list[str]:
 
 
 def _fault_lines(fault: Fault) -> list[str]:
-    """Return a sentence on the fault, and below it the values and the traceback of its example, set as code."""
+    """Return a sentence on the fault, and below it its example's values, traceback and script, set as code."""
     lines = [f"{wording.named(fault.variants)} {fault.clause}. {wording.sentence(fault.example.message)}".strip()]
     values = fault.values
     details = [f"{heading}: {cell}" for heading, cell in zip(values.headings, values.rows[0], strict=True)]
@@ -137,4 +137,5 @@ def _fault_lines(fault: Fault) -> list[str]:
     wrapper = textwrap.TextWrapper(markup.LINE_WIDTH, initial_indent=_CODE_INDENT, subsequent_indent=2 * _CODE_INDENT)
     for detail in details:
         lines += wrapper.wrap(detail)
+    lines += [_CODE_INDENT + line for line in fault.example.script.splitlines()]
     return lines

@@ -9,7 +9,7 @@ from opstudy.analysis.experiment import StudyRecord, is_check_only
 from opstudy.analysis.intervals import Estimate
 from opstudy.analysis.recommend import Outcome, Recommendation, Scope, recommendations
 from opstudy.show import tabulate, wording
-from opstudy.show.faults import faults
+from opstudy.show.faults import Fault, faults
 from opstudy.show.markup import Row, Table
 from opstudy.show.wording import quoted
 from opstudy.spec import NOT_CHECKED
@@ -126,7 +126,11 @@ class Card:
 
     @property
     def answer(self) -> str:
-        """The headline as a sentence, with the case and the interval of its ratio."""
+        """The headline as a sentence, and the fault of the most tempting variant, if only the search found that."""
+        found = [name for name in self.decision.failed if self._fault_of(name).example.variation]
+        return wording.joined(" ", [self._headline_as_sentence(), *map(self._gain_and_fault, found[:1])])
+
+    def _headline_as_sentence(self) -> str:
         if not self.has_ratio:
             return f"{self.headline}."
         case = self.decision.gain.typical.case
@@ -302,11 +306,28 @@ class Card:
         if not self.decision.failed:
             return ""
         variant, *others = self.decision.failed
-        fault = next(fault for fault in faults(self.decision.experiments) if variant in fault.variants)
-        warning = f"{quoted(variant)} {fault.clause}."
+        warning = self._gain_and_fault(variant)
         if others:
             warning += f" {len(others)} more {'variant fails' if len(others) == 1 else 'variants fail'}."
         return warning
+
+    def _fault_of(self, variant: str) -> Fault:
+        return next(fault for fault in self._faults if variant in fault.variants)
+
+    @cached_property
+    def _faults(self) -> list[Fault]:
+        return faults(self.decision.experiments)
+
+    def _gain_and_fault(self, variant: str) -> str:
+        """Say how a variant fails. If that is only on a variation, first say what it would gain."""
+        fault = self._fault_of(variant)
+        over = self.decision.choice or self.decision.baseline
+        typical = self.decision.gain_of(variant, over).typical if fault.example.variation else None
+        if not typical or typical.verdict != "faster":
+            return f"{quoted(variant)} {fault.finding}"
+        where = "on your input" if len(self.decision.cases) == 1 else f"at {self._case_labels[typical.case]}"
+        gain = f"{wording.times(typical.speedup)} as fast as {quoted(over)} {where}"
+        return f"{quoted(variant)} is {gain}, but {fault.finding.removeprefix('is ')}"
 
     @property
     def caveats(self) -> list[str]:

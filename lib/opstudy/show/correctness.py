@@ -1,8 +1,9 @@
-"""The answer of `opstudy.check`: which variants are right, in one sentence."""
+"""The answer of `opstudy.check`: which variants are right, and the first fault that the search found."""
 
 from opstudy.analysis import guard
 from opstudy.analysis.experiment import Experiment
 from opstudy.show import wording
+from opstudy.show.faults import faults
 
 _MOST_NAMES = 10
 _NONE_PASSED = "No variant passed every check"
@@ -32,7 +33,9 @@ def sentence(experiment: Experiment) -> str:
         _clause(partly_checked, "was checked on only some inputs", "were checked on only some inputs"),
         "nothing was timed.",
     ]
-    return wording.joined("; ", clauses)
+    found = [fault for fault in faults([experiment]) if fault.example.variation]
+    findings = [f"{wording.named(fault.variants)} {fault.finding}" for fault in found[:1]]
+    return " ".join([wording.joined("; ", clauses), *findings])
 
 
 def _passed_clause(experiment: Experiment, passed: list[str], failed: list[str]) -> str:
@@ -60,5 +63,6 @@ def _clause(variants: list[str], singular: str, plural: str) -> str:
 
 def _inputs(experiment: Experiment) -> str:
     """Return a phrase such as "3 cases and 1 edge case"."""
-    counts = {"case": len(experiment.cases), "edge case": experiment.checks.edge_case.nunique()}
+    given = experiment.checks[experiment.checks.variation == ""]
+    counts = {"case": len(experiment.cases), "edge case": given.edge_case.nunique()}
     return " and ".join(wording.counted(count, noun) for noun, count in counts.items() if count)

@@ -42,7 +42,9 @@ class Fault:
         """The words that follow the variant's name, as in "is wrong for “NaN” and 2 more inputs"."""
         first, *others = self.places
         clause = _VERBS.get(self.status, f"is {self.status}")
-        if self.example.edge_case:
+        if self.example.variation:
+            clause += f" for {first}"
+        elif self.example.edge_case:
             clause += f" for “{first}”"
         elif self.example.case != wording.CASE_WITHOUT_KEYS:
             clause += f" at {first}"
@@ -51,9 +53,16 @@ class Fault:
         return clause
 
     @property
+    def finding(self) -> str:
+        """The clause, and for an input that the search found, that input and what to do: "is wrong for ties: …"."""
+        if not self.example.variation:
+            return f"{self.clause}."
+        return f"{self.clause}: {self.example.message}."
+
+    @property
     def values(self) -> Table:
         """A table of the example's input, expected output and actual output. It has no column for what is unknown."""
-        if not self.is_failure:
+        if not self.is_failure or self.example.variation:  # whose message has them
             return Table([{}])
         texts = {"Input": self.example.input, "Expected": self.example.expected, "It gave": self.example.actual}
         return Table([{heading: Cell(text.replace("; ", ";\n"), "code") for heading, text in texts.items()}])
@@ -96,10 +105,11 @@ def _rows_to_report(experiment: Experiment) -> Iterator[Any]:
             yield row._replace(status="fell back", message=f"ran on the CPU: {row.fallback}", traceback="")
 
 
-def _rank_as_example(row: Any) -> tuple[bool, bool]:
+def _rank_as_example(row: Any) -> tuple[bool, bool, bool]:
     """Return a key that sorts the best example first, which is one whose values can be read in full."""
+    is_the_users_own = not row.variation
     input_is_listed = row.input.startswith("[")
-    return not input_is_listed, not row.expected
+    return not is_the_users_own, not input_is_listed, not row.expected
 
 
 def as_html(shown_faults: Sequence[Fault]) -> str:

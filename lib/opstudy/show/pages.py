@@ -14,7 +14,7 @@ from markupsafe import Markup
 from opstudy.analysis import conditions
 from opstudy.analysis.experiment import Experiment, StudyRecord, is_check_only
 from opstudy.analysis.provenance import Claim
-from opstudy.show import answers, cards, cells, faults, figures, findings, markup, tabulate
+from opstudy.show import answers, cards, cells, faults, figures, findings, markup, tabulate, variations
 from opstudy.show.faults import Fault
 
 _CARDS_IN_A_ROW = 3
@@ -128,6 +128,7 @@ def page(
         links_to_index=not with_summary and not is_alone,
         claims=findings.claims_table(claims) if claims else None,
         tabulate=tabulate,
+        variations=variations,
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -154,6 +155,7 @@ def notebook_view(studies: list[StudyRecord]) -> str:
         experiments_with_plots=experiments_with_plots,
         faults=faults.faults(experiments),
         tabulate=tabulate,
+        variations=variations,
     )
 
 

@@ -21,7 +21,7 @@ class _CannotBePastedError(Exception):
 
 
 # Besides ours, what inspect and ast raise for a function without source, or for a value that is no literal.
-_PASTING_ERRORS = (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError)
+PASTING_ERRORS = (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueError)
 
 
 def source(*shown: Mapping[str, Variant | Function] | Variant | Function) -> str:
@@ -35,7 +35,7 @@ def paste(variant: Variant) -> str:
 
     Return "" if they need anything else.
     """
-    builder = _SnippetBuilder()
+    builder = SnippetBuilder()
     try:
         if uncompiled := getattr(variant.prepare, "compiles", None):
             builder.add_compiled(uncompiled, getattr(variant.prepare, "options", {}))
@@ -45,7 +45,7 @@ def paste(variant: Variant) -> str:
             if variant.prepare:
                 builder.add(variant.prepare, "prepare", comment="# Call this once, before the timed calls.\n")
             builder.add(variant.function, "variant")
-    except _PASTING_ERRORS:
+    except PASTING_ERRORS:
         return ""
     if variant.autocast:
         builder.end_with(f"# Call it under torch.autocast(device, torch.{variant.autocast}).")
@@ -59,11 +59,11 @@ def snippet(*functions: Function) -> str:
 
     >>> Variant(prepare=export_gelu, paste=opstudy.snippet(gelu, export_gelu))
     """
-    builder = _SnippetBuilder()
+    builder = SnippetBuilder()
     try:
         for function in functions:
             builder.add(function, "variant")
-    except _PASTING_ERRORS:
+    except PASTING_ERRORS:
         return ""
     return builder.code()
 
@@ -86,14 +86,18 @@ def _source_of(function: Function) -> str:
         return f"# {getattr(function, '__name__', type(function).__name__)} has no Python source to show.\n"
 
 
-class _SnippetBuilder:
-    """Gathers functions, and whatever they refer to. Its methods raise one of `_PASTING_ERRORS` if they cannot."""
+class SnippetBuilder:
+    """Gathers functions, and whatever they refer to. Its methods raise one of `PASTING_ERRORS` if they cannot.
 
-    def __init__(self) -> None:
+    A standalone snippet leaves nothing for its reader to fill in, and imports none of the user's own modules.
+    """
+
+    def __init__(self, *, is_standalone: bool = False) -> None:
+        self._is_standalone = is_standalone
         self._imports: set[str] = set()
         self._definitions: dict[str, str] = {}  # by the name that each defines, with helpers before their users
         self._ending: list[str] = []
-        self._seen_names: set[str] = set()
+        self._meanings: dict[str, Any] = {}  # what each name stands for
 
     def add(self, function: Any, default_name: str, comment: str = "") -> str:
         """Add a callable, and return its name in the snippet. That is `default_name` if it has none, as a lambda."""
@@ -104,6 +108,9 @@ class _SnippetBuilder:
             self._add_torch_module(function, default_name)
             return default_name
         if not isinstance(function, FunctionType) or _belongs_to_a_library(function):
+            if self._is_standalone and (name := _name_in_a_library(function)):
+                self._imports.add(f"import {name.partition('.')[0]}")
+                return name
             self._import(getattr(function, "__name__", ""), function)
             return function.__name__
         return self._add_definition(function, default_name, comment)
@@ -112,6 +119,9 @@ class _SnippetBuilder:
         name = self.add(function, "variant")
         self._imports.add("import torch")
         self.end_with(f"{name} = torch.compile({_argument_list(name, (), options)})")
+
+    def add_imports(self, lines: Iterable[str]) -> None:
+        self._imports.update(lines)
 
     def end_with(self, line: str) -> None:
         self._ending.append(line)
@@ -134,20 +144,28 @@ class _SnippetBuilder:
 
     def _add_torch_module(self, module: Any, name: str) -> None:
         """Describe the module in a comment, since its weights cannot be pasted."""
+        if self._is_standalone:
+            raise _CannotBePastedError
         summary = textwrap.shorten(repr(module), 300, placeholder=" …")
         comment = textwrap.fill(f"`module` is your {summary}", 60, initial_indent="# ", subsequent_indent="# ")
         self._definitions[name] = f"{comment}\n{name} = module"
 
     def _add_definition(self, function: FunctionType, default_name: str, comment: str) -> str:
         definition = _definition(function, default_name)
-        self._seen_names.add(definition.name)
+        self._claim(definition.name, function)
         visible = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
         for name in _free_names(definition):
-            if name in visible and name not in self._seen_names:
-                self._seen_names.add(name)
+            if name in visible and self._claim(name, visible[name]):
                 self._provide(name, visible[name], function)
         self._definitions[definition.name] = comment + ast.unparse(definition)
         return definition.name
+
+    def _claim(self, name: str, value: Any) -> bool:
+        """Return whether a name is new. Raise if it stands for something else, as in two closures of one factory."""
+        is_new = name not in self._meanings
+        if self._meanings.setdefault(name, value) is not value:
+            raise _CannotBePastedError
+        return is_new
 
     def _provide(self, name: str, value: Any, user: FunctionType) -> None:
         """Make `name` stand for `value` in the snippet, since the function `user` refers to it."""
@@ -157,12 +175,15 @@ class _SnippetBuilder:
             self._definitions[name] = f"{name} = float('{value}')"
         elif type(value) in (bool, int, float):
             self._definitions[name] = f"{name} = {value!r}"
-        elif isinstance(value, FunctionType) and value.__module__ == user.__module__:
+        elif isinstance(value, FunctionType) and self._copies(value, user):
             if value.__name__ not in (name, "<lambda>"):
                 raise _CannotBePastedError
             self.add(value, name)
         else:
             self._import(name, value)
+
+    def _copies(self, helper: FunctionType, user: FunctionType) -> bool:
+        return helper.__module__ == user.__module__ or (self._is_standalone and not _belongs_to_a_library(helper))
 
     def _import(self, name: str, value: Any) -> None:
         module = getattr(value, "__module__", None) or ""
@@ -193,6 +214,15 @@ def _belongs_to_a_library(function: FunctionType) -> bool:
     return is_installed(function.__code__.co_filename) and not (function.__module__ or "").startswith("opstudy.ops")
 
 
+def _name_in_a_library(function: Any) -> str:
+    """Return a name such as "torch.softmax". Such a function often does not know the module that it is found in."""
+    name = getattr(function, "__name__", "")
+    for module in ("torch", "torch.nn.functional", "numpy"):
+        if getattr(sys.modules.get(module), name, None) is function:
+            return f"{module}.{name}"
+    return ""
+
+
 def _definition(function: FunctionType, default_name: str) -> ast.FunctionDef:
     """Return a function or a lambda as a `def`, without the annotations and docstring that a card has no room for."""
     node = _syntax_tree(function)
@@ -200,7 +230,9 @@ def _definition(function: FunctionType, default_name: str) -> ast.FunctionDef:
         if default is not None:
             ast.literal_eval(default)  # raises for a name, which may have changed since the function was defined
 
-    name = default_name if isinstance(node, ast.Lambda) else function.__code__.co_name
+    name = (
+        default_name if isinstance(node, ast.Lambda) or hasattr(function, "syntax_tree") else function.__code__.co_name
+    )
     (definition,) = ast.parse(f"def {name}(): pass").body
     assert isinstance(definition, ast.FunctionDef)
     definition.args = node.args
@@ -215,12 +247,17 @@ def _definition(function: FunctionType, default_name: str) -> ast.FunctionDef:
 
 
 def _syntax_tree(function: FunctionType) -> ast.Lambda | ast.FunctionDef:
-    """Return a copy of the function's node. Raise if it is decorated, or is one of several lambdas on a line."""
+    """Return a copy of the function's node. Raise if it is decorated."""
+    if hasattr(function, "syntax_tree"):  # it was made from a line of %%compare
+        return copy.deepcopy(function.syntax_tree)
     code = function.__code__
     file_lines, _ = inspect.findsource(function)
     kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
     nodes = ast.walk(ast.parse("".join(file_lines)))
     matches: list[Any] = [node for node in nodes if isinstance(node, kind) and node.lineno == code.co_firstlineno]
+    if len(matches) > 1 and hasattr(code, "co_positions"):  # several lambdas on a line; Python 3.10 has no columns
+        columns = {end for line, _, _, end in code.co_positions() if line == code.co_firstlineno and end}
+        matches = [node for node in matches if node.end_col_offset == max(columns, default=0)]
     if len(matches) != 1:
         raise _CannotBePastedError
     return copy.deepcopy(matches[0])

@@ -11,7 +11,7 @@ from opstudy.analysis.experiment import Experiment
 from opstudy.analysis.frame import CLOSE_CALL
 from opstudy.analysis.intervals import Estimate
 from opstudy.analysis.provenance import Provenance
-from opstudy.show import wording
+from opstudy.show import variations, wording
 from opstudy.show.markup import Cell, Row, Table
 
 UNSTABLE_VERDICT_NOTE = (
@@ -203,7 +203,7 @@ def _thread_pool_cautions(timed: list[Experiment]) -> list[str]:
 def how_it_ran(experiment: Experiment) -> str:
     """Return a paragraph on where and how the experiment ran, to stand beside its table."""
     provenance = experiment.provenance
-    sentences = [_where_it_ran(experiment), _how_it_was_checked(provenance)]
+    sentences = [_where_it_ran(experiment), _how_it_was_checked(provenance), variations.tried(experiment)]
     if provenance.inference:
         sentences.append("Calls ran in inference mode.")
     if provenance.modes:
@@ -218,7 +218,7 @@ def how_it_ran(experiment: Experiment) -> str:
         sentences.append(f"It was measured again: {provenance.measured_again}.")
     if experiment.rows.may_move.any():
         sentences.append(UNSTABLE_VERDICT_NOTE)
-    return " ".join(sentences)
+    return wording.joined(" ", sentences)
 
 
 def _where_it_ran(experiment: Experiment) -> str:

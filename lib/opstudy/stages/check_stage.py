@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
 from opstudy.records import Check, Checked, Observer, Outcome, Row
 from opstudy.sending import sources
-from opstudy.stages import checking_process, groups
+from opstudy.stages import checking_process, groups, search_stage
 from opstudy.stages.groups import Group
 from opstudy.stages.messages import Assignment, CheckReport, Imports, ProcessSummary, Report
 from opstudy.stages.runner import MustIsolate, Program, Runner
@@ -76,19 +77,26 @@ def run(
     """Check a job. Each checking process makes an `observer`, if one is given, which must be picklable by name."""
     show_progress = once_a_second(show_progress)
     process_count = _process_count(job)
+    start = time.monotonic()
     while True:
         if job.needs_answers_folder:
             job = replace(job, answers_folder=str(runner.scratch))
+        threads = max(group.threads for group in groups.groups_of(job))
+        shares_cores = process_count > 1 and process_count * threads > machine.default_threads()
+        job_groups = groups.groups_of(job, shares_cores=shares_cores)
         log = _CheckLog(job, runner, observer)
         try:
             if process_count > 1:
-                log = _check_side_by_side(log, process_count, show_progress)
+                log = _check_side_by_side(log, job_groups, process_count, show_progress)
             else:
-                _check(log, _everything(job), groups.groups_of(job), 1, show_progress)
+                _check(log, _everything(job), job_groups, 1, show_progress)
+            break
         except MustIsolate as reason:
             job = job.isolating(reason.changed_state)
-            continue
-        return Checked(job, log.checks, log.processes, tuple(log.observations), log.all_processes_finished)
+    varied = search_stage.run(job, log.checks, runner, job_groups, time.monotonic() - start)
+    if shares_cores:  # these interpreters were started for checking alone
+        _release(runner, job_groups, process_count)
+    return Checked(job, log.checks, log.processes, tuple(log.observations), log.all_processes_finished, varied)
 
 
 def _process_count(job: Job) -> int:
@@ -100,14 +108,14 @@ def _process_count(job: Job) -> int:
     return max(1, min(_MOST_PROCESSES, machine.default_threads(), by_memory, by_work))
 
 
-def _check_side_by_side(log: _CheckLog, process_count: int, show_progress: Callable[[float], None]) -> _CheckLog:
+def _check_side_by_side(
+    log: _CheckLog, job_groups: list[Group], process_count: int, show_progress: Callable[[float], None]
+) -> _CheckLog:
     """Check everything in several processes, and then see that each failure also happens with nothing else running.
 
     One may not if, say, setup writes every case to the same file. Then all is checked again, in one process.
     """
     job, runner = log.job, log.runner
-    shares_cores = process_count * max(group.threads for group in groups.groups_of(job)) > machine.default_threads()
-    job_groups = groups.groups_of(job, shares_cores=shares_cores)
     _check(log, _everything(job), job_groups, process_count, show_progress)
     failures = {key: check for key, check in log.checks.items() if check.outcome.status not in _TRUSTED_SIDE_BY_SIDE}
     unconfirmed = _unconfirmed(log, failures, job_groups)
@@ -117,8 +125,6 @@ def _check_side_by_side(log: _CheckLog, process_count: int, show_progress: Calla
         for key, failure in failures.items():
             if log.checks[key].outcome.status == "ok":
                 log.checks[key] = _with_warning(log.checks[key]) if key in unconfirmed else failure
-    if shares_cores:  # these interpreters were started for checking alone
-        _release(runner, job_groups, process_count)
     return log
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
-from opstudy.records import Check, OperatorTime, Row, Sample, Timing
+from opstudy.records import Check, OperatorTime, Row, Sample, Timing, Trying, Varied
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class CheckReport:
 
 
 @dataclass(frozen=True)
+class SearchReport:
+    """The end of one step of a searching process. What it found has come before, in case it would not get this far."""
+
+
+@dataclass(frozen=True)
 class TimingReport:
     """The answer to one step of a timing process."""
 
@@ -89,5 +94,5 @@ class Refusal:
     message: str
 
 
-StepReport = CheckReport | TimingReport | ProfileReport
-Report = StepReport | Imports | ProcessSummary | Refusal
+StepReport = CheckReport | SearchReport | TimingReport | ProfileReport
+Report = StepReport | Imports | ProcessSummary | Refusal | Trying | Varied

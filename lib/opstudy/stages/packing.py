@@ -55,6 +55,7 @@ def pack(request: Request, revised: Mapping[str, RevisedVariant], data: IO[bytes
         cache=options.cache,
         inference=bool(options.inference),
         profile=bool(options.profile),
+        vary=request.variations,
         shared_data=writer.shared_offsets,  # last, since it is known only once everything has been pickled
     )
 

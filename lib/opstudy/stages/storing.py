@@ -5,7 +5,7 @@ from opstudy.job import Job
 from opstudy.records import Checked, Measurement, Row
 from opstudy.request import Request
 from opstudy.show import snippets
-from opstudy.stages import rows
+from opstudy.stages import rows, search_rows
 from opstudy.system import machine, privacy
 from opstudy.system.progress import say_privately
 
@@ -13,21 +13,28 @@ _MOST_FAILURES_TOLD = 10
 
 
 def tables(request: Request, checked: Checked, measurement: Measurement) -> store.Tables:
-    edge_cases = rows.edge_case_rows(checked)
+    edge_cases = rows.edge_case_rows(checked) + _with_scrubbed_scripts(search_rows.failure_rows(request, checked))
+    variations = search_rows.variation_rows(checked)
     outcomes = measurement.outcomes
     if request.is_private:
         _tell_failures(edge_cases + outcomes)
         edge_cases = [privacy.withhold_data(row) for row in edge_cases]
         outcomes = [privacy.withhold_data(row) for row in outcomes]
+        variations = [row | {"message": ""} for row in variations]
     contents = {
         "samples": measurement.samples,
         "outcomes": outcomes,
         "checks": edge_cases,
+        "variations": variations,
         "profile": measurement.profile,
     }
     provenance = {"git_commit": machine.git_commit(), "machine": machine.identity()}
     provenance |= measurement.provenance | _what_was_asked(request, checked.job)
     return store.build_tables(request.options.study, request.experiment, contents, provenance)
+
+
+def _with_scrubbed_scripts(failures: list[Row]) -> list[Row]:
+    return [row | {"script": privacy.scrub(row["script"])} for row in failures]
 
 
 def _what_was_asked(request: Request, job: Job) -> Row:

@@ -131,13 +131,17 @@ def label(value: Any) -> Any:
 
 def withhold_data(row: dict[str, Any]) -> dict[str, Any]:
     """Return a row of a private comparison without what was computed from its data, which would give that away."""
-    emptied: dict[str, Any] = {key: "" for key in ("input", "expected", "actual") if key in row}
+    emptied: dict[str, Any] = {key: "" for key in ("input", "expected", "actual", "script") if key in row}
     if row["status"] in ("error", "crashed"):
         message = f"{row.get('error_type', 'its worker ended')}; the details are private"
     elif row["status"] == "wrong":
         message = "it does not pass the check; the details are private"
+    elif row.get("variation"):
+        message = "it takes too long; the details are private"
     else:
         message = _QUOTED_ERROR.sub("", row.get("message", ""))
+    if row.get("remedy"):
+        message += f". {row['remedy']}"
     return {**row, **emptied, "max_error": None, "message": message}
 
 
