@@ -1,38 +1,20 @@
 """Write a script that shows a failure to someone who has only torch."""
 
-import functools
-import inspect
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FunctionType
-from typing import Any
 
 import pandas as pd
 
 from conformance_support import calls, inputs, standalone
 from conformance_support.cases import Case
 from opstudy import Results, UsageError
+from opstudy.show.scripts import Script
 from opstudy.system import devices
 
-_SCRIPT = """\
-{header}
-# Run this file with Python. It needs only torch, and exits with 0 once the fault is gone.
-
-from __future__ import annotations
-
-import faulthandler
-import math
-import sys
-from itertools import accumulate
-from math import inf, nan
-
-{preamble}
-
-
-{functions}
-
+_IMPORTS = ["import faulthandler", "import sys", "from math import inf, nan"]
+_BODY = """\
 DEVICE = {kind!r}
 CHECKS = {{
 {checks}
@@ -51,7 +33,7 @@ for name, (dtype, arguments, backward) in CASES.items():
     torch.manual_seed({seed})
 {compile}    try:
         function = lambda *arguments: {drive}(call, *arguments)
-        problem = problem_with(function, reference, CHECKS[dtype], arguments(dtype), backward, DEVICE)
+        problem = {problem_with}(function, reference, CHECKS[dtype], arguments(dtype), backward, DEVICE)
     except Exception as error:
         problem = f"{{type(error).__name__}}: {{error}}"
     print(" ", problem or "right", flush=True)
@@ -71,8 +53,6 @@ TOLERANCES = {
 }
 # A function that is called by its bare name, and not as an attribute.
 _CALLED_NAME = re.compile(r"(?<![\w.])(\w+)\(")
-
-_source_of = functools.cache(inspect.getsource)
 
 
 @dataclass(frozen=True)
@@ -112,33 +92,36 @@ def script_for(outcomes: pd.DataFrame, setting: Setting) -> str:
 def script(cases: Sequence[Case], first_message: str, setting: Setting, *, compiled: bool) -> str:
     """Return the script for failing cases of one operation, which share a function, a reference and a check."""
     call = calls.CALLS[cases[0].call]
-    return _SCRIPT.format(
-        header=_header(cases[0], first_message, setting, compiled),
-        preamble=_preamble(setting),
-        functions=_definitions(call, cases),
+    written = Script(_header(cases[0], first_message, setting, compiled), _IMPORTS)
+    for builder in _builders_of(cases):
+        written.define(builder)
+    if callable(call.check):
+        written.define(call.check)
+    body = _BODY.format(
         kind=setting.device_kind,
         checks=_check_entries(call, cases),
         cases="\n".join(map(_case_entry, cases)),
-        function=_name_in_script(call.function),
-        reference=call.reference.__name__,
+        function=written.define(call.function),
+        reference=written.define(call.reference),
         seed=setting.seed,
         compile=_compile_lines(setting) if compiled else "",
-        drive=call.drive.__name__,
+        drive=written.define(call.drive),
+        problem_with=written.define(standalone.problem_with),
     )
+    return written.text(body, _preamble(setting))
 
 
 def _header(case: Case, message: str, setting: Setting, compiled: bool) -> str:
-    """Return the comment that records the failure. Whatever the message holds, none of it can run as code."""
     mode = "compiled" if compiled else "eager"
     tensors = [f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}" for x in standalone.tensors_in(case.build())]
-    text = (
+    return (
         f"{case.name} ({mode}, on {setting.device})\n"
         f"Arguments: {case.source}\n"
         f"Input: {'; '.join(tensors)}\n"
         f"Result: {message}\n"
-        f"Seen with: {setting.description}"
+        f"Seen with: {setting.description}\n"
+        "Run this file with Python. It needs only torch, and exits with 0 once the fault is gone."
     )
-    return "\n".join("# " + "".join(filter(str.isprintable, line)) for line in text.splitlines())
 
 
 def _preamble(setting: Setting) -> str:
@@ -158,11 +141,6 @@ def _preamble(setting: Setting) -> str:
 
 def _compile_lines(setting: Setting) -> str:
     return _COMPILE.format(backend=devices.compile_backend(setting.device_kind))
-
-
-def _name_in_script(function: Callable) -> str:
-    """Return the bare name of a Python function, which the script carries. A built-in one comes from torch."""
-    return function.__name__ if inspect.isfunction(function) else f"torch.{function.__name__}"
 
 
 def _case_entry(case: Case) -> str:
@@ -186,20 +164,7 @@ def _check_source(check: str | Callable, dtype: str) -> str:
     return repr((tolerances[check], tolerances["scaled"]))
 
 
-def _definitions(call: calls.Call, cases: Sequence[Case]) -> str:
-    """Return the source of each Python function that the script calls, directly or through another."""
-    builders = _functions_called_in(" ".join(case.arguments for case in cases), vars(inputs))
-    needed = [call.function, call.reference, *builders, call.drive, call.check, standalone.problem_with]
-    waiting = [function for function in needed if isinstance(function, FunctionType)]
-    sources: dict[FunctionType, str] = {}
-    while waiting:
-        function = waiting.pop(0)
-        if function not in sources:
-            sources[function] = _source_of(function)
-            waiting += _functions_called_in(sources[function], function.__globals__)
-    return "\n\n".join(sources.values())
-
-
-def _functions_called_in(source: str, namespace: Mapping[str, Any]) -> list[FunctionType]:
-    called = [namespace.get(name) for name in _CALLED_NAME.findall(source)]
-    return [function for function in called if isinstance(function, FunctionType)]
+def _builders_of(cases: Sequence[Case]) -> list[Callable]:
+    """Return the functions of inputs.py that the cases' arguments call."""
+    names = dict.fromkeys(_CALLED_NAME.findall(" ".join(case.arguments for case in cases)))
+    return [getattr(inputs, name) for name in names if hasattr(inputs, name)]

@@ -2,7 +2,7 @@
 
 import ast
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opstudy.records import Varied
@@ -17,9 +17,10 @@ _COMMENT_WIDTH = 110
 class Script:
     """A comment, the definitions of some functions, and then the lines that use them."""
 
-    def __init__(self, header: str) -> None:
+    def __init__(self, header: str, imports: Iterable[str] = ()) -> None:
         self._header = header
         self._builder = SnippetBuilder(is_standalone=True)
+        self._builder.add_imports(imports)
 
     def define(self, function: Function, default_name: str = "function") -> str:
         """Add a function with all that it calls, and return its name. Raise one of `PASTING_ERRORS` if that fails."""

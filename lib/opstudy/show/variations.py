@@ -22,7 +22,8 @@ def tried(experiment: Experiment) -> str:
     phrases = _phrases(rows.kind[rows.status != "left out"])
     if not phrases:
         return ""
-    return f"The input was also varied, in up to {count(experiment):,} ways for each variant: {wording.listed(phrases, len(phrases))}."
+    kinds = wording.listed(phrases, len(phrases))
+    return f"The input was also varied, in up to {count(experiment):,} ways for each variant: {kinds}."
 
 
 def notes(experiment: Experiment) -> list[str]:

@@ -52,7 +52,8 @@ class _SearchLog:
 
     def add_lost(self, group: Group, step: Step, outcome: Outcome) -> None:
         """Blame the variant that was running. The runner then starts the step again for the others."""
-        whole_step, trying = self._steps[0] if self._steps else step, self._trying
+        whole_step = self._steps[0] if self._steps else step
+        trying = self._trying
         if not trying:
             self._leave_out(step, self.kinds, outcome.message)
         elif trying.variant is None:

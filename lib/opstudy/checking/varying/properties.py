@@ -91,7 +91,7 @@ def _corner(values: np.ndarray, whole_axis: int | None) -> np.ndarray:
     if whole_axis is not None:
         cuts = [slice(min(cut.stop, 8)) for cut in cuts]
         cuts[whole_axis] = slice(None)
-    corner = values[(*cuts, ...)]
+    corner = values[tuple(cuts)] if cuts else values
     return corner.astype(np.float64) if corner.dtype.kind == "f" else corner
 
 
@@ -113,6 +113,11 @@ def _candidates(slot: Slot) -> Iterator[Property]:
         is_shuffled = values.ndim == 1 and (np.diff(values[:_SAMPLE_SIZE].astype(np.int64)) < 0).any()
         if is_shuffled and (values.min(), values.max()) == (0, values.size - 1):
             yield Property("a permutation", _ranks, whole_axis=-1)
+    yield from _candidates_along_axes(slot)
+
+
+def _candidates_along_axes(slot: Slot) -> Iterator[Property]:
+    values = slot.values
     last_axes = [axis for axis in (-1, -2) if -axis <= values.ndim and values.shape[axis] > 1]
     if values.size >= _LEAST_FOR_AN_ORDER:
         for axis in last_axes:
@@ -122,7 +127,7 @@ def _candidates(slot: Slot) -> Iterator[Property]:
         yield Property("symmetric", _symmetric, is_exact=not slot.is_float)
         yield Property("triangular", lambda x: np.tril(_matrices(x)))
         yield Property("triangular", lambda x: np.triu(_matrices(x)))
-        yield Property("zero on the diagonal", lambda x: x * ~np.eye(*_matrices(x).shape[-2:], dtype=bool))
+        yield Property("zero on the diagonal", _without_diagonal)
     if slot.is_float:
         if len(last_axes) == 2:
             yield Property("positive definite", _positive_definite)
@@ -154,6 +159,11 @@ def _matrices(values: np.ndarray) -> np.ndarray:
     if values.ndim < 2:
         raise ValueError
     return values
+
+
+def _without_diagonal(values: np.ndarray) -> np.ndarray:
+    rows, columns = _matrices(values).shape[-2:]
+    return values * ~np.eye(rows, columns, dtype=bool)
 
 
 def _symmetric(values: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ _MOST_SEARCHED = 2**24  # integers, for the largest of them
 
 def lengths(data: Data) -> dict[Axis, int]:
     """Return the length of each axis, the last axes first. A table has only its rows."""
-    found = {}
+    found: dict[Axis, int] = {}
     for place, leaf in data.arrays.items():
         shape = shape_of(leaf)[:1] if is_table(leaf) else shape_of(leaf)
         found |= {(place, axis): shape[axis] for axis in reversed(range(len(shape)))}
@@ -55,7 +55,7 @@ def resized(data: Data, properties: Properties, windows: Mapping[Axis, range]) -
     """
     old_lengths = lengths(data)
     windows = {axis: window for axis, window in windows.items() if window != range(old_lengths[axis])}
-    leaves = {}
+    leaves: dict[Place, Any] = {}
     for (place, axis), window in windows.items():
         leaf = leaves.get(place, data.arrays[place])
         if arrays.is_pandas(leaf) and window.stop > len(leaf):  # its index would repeat

@@ -100,15 +100,24 @@ class Search:
             for name in unbroken:
                 if name not in in_time:
                     yield from self._left_out(name, [variation.kind], _TOO_SLOW)
-            if in_time:
-                trial = yield from self._trial(variation, base.standard, in_time)
-                for name in in_time if base.admits(trial) else ():
-                    is_broken = yield from self._try(base, controls, trial, name)
-                    if is_broken:
-                        unbroken.remove(name)
+            broken = yield from self._try_on_all(base, controls, variation, in_time)
+            unbroken = [name for name in unbroken if name not in broken]
             if not unbroken:
                 return
             yield Trying("sizes", VARIATIONS["sizes"], None)  # making the next variation may call setup
+
+    def _try_on_all(
+        self, base: Base, controls: Controls, variation: Variation, names: list[str]
+    ) -> Generator[Trying | Varied, None, list[str]]:
+        """Yield what comes of one variation, and return the variants that it breaks."""
+        broken: list[str] = []
+        if names:
+            trial = yield from self._trial(variation, base.standard, names)
+            if base.admits(trial):
+                for name in names:
+                    is_broken = yield from self._try(base, controls, trial, name)
+                    broken += [name] if is_broken else []
+        return broken
 
     def _try(self, base: Base, controls: Controls, trial: Trial, name: str) -> Generator[Trying | Varied, None, bool]:
         """Yield what comes of one variation for one variant, and return whether it breaks the variant."""
@@ -146,7 +155,6 @@ class Search:
         least_severity = (
             verdict.severity if math.isinf(verdict.severity) else min(verdict.severity / 2, _CLEAR_SEVERITY)
         )
-
         fills_memory = "memory" in self._kinds
 
         def still_fails(candidate: Variation) -> bool:

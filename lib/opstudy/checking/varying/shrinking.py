@@ -1,7 +1,7 @@
 """Make an input that breaks a variant small and round, so that a reader can work the answer out by hand."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -57,15 +57,17 @@ class Shrinker:
             is_new = value not in slot.levels
             return is_new and self._try(lambda data: self._properties.edited(data, {slot.place: values}), alike=False)
 
-        if not level or any(value == level or try_value(value) for value in _small_values(level, slot)):
+        if not level:
             return
-        if (abs(level) > 1 and try_value(round(level))) or level == round(level):
-            passing, failing = 0, round(level)
-            while abs(failing - passing) > max(1, abs(failing) // 100):
-                middle = (passing + failing) // 2
-                passing, failing = (passing, middle) if try_value(middle) else (middle, failing)
-        else:
-            any(try_value(float(f"{level:.{digits}g}")) for digits in (1, 2, 3, 4))
+        plainest = _first_free_whole_number(level, slot)
+        if plainest == level or try_value(plainest):
+            return
+        if level == round(level) or (abs(level) > 1 and try_value(round(level))):
+            _bisect(round(level), try_value)
+            return
+        for digits in (1, 2, 3, 4):
+            if try_value(float(f"{level:.{digits}g}")):
+                return
 
     def _cutting(self, windows: dict[resizing.Axis, range]) -> Edit:
         return lambda data: resizing.resized(data, self._properties, windows)
@@ -84,10 +86,21 @@ class Shrinker:
         return True
 
 
-def _small_values(level: float, slot: Slot) -> Iterator[float]:
-    """Yield the first whole number of this sign that no other value has taken."""
+def _first_free_whole_number(level: float, slot: Slot) -> float:
+    """Return the whole number of this sign that is nearest to zero, among those that no other value has taken."""
     whole_numbers = (math.copysign(number, level) for number in range(1, _MOST_LEVELS + 2))
-    yield next(value for value in whole_numbers if value == level or value not in slot.levels)
+    return next(value for value in whole_numbers if value == level or value not in slot.levels)
+
+
+def _bisect(failing: int, still_fails: Callable[[float], bool]) -> None:
+    """Move a whole number towards zero, until it is within a hundredth of where the failure ends."""
+    passing = 0
+    while abs(failing - passing) > max(1, abs(failing) // 100):
+        middle = (passing + failing) // 2
+        if still_fails(middle):
+            failing = middle
+        else:
+            passing = middle
 
 
 def _without_leading_axis(data: Data) -> Data | None:
