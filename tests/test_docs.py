@@ -49,8 +49,16 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     assert all(cell.success for cell in ran)
     assert list(ran[1].result.summary.status) == ["ok", "ok"]
     assert set(names["results"].summary.status) == {"ok"}
-    assert list(names["results"].checks.status) == ["ok", "ok", "wrong"]
+    assert ran[1].result.checks.empty
+    assert names["results"].checks[["variant", "variation"]].values.tolist() == [["no epsilon", "tiny"]]
     assert "no epsilon" in Path("rms_norm.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_example_of_a_search_prints_what_it_says(capsys):
+    (code,) = examples("variations.md")
+    exec(code, {"__name__": "__main__"})
+    assert code.partition("  # ")[2].strip() in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.slow

@@ -41,3 +41,13 @@ def run(monkeypatch):
     monkeypatch.setattr(process, "run", run_here)
     monkeypatch.setattr(check_stage, "_process_count", lambda job: 1)
     return compare
+
+
+@pytest.fixture
+def search(run):
+    """`check`, with the work of its processes done in this one."""
+
+    def check(variants, setup, **options):
+        return opstudy.check(variants, setup=setup, threads=torch.get_num_threads(), **options)
+
+    return check

@@ -1,7 +1,6 @@
 """Write a script that repeats a failure. It carries the code that it needs, so that it can be sent to someone."""
 
 import ast
-import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +10,6 @@ from opstudy.show.snippets import PASTING_ERRORS, SnippetBuilder
 from opstudy.spec import VARIATIONS, Case, Function, Variant
 
 _IMPORTS = {"np.": "import numpy as np", "pd.": "import pandas as pd", "torch.": "import torch"}
-_COMMENT_WIDTH = 110
 
 
 class Script:
@@ -42,7 +40,7 @@ def _comment(text: str) -> str:
 
 def for_variation(request: Request, case: Case, failure: Varied) -> str:
     """Return code that repeats a failure that the search found: on the input itself, or else by searching again."""
-    finding = textwrap.fill(f"{failure.variant}, for {failure.phrase}: {failure.message}.", _COMMENT_WIDTH)
+    finding = f"{failure.variant} fails for {failure.phrase}."
     try:
         script = Script(f"{finding}\nThis raises AssertionError until the fault is gone.")
         return script.text(_check_call(script, request, case, failure))

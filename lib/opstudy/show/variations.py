@@ -29,8 +29,9 @@ def tried(experiment: Experiment) -> str:
 def notes(experiment: Experiment) -> list[str]:
     """Return sentences on what variants refused, on how they differ without being wrong, and on what was left out."""
     rows = experiment.variations
+    rows = rows[(rows.status != "ok") | (rows.message != "")]
     variants_by_note: dict[str, list[str]] = {}
-    for status in ("left out", "refused", "differs"):
+    for status in ("left out", "ok", "refused", "differs"):
         for variant, of_variant in rows[rows.status == status].groupby("variant", sort=False):
             note = _note(status, _phrases(of_variant.kind), of_variant.message.iloc[0])
             variants_by_note.setdefault(note, []).append(str(variant))
@@ -45,6 +46,8 @@ def _note(status: str, phrases: list[str], reason: str) -> str:
     reason = reason.partition("\n")[0]
     if len(reason) > _LONGEST_REASON:
         reason = reason[:_LONGEST_REASON] + "…"
+    if status == "ok":
+        return reason
     if status == "left out":
         some = "variations" if len(phrases) == len(VARIATIONS) else f"variations with {kinds}"
         return f"{some} were left out" + (f", since {reason}" if reason else "")

@@ -71,10 +71,13 @@ class Caller:
         held = trees.held_by(self._load(self._standard)).values()
         return list({leaf.dtype: leaf for leaf in held if arrays.is_tensor(leaf)}.values())
 
+    def is_left_uncompiled(self, name: str, variation: Variation) -> bool:
+        """Each shape would take seconds to compile. But stale state, in a row of calls, is the compiler's own fault."""
+        return self.job.variants[name].compiles and variation.calls == 1
+
     def call_variant(self, name: str, variation: Variation) -> Result:
-        """A compiled variant runs as it was written, since each shape would take seconds to compile."""
         variant = self.job.variants[name]
-        if variation.calls == 1:  # but stale state is the compiler's own fault
+        if self.is_left_uncompiled(name, variation):
             variant = _uncompiled(variant)
         return self._call(self._context, name, variant, variation, None, self.job.seed)
 

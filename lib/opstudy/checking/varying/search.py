@@ -34,6 +34,7 @@ _CLEAR_SEVERITY = 0.1  # shrinking keeps the error this large, so that nobody ta
 
 _TOO_SLOW = "its calls take too long"
 _NO_BASE = "no input could be made on which it is right to begin with"
+_UNCOMPILED = "it was varied without torch.compile, which would take seconds for each input"
 
 Reports = Iterator[Trying | Varied]
 
@@ -179,6 +180,8 @@ class Search:
         varied = Varied(name, variation.kind, variation.phrase, verdict.status, verdict.problem)
         if verdict.status == "differs" and variation.kind == "nan":
             return replace(varied, message=f"for {variation.phrase}, {self._difference(name, verdict)}")
+        if verdict.status == "ok" and self._caller.is_left_uncompiled(name, variation):
+            return replace(varied, message=_UNCOMPILED)
         if verdict.status != "wrong":
             return varied
         given = f"for {trial.input_text}, " if trial.input_text else ""
