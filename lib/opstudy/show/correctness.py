@@ -2,7 +2,7 @@
 
 from opstudy.analysis import guard
 from opstudy.analysis.experiment import Experiment
-from opstudy.show import wording
+from opstudy.show import variations, wording
 from opstudy.show.faults import faults
 
 _MOST_NAMES = 10
@@ -62,7 +62,12 @@ def _clause(variants: list[str], singular: str, plural: str) -> str:
 
 
 def _inputs(experiment: Experiment) -> str:
-    """Return a phrase such as "3 cases and 1 edge case"."""
-    given = experiment.checks[experiment.checks.variation == ""]
-    counts = {"case": len(experiment.cases), "edge case": given.edge_case.nunique()}
-    return " and ".join(wording.counted(count, noun) for noun, count in counts.items() if count)
+    """Return a phrase such as "3 cases, their variations and 1 edge case"."""
+    case_count = len(experiment.cases)
+    edge_case_count = experiment.checks.edge_case[experiment.checks.variation == ""].nunique()
+    phrases = [wording.counted(case_count, "case")] if case_count else []
+    if variations.count(experiment):
+        phrases.append("its variations" if case_count == 1 else "their variations")
+    if edge_case_count:
+        phrases.append(wording.counted(edge_case_count, "edge case"))
+    return wording.listed(phrases)

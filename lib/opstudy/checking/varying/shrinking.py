@@ -46,6 +46,8 @@ class Shrinker:
 
     def round(self) -> None:
         """Replace each distinct value by a plainer one. Equal values stay equal, and others stay apart."""
+        if self.variation.kind == "large":  # an overflow is easier to follow than an underflow
+            self._try(self._without_signs, alike=False)
         for place, slot in self.variation.data.slots.items():
             if slot.is_float and len(slot.levels) <= _MOST_LEVELS:
                 for level in sorted(filter(math.isfinite, slot.levels), key=abs):
@@ -68,6 +70,10 @@ class Shrinker:
         for digits in (1, 2, 3, 4):
             if try_value(float(f"{level:.{digits}g}")):
                 return
+
+    def _without_signs(self, data: Data) -> Data | None:
+        floats = {place: np.abs(slot.values) for place, slot in data.slots.items() if slot.is_float}
+        return self._properties.edited(data, floats)
 
     def _cutting(self, windows: dict[resizing.Axis, range]) -> Edit:
         return lambda data: resizing.resized(data, self._properties, windows)
