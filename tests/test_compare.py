@@ -185,7 +185,10 @@ def observed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(spec.PRESETS, "quick", spec.Preset(2, 8, 8, 0.001, 0, 1))
         results = compare(
-            variants, setup=lambda: (np.asfortranarray(np.random.rand(3, 2)), strided, spec.Pool(range(500))), threads=3
+            variants,
+            setup=lambda: (np.asfortranarray(np.random.rand(3, 2)), strided, spec.Pool(range(500))),
+            threads=3,
+            vary=False,
         )
     return results, [eval(line) for line in log.read_text().splitlines()]
 

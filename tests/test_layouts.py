@@ -80,7 +80,8 @@ def searched(made_up):
     """Search with made-up times: 1 s for each variant that is not named."""
 
     def search(seconds, **options):
-        def compare(variants, setup):
+        def compare(variants, setup, vary):
+            assert vary is False
             runs.append(variants)
             times = {name: seconds.get(name, 1) for name in variants}
             times = {name: time if isinstance(time, str) else [time] * 4 for name, time in times.items()}

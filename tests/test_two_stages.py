@@ -78,7 +78,7 @@ def test_a_worker_neither_runs_the_reference_nor_calls_what_failed(tmp_path):
     results = opstudy.compare(variants, setup=lambda: np.random.rand(9), reference=reference, preset="smoke")
     assert list(results.summary.status) == ["ok", "wrong"]
     processes = processes_in(log)
-    assert processes["reference"] == processes["short"]
+    assert processes["short"] < processes["reference"]  # the search runs the reference too, but not what failed
     assert not processes["reference"] & processes["timing"]
 
 

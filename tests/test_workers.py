@@ -48,7 +48,7 @@ def test_forks_share_a_workers_passes_and_its_interpreter_serves_the_next_compar
             print(os.getppid(), os.getpid(), n, file=file)
         return np.ones(n)
 
-    results = [compare({"sum": np.sum}, setup=setup, cases=grid(n=[1, 2])) for _ in range(2)]
+    results = [compare({"sum": np.sum}, setup=setup, cases=grid(n=[1, 2]), vary=False) for _ in range(2)]
     seen = pd.read_csv(log, sep=" ", names=["interpreter", "fork", "n"])
     assert list(seen.n) == 2 * ([1, 1, 2, 2] + [1, 2] * BRIEF.workers * BRIEF.passes)  # the checks take two inputs
     assert (seen.interpreter.nunique(), seen.fork.nunique()) == (2, 6)
@@ -185,7 +185,7 @@ def test_a_child_that_a_variant_forks_does_not_carry_on_as_the_worker(tmp_path):
 
     results = compare({"calm": int, "forks": forks}, preset="smoke")
     assert list(results.summary.status) == ["ok", "ok"]
-    assert len(set(log.read_text().split())) == 2  # the process that checks, and the one that times
+    assert len(set(log.read_text().split())) == 3  # the processes that check, search and time
 
 
 @pytest.mark.parametrize("data", [np.random.rand(600, 300).T, torch.rand(600, 600)[::2], torch.rand(2**20).bfloat16()])

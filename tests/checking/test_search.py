@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import opstudy
 from opstudy import Pool, Variant, grid
 from opstudy.checking.varying import search as searching
 
@@ -279,6 +278,21 @@ def test_a_variant_may_rely_on_what_the_users_input_is_like(name, search):
     results = search({"stock": baseline, "mine": relying}, setup)
     results.assert_correct()
     assert results.variations.query("variant == 'mine' and status == 'ok'")["count"].sum() >= 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "stock",
+    [lambda x: x.softmax(-1), lambda x: F.layer_norm(x, x.shape[-1:]), lambda x: F.normalize(x, dim=-1)],
+    ids=["softmax", "layer norm", "normalize"],
+)
+def test_a_gradient_that_cancels_is_not_blamed_on_stock_code_by_a_reference_that_widens(stock, dtype, search):
+    def reference(x):
+        return stock(x.double()).to(x.dtype)
+
+    results = search({"stock": stock}, lambda: torch.randn(6, 6).to(dtype), reference=reference, backward=True)
+    results.assert_correct()
+    assert statuses(results, "stock", "large") == {"ok"}
 
 
 def test_a_variant_that_raises_has_refused_the_input(search):

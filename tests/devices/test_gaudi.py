@@ -75,7 +75,8 @@ def test_compiling_a_graph_counts_in_the_first_call_only(lazy_run):
 def test_a_worker_waits_for_the_card_and_opens_it_in_lazy_mode(lazy_run):
     _, events = lazy_run
     assert events[0] == "refused"
-    assert [event for event in events if event != "refused"] == ["card0 lazy forkserver.py"] * 2  # to check, to time
+    openings = [event for event in events if event != "refused"]
+    assert openings == ["card0 lazy forkserver.py"] * 3  # to check, to search, and to time
 
 
 def test_the_recipe_cache_is_recorded(lazy_run):

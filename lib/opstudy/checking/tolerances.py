@@ -59,6 +59,7 @@ class Leeway:
     tolerance: float = 0  # from `Variant(tolerance=...)`
     rounding: RoundingErrors | None = None  # without it, one scale serves for the whole output
     usual_scales: Mapping[str, float] | None = None  # on a variation: each pair's scale on the user's own values
+    may_saturate: bool = False  # on a variation: the answer may be tiny, although the terms in it are not
 
     @property
     def is_approximate(self) -> bool:
@@ -259,8 +260,11 @@ class Pair:
         floor = precision.floor
         if leeway.usual_scales is not None:
             # An answer may be tiny because terms of the usual size cancel, as they do in `exp(x) - 1`.
+            usual_scale = leeway.usual_scales.get(self.label, 0)
             share = 1 if leeway.is_approximate else _ROUNDING_OF_USUAL_TERMS
-            floor += share * tolerance * leeway.usual_scales.get(self.label, 0)
+            floor += share * tolerance * usual_scale
+            if leeway.may_saturate:
+                scale = max(scale, usual_scale)
             margin = _MARGIN_ON_VARIATION if leeway.is_approximate else 1
             tolerance = max(margin * tolerance, _LEAST_TOLERANCE_ON_VARIATION)
         return tolerance * (size + scale) + floor

@@ -23,6 +23,7 @@ MOST_VALUES = 2**18  # in a variation, unless its base has more
 _ODD_LENGTHS = (37, 13, 7, 5, 3)  # no block divides them, and no two axes are alike
 _EVEN_LENGTHS = (32, 16, 8, 4, 2)
 _LONG = 259  # longer than the usual blocks, and than a byte can count
+_SHORT = 3  # a norm of two values is nearly constant, so its gradient would be all rounding
 _MOST_GROUPS = 5
 _MOST_SPLITS = 6
 _SHAPE_TEXT = re.compile(r"\d+(x\d+)+")
@@ -68,7 +69,7 @@ class Sizes:
             length > _LONG and resizing.size_with(data, base_lengths | dict.fromkeys(group, length + 1)) > most_values
         ):
             length = 2 ** math.ceil(math.log2(length) - 1)
-        for other in dict.fromkeys([length - 1, 1, length + 1, 2 * length, length, _LONG, 2]):
+        for other in dict.fromkeys([length - 1, 1, length + 1, 2 * length, length, _LONG, _SHORT]):
             yield dict.fromkeys(group, other)
 
     def _splits(self, base: Data) -> Iterator[Lengths]:

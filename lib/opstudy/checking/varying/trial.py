@@ -28,8 +28,10 @@ from opstudy.records import VariedStatus
 
 # A tolerance or a check that was chosen for the user's values says nothing of values on another scale.
 _OTHER_SCALES = ("large", "tiny", "shifted")
+_SATURATING = ("large", "shifted")
 _KINKS = ("ties", "zeros")  # where more than one gradient is right
 _TOLERANCE_FOR_NAN = 2.0**-7
+_VANISHING = 2.0**-30  # of the usual scale: what float64 leaves of terms that cancel
 
 
 @dataclass(frozen=True)
@@ -145,20 +147,26 @@ class Trial:
         if kind == "calls" and not result.changed:
             return Verdict("left out", "it keeps no state, and the standard does")
 
-        leeway = replace(leeway, usual_scales=self.standard.usual_scales)
+        leeway = replace(leeway, usual_scales=self.standard.usual_scales, may_saturate=kind in _SATURATING)
         findings = self._findings(result, check, leeway if is_rough else replace(leeway, rounding=self._rounding))
         if not findings.problem:
             return Verdict("ok")
         wrong = _verdict("wrong", findings)
         is_approximate = leeway.is_approximate or bool(variant.check)
-        has_leave = (is_approximate and kind in _OTHER_SCALES) or (kind in _KINKS and findings.problem_is_in_gradient)
-        if has_leave and findings.failed_pairs and math.isfinite(wrong.severity):
+        need_only_be_finite = is_approximate and kind in _OTHER_SCALES
+        if findings.problem_is_in_gradient:
+            need_only_be_finite |= kind in _KINKS or all(map(self._vanishes, findings.failed_pairs))
+        if need_only_be_finite and findings.failed_pairs and math.isfinite(wrong.severity):
             return Verdict("ok")
         if kind == "dims" and not findings.failed_pairs:
             return _verdict("refused", findings)  # it was written for fewer dims, and that shows
         if check != "exact" and _only_breaks_ties_otherwise(findings, self.variation.data):
             return replace(wrong, status="differs", problem="it picks another of several equal values")
         return wrong
+
+    def _vanishes(self, pair: Pair) -> bool:
+        """Return whether all that is due is zero, as the gradient of a softmax's sum is. Any rounding then shows."""
+        return bool(np.abs(pair.expected).max() <= _VANISHING * self.standard.usual_scales.get(pair.label, 0))
 
     def _findings(self, result: Result, check: object, leeway: Leeway) -> Findings:
         """Return what the rule finds. A check function can excuse that, and so can the stock code's failing it too."""
