@@ -42,6 +42,11 @@ def test_the_input_is_shrunk_until_it_is_small_and_round(search):
     assert 'pass vary="not large"' in results.answer
 
 
+def test_a_square_input_shrinks_along_each_axis_alone(search):
+    variants = {"stock": lambda x: x.softmax(-1), "naive": lambda x: x.exp() / x.exp().sum(-1, keepdim=True)}
+    assert search(variants, lambda: torch.randn(64, 64)).checks.input.tolist() == ["x = [89.]"]
+
+
 def test_the_answer_gives_the_gain_and_the_fault_together(made_up):
     failure = {"edge_case": "large values", "variant": "B", "status": "wrong", "variation": "large"}
     failure["message"] = "for x = [89.], it gives inf, and 89 is due"

@@ -199,7 +199,7 @@ class Search:
     def _difference(self, name: str, verdict: Verdict) -> str:
         """Say what the variant gave. Without a reference, nothing shows that the baseline is the one that is right."""
         job, difference = self._caller.job, verdict.difference
-        witness = "" if job.reference or name == job.baseline else f", going by `{job.baseline}`"
+        witness = "" if job.reference or name == job.baseline else f", going by {job.baseline}"
         if not difference or not difference.actual:
             return verdict.problem + witness
         place = f" ({difference.place})" if difference.place else ""

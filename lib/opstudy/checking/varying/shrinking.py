@@ -34,13 +34,10 @@ class Shrinker:
     def cut(self) -> None:
         """Cut ever smaller pieces off either end of each axis, and then drop leading axes of length one."""
         for group in reversed(resizing.groups(self.variation.data).values()):
-            length = step = resizing.lengths(self.variation.data)[group[0]]
-            step -= 1
-            while step:
-                windows = (range(length - step), range(step, length))
-                if any(self._try(self._cutting(dict.fromkeys(group, window))) for window in windows):
-                    length -= step
-                step = min(math.ceil(step / 2) if step > 1 else 0, length - 1)
+            self._cut_along(group)
+            if len(group) > 1 and len({place for place, _ in group}) == 1:  # the array may be square by chance
+                for axis in reversed(group):
+                    self._cut_along((axis,))
         while self.variation.kind != "dims" and self._try(_without_leading_axis):
             pass
 
@@ -52,6 +49,15 @@ class Shrinker:
             if slot.is_float and len(slot.levels) <= _MOST_LEVELS:
                 for level in sorted(filter(math.isfinite, slot.levels), key=abs):
                     self._round_level(self.variation.data.slots[place], float(level))
+
+    def _cut_along(self, group: resizing.Group) -> None:
+        length = resizing.lengths(self.variation.data)[group[0]]
+        step = length - 1
+        while step:
+            windows = (range(length - step), range(step, length))
+            if any(self._try(self._cutting(dict.fromkeys(group, window))) for window in windows):
+                length -= step
+            step = min(math.ceil(step / 2) if step > 1 else 0, length - 1)
 
     def _round_level(self, slot: Slot, level: float) -> None:
         def try_value(value: float) -> bool:
