@@ -169,7 +169,7 @@ def test_a_crash_beside_a_hang_is_told_from_it(two_cores):
         return x
 
     options = {"setup": lambda n: np.random.rand(n), "cases": grid(n=[2, 3, 4, 5, 6, 7]), "timeout": 3}
-    summary = opstudy.check({"faulty": faulty}, reference=np.copy, **options).summary
+    summary = opstudy.check({"faulty": faulty}, reference=np.copy, vary=False, **options).summary
     assert list(summary.status) == ["timeout", "ok", "ok", "crashed", "ok", "ok"]
     assert summary.message[0] == "the call took more than 3 s"
     assert "SIGABRT" in summary.message[3]

@@ -106,7 +106,7 @@ def test_the_first_worker_learns_from_its_first_pass_what_is_too_costly_to_repea
         time.sleep(0.3)
 
     variants = {"costly": Variant(np.sum, prepare=slow_to_prepare)}
-    samples = compare(variants, setup=lambda: np.ones(3)).tables["samples"]
+    samples = compare(variants, setup=lambda: np.ones(3), vary=False).tables["samples"]
     assert set(zip(samples.worker, samples.pass_number, strict=True)) == {(0, 0), (1, 0)}
 
 

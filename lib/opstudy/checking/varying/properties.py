@@ -173,7 +173,10 @@ def _symmetric(values: np.ndarray) -> np.ndarray:
 
 
 def _positive_definite(values: np.ndarray) -> np.ndarray:
-    np.linalg.cholesky(_symmetric(_corner(values, None)))  # its LinAlgError is a ValueError
+    try:
+        np.linalg.cholesky(_symmetric(_corner(values, None)))
+    except np.linalg.LinAlgError as error:  # which is no ValueError in NumPy 1.24
+        raise ValueError from error
     return values
 
 
