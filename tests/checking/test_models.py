@@ -13,7 +13,9 @@ SMOKE = {"preset": "smoke", "threads": 1, "timeout": 300}
 
 
 def rows_of(variants, **options):
-    return compare(variants, **SMOKE | options).summary.set_index("variant")
+    results = compare(variants, **SMOKE | options)
+    assert results.checks.message.tolist() == []  # no variation fails a variant that is right
+    return results.summary.set_index("variant")
 
 
 def assert_statuses(rows, expected):
@@ -121,6 +123,7 @@ def test_an_encoder_in_three_precisions_is_plotted_by_speed_and_accuracy():
     results = compare(variants, **options | SMOKE)
     rows = results.summary.set_index("variant")
     assert_statuses(rows, "ok, ok, ok, wrong, wrong")
+    assert results.checks.message.tolist() == []
     assert (rows.seconds > 0).all()
     assert 0 == rows.max_error["float32"] < rows.max_error["bfloat16"] < rows.max_error["a layer short"]
     assert rows.metric_cosine["bfloat16"] > 0.999 > rows.metric_cosine["a layer short"]

@@ -263,6 +263,11 @@ RELYING = {
         lambda x, norms: x / norms,
         lambda: (x := torch.randn(32, 16), x.norm(dim=-1, keepdim=True)),
     ),
+    "a mask of integers that is all ones": (
+        lambda x, mask: (x * mask).sum(-1) / mask.sum(-1).clamp(min=1),
+        lambda x, mask: (x * mask).sum(-1) / mask.sum(-1),
+        lambda: (torch.randn(32, 16), torch.ones(32, 16, dtype=torch.int64)),
+    ),
     "a finite answer": (torch.exp, lambda x: (x / 2).exp() ** 2, matrix),
     "rounding that the stock code has too": (
         lambda x: x - x.mean(-1, keepdim=True),

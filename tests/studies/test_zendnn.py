@@ -427,6 +427,7 @@ def test_smoke_run_with_the_real_libraries(tmp_path):
     ours = rows.variant.str.startswith("zentorch")
     assert set(rows[~ours].status) == {"ok"}
     assert set(rows.case_model.dropna()) == set(models.MODELS)
+    assert results.checks.variant.str.startswith("zentorch").all()
 
     here = setting.Setting([])
     assert here.zentorch_missing == ""

@@ -106,7 +106,7 @@ def _index_bounds(data: Data, changes: set[tuple[int, int]]) -> dict[Place, int]
     bounds = {}
     for place, largest in _largest_integers(data).items():
         new_lengths = [new for old, new in changes if old > largest]
-        if new_lengths:
+        if new_lengths and largest > 1:  # zeros and ones are a mask, which must not become all zeros
             bounds[place] = min(new_lengths)
     return bounds
 
