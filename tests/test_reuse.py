@@ -246,6 +246,7 @@ NEW_FILES = {
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it needs /proc and a C compiler")
+@pytest.mark.extras
 def test_whatever_a_worker_used_is_noticed_and_named(reusing, tmp_path, monkeypatch):
     def compare(**options):
         def mine(x):
@@ -486,6 +487,7 @@ def test_the_secret_is_its_owners_alone_and_lasts_only_where_it_can_be_written(t
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_no_stored_digest_confirms_a_guess_at_a_private_value(notebook, tmp_path, monkeypatch):
     """Someone who has the run, the notebook and the right guess, but not the secret, gets none of its digests."""
 
@@ -512,6 +514,7 @@ def test_no_stored_digest_confirms_a_guess_at_a_private_value(notebook, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_the_same_run_is_refused_if_a_check_now_differs_and_is_never_changed(notebook, monkeypatch, capsys):
     monkeypatch.setattr(runs, "_mention_accelerators", lambda: None)
     cell = """
@@ -540,6 +543,7 @@ assert not pathlib.Path("fails").exists(), "on purpose"
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_only_the_same_unfinished_command_resumes_and_a_run_follows_its_files(notebook, monkeypatch, capsys):
     monkeypatch.setattr(runs, "_mention_accelerators", lambda: None)
     names = iter("1234")

@@ -130,6 +130,7 @@ CHANGES = {
 
 
 @slow
+@pytest.mark.extras
 def test_a_variant_that_changes_the_process_runs_apart_and_is_named():
     usual, hoard, calls = str((True, True, 2, True, torch.float32)), [], iter(range(10**9))
     weights, scratch = np.zeros(2**18), np.zeros(2**18)

@@ -167,8 +167,8 @@ FAULTS_WITH_GRADIENTS = {
     "overflow": ("large", F.cross_entropy, cross_entropy_by_exp, logits_and_targets),
     "row-major": ("strides", F.cross_entropy, cross_entropy_of_row_major, logits_and_targets),
     "a dropped chunk": ("sizes", F.cross_entropy, cross_entropy_of_whole_chunks, logits_and_targets),
-    "two dims": ("dims", lambda x: x - x.mean(-1, keepdim=True), MeanOverRows.apply, matrix),
-    "the incoming gradient's strides": ("strides", lambda x: 2 * x, DoubledByMemory.apply, matrix),
+    "two dims": ("dims", lambda x: x - x.mean(-1, keepdim=True), lambda x: MeanOverRows.apply(x), matrix),
+    "the incoming gradient's strides": ("strides", lambda x: 2 * x, lambda x: DoubledByMemory.apply(x), matrix),
 }
 
 

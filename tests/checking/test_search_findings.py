@@ -172,6 +172,7 @@ def test_the_script_repeats_the_failure(name, search):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_a_script_runs_by_itself_and_passes_once_the_fault_is_gone(tmp_path):
     (script,) = opstudy.check(SOFTPLUS, setup=vector).checks.script
     mended = script.replace("torch.log1p(x.exp())", "torch.logaddexp(x, x.new_zeros(()))")

@@ -210,6 +210,7 @@ def test_float64_is_refused_and_eager_int64_is_not(eager_run):
     assert rows.status["opstudy"] == "unsupported"
 
 
+@pytest.mark.extras
 def test_a_whole_study_runs_and_only_its_worker_takes_the_card(gaudi, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gaudi.forget()
