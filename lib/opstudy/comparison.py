@@ -167,8 +167,8 @@ def check(
 @contextlib.contextmanager
 def _packed(request: Request) -> Iterator[tuple[Job, Runner]]:
     """Yield the job for a request, and the runner of its processes. Leaving removes their temporary files."""
-    with naming_a_full_disk(), tempfile.TemporaryFile() as data, repository.checked_out(request.variants) as revised:
-        job = packing.pack(request, revised, data)
+    with naming_a_full_disk(), tempfile.TemporaryFile() as data, repository.checked_out(request.variants) as revisions:
+        job = packing.pack(request, revisions, data)
         with Runner(job, data) as runner:
             yield job, runner
 

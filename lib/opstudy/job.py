@@ -1,5 +1,7 @@
 """What the checking and timing processes are sent. `records.py` has what they report."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -18,13 +20,27 @@ class Announce(Protocol):
     def __call__(self, activity: Activity, variant: str | None = None) -> None: ...
 
 
-@dataclass(frozen=True)
-class RevisedVariant:
-    """A variant whose function has been replaced by the one at a git revision."""
+class SourceTree(Protocol):
+    """The user's repository as it stood at a commit. `revisions/old_tree.py` explains the methods."""
 
-    variant: Variant
     commit: str
-    changed_state: str = ""  # as in `PackedVariant`
+
+    def enter(self) -> None: ...
+
+    def visiting(self) -> AbstractContextManager[None]: ...
+
+    def watch(self) -> Callable[[], str]: ...
+
+    def defines(self, module_name: str) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The variants that run against one commit, before they are pickled."""
+
+    tree: SourceTree
+    variants: dict[str, Variant]
+    reduce: Callable[[Any], tuple | None]  # says how to pickle a value for that tree, if not in the usual way
 
 
 @dataclass(frozen=True)
@@ -45,13 +61,13 @@ class PackedVariant:
     tolerance: float = 0.0
     compiles: bool = False
     changed_state: str = ""  # the process-wide state that it was seen to change, in words
-    revision: str = ""  # the commit that its function comes from
+    revision: str = ""  # the commit that its processes run against
     check: bytes | None = None  # its own
 
     @property
-    def environment(self) -> tuple[str, frozenset]:
-        """The interpreter and variables that it asks for. Variants can share a process only if these are equal."""
-        return self.python, frozenset(self.env.items())
+    def environment(self) -> tuple[str, frozenset, str]:
+        """Its interpreter, variables and commit. Variants can share a process only if these are equal."""
+        return self.python, frozenset(self.env.items()), self.revision
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,14 @@ class Step:
     task: int  # its position in `Job.tasks`
     variants: tuple[str, ...]
     pass_number: int = 0  # in timing, which of the worker's passes over the cases this belongs to
+
+
+@dataclass(frozen=True)
+class PackedRevision:
+    """A commit's files, and the fields of `Job` that hold the user's code, pickled for those files."""
+
+    tree: SourceTree
+    shared_code: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -99,6 +123,7 @@ class Job:
     shared_data: tuple[int, ...] = ()  # the offsets of the large arrays that more than one pickle holds
     vary: tuple[str, ...] = ()  # the kinds of variation to try
     answers_folder: str = ""  # where the baseline leaves its results, if `needs_answers_folder`
+    revisions: dict[str, PackedRevision] = field(default_factory=dict)  # by commit
 
     @property
     def baseline(self) -> str:
@@ -112,6 +137,16 @@ class Job:
     def needs_answers_folder(self) -> bool:
         """Whether variants must be checked against a baseline that runs in another process."""
         return not self.reference and len(set(map(self.group_of, self.variants))) > 1
+
+    def tree_of(self, name: str) -> SourceTree | None:
+        """Return the files that a variant runs against, unless they are today's."""
+        revision = self.revisions.get(self.variants[name].revision)
+        return revision.tree if revision else None
+
+    def seen_by(self, name: str) -> "Job":
+        """Return the job with the setup, reference and checks of a variant's revision, if it has one."""
+        revision = self.revisions.get(self.variants[name].revision)
+        return replace(self, **revision.shared_code) if revision else self
 
     def autocast_of(self, name: str) -> str:
         """Return the dtype that a variant runs under: the one that it asks for, or else the caller's."""

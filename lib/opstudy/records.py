@@ -64,6 +64,7 @@ class Check:
     compilation: Compilation | None = None
     input: str = ""  # describes the arguments of an edge case
     input_fingerprint: int | None = None  # taken only for an `Observer`
+    input_bytes: int | None = None  # of its data, without any module's weights; taken only if there is a revision
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Variant:
     isolated: bool = False  # run in workers that no other variant uses
     env: Mapping[str, str | None] = field(default_factory=dict)  # variables for its workers; None clears one
     python: str | os.PathLike | None = None  # another interpreter for its workers
-    revision: str | None = None  # a git revision, from which to take the function and its helpers
+    revision: str | None = None  # a git revision, against whose files its workers run
     probe: Function | None = None  # (function, *arguments) -> a dict to store; untimed, in each worker
     paste: str = ""  # the line that a report tells readers to paste
     advice: str = ""  # what a report's headline says in place of "Use <name>"

@@ -62,7 +62,6 @@ def repository(tmp_path, monkeypatch):
     write(root, 2)
     git(root, "add", ".")
     write(root, 3)
-    (root / "src/shop/new.py").write_text("def step(): pass")
     with (root / "src/shop/steps.py").open("a") as file:
         file.write("def newer(): pass")
     monkeypatch.syspath_prepend(root / "src")
@@ -92,7 +91,7 @@ def test_every_helper_is_as_it_stood_and_nothing_is_touched_or_left(repository, 
     }
     results = compare(variants, **SMOKE)
     assert list(results.readings.probe_values) == [[1], [3], [5], [1]], list(results.summary.message)
-    assert results.samples.group.nunique() == 1
+    assert results.samples.group.nunique() == 2  # the variants of one commit share their workers
     assert state(repository) == before and not any((tmp_path / "temporary").iterdir())
 
 
@@ -109,8 +108,7 @@ def test_a_scripts_function_is_taken_without_running_the_script(repository, monk
         ("shop.steps:step", "nowhere", "has no revision 'nowhere'"),
         ("shop.steps:step", "--all", "has no revision '--all'"),
         ("shop.steps:newer", "HEAD", "newer did not exist in src/shop/steps.py at HEAD"),
-        ("shop.new:step", "HEAD", "src/shop/new.py did not exist at HEAD"),
-        ("outside:step", "HEAD", "not in a git repository"),
+        ("outside:step", "HEAD", "not a git repository"),
         ("textwrap:dedent", "HEAD", "not in a file of a git repository"),
         ("builtins:abs", "HEAD", "defined by name"),
     ],

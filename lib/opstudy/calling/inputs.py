@@ -8,7 +8,7 @@ from typing import Any
 
 from opstudy.calling import arrays, calls, gradients, trees
 from opstudy.errors import UsageError
-from opstudy.job import Announce, Job, Task
+from opstudy.job import Announce, Job, SourceTree, Task
 from opstudy.spec import EdgeCase
 from opstudy.system.devices import HOST, Device
 
@@ -20,6 +20,7 @@ class Context:
     job: Job
     device: Device
     announce: Announce
+    tree: SourceTree | None = None  # the files of the revision that it runs against, if any
 
 
 @dataclass(frozen=True)

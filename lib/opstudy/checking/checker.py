@@ -15,6 +15,8 @@ from opstudy.job import REFERENCE_FAILED, SETUP_FAILED
 from opstudy.records import Outcome
 from opstudy.system import clock
 
+_FIRST_INPUT = "first"
+
 
 class Checker:
     """Checks variants on one case. Making one runs the reference, and raises CaseFailed if that fails."""
@@ -27,6 +29,7 @@ class Checker:
         self._saves_answers = saves_answers
         self._uses_saved_answers = False
         self._lacks_saved_answer = False
+        self._answer_is_for_other_inputs = False
         with failing_the_case(SETUP_FAILED):
             self.guard = InputGuard(case)
             self.first_arguments = calls.first_arguments(case.inputs.on_host)
@@ -38,8 +41,12 @@ class Checker:
     def use_saved_answers(self) -> None:
         """Take the answers from what the baseline returned in another process."""
         self._uses_saved_answers = True
-        self._load_answer(self.judge, self.case.inputs.on_host)
-        self._lacks_saved_answer = not self.judge.answer
+        saved = saved_answers.load(self._job, self.case.task, _FIRST_INPUT)
+        if not saved or not saved.is_for_data_of(self.case.inputs.on_host):
+            self._lacks_saved_answer = True
+        else:
+            self.judge.accept(self._job.baseline, saved.result)
+            self._answer_is_for_other_inputs = not saved.is_for(self.case.inputs.on_host)
 
     def build(self, name: str) -> None:
         """Make a variant ready to call. Raise InputChanged if preparing or compiling it changes the inputs."""
@@ -58,8 +65,13 @@ class Checker:
         """Judge a result on the case's inputs. If there is no answer yet, this result becomes the answer."""
         self.case.announce("check", name)
         if not self.judge.source:
-            self._accept(self.judge, name, result, self.case.inputs.on_host)
+            self._accept(self.judge, name, result, _FIRST_INPUT, self.case.inputs.on_host)
         outcome = self.judge.outcome(name, result, self.caller(self.case.inputs))
+        if outcome.status == "wrong" and self._answer_is_for_other_inputs:
+            return not_checked(
+                f"its result differs, but {self._job.baseline} had other weights or settings. "
+                "Have setup give both the same ones"
+            )
         if outcome.status != "ok":
             return outcome
         if self._lacks_saved_answer:
@@ -93,8 +105,11 @@ class Checker:
         """Return the function through which a judge calls variants again on these inputs."""
         return lambda name, seed, change: self.observe(name, inputs, seed, change)
 
-    def judge_for(self, arguments: tuple, seed_offset: int) -> Judge | None:
-        """Return a judge that has the answer for other arguments, or None if no useful answer can be had."""
+    def judge_for(self, arguments: tuple, seed_offset: int, input_name: str) -> Judge | None:
+        """Return a judge that has the answer for other arguments, or None if no useful answer can be had.
+
+        `input_name` must be the same for the same arguments in the baseline's process.
+        """
         case, source = self.case, self.judge.source
         seed = (self._job.seed + seed_offset) % 2**32
         judge = Judge(self._job, None, case.device, calls.first_arguments(arguments), seed)
@@ -103,9 +118,9 @@ class Checker:
             if source == REFERENCE:
                 judge.run_reference()
             elif self._uses_saved_answers:
-                self._load_answer(judge, arguments)
+                self._load_answer(judge, input_name, arguments)
             else:
-                self._accept(judge, source, self.observe(source, case.place(arguments), seed), arguments)
+                self._accept(judge, source, self.observe(source, case.place(arguments), seed), input_name, arguments)
         except Exception as error:
             case.exit_if_device_is_lost(error)
         if judge.answer and not judge.answer.is_blank:
@@ -121,12 +136,12 @@ class Checker:
         if changed:
             raise RuntimeError(f"it changed {changed[0]} for the variants too; do that in setup")
 
-    def _accept(self, judge: Judge, name: str, result: Result, arguments: tuple) -> None:
+    def _accept(self, judge: Judge, name: str, result: Result, input_name: str, arguments: tuple) -> None:
         judge.accept(name, result)
         if self._saves_answers and name == self._job.baseline and judge.answer:
-            saved_answers.save(self._job, self.case.task, arguments, judge.answer.result)
+            saved_answers.save(self._job, self.case.task, input_name, arguments, judge.answer.result)
 
-    def _load_answer(self, judge: Judge, arguments: tuple) -> None:
-        result = saved_answers.load(self._job, self.case.task, arguments)
-        if result:
-            judge.accept(self._job.baseline, result)
+    def _load_answer(self, judge: Judge, input_name: str, arguments: tuple) -> None:
+        saved = saved_answers.load(self._job, self.case.task, input_name)
+        if saved and saved.is_for(arguments):
+            judge.accept(self._job.baseline, saved.result)

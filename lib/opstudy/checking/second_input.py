@@ -45,7 +45,7 @@ def check(checker: Checker, checks: dict[str, Check]) -> dict[str, Check]:
     for number, (arguments, is_from_setup) in enumerate(_candidates(checker), 1):
         fingerprints = [trees.fingerprint(argument) for argument in calls.first_arguments(arguments)]
         varied = [position for position, value in enumerate(fingerprints) if value != first_fingerprints[position]]
-        judge = checker.judge_for(arguments, number) if varied else None
+        judge = checker.judge_for(arguments, number, f"candidate {number}") if varied else None
         if not judge:
             continue
         if not _answers_differ(checker.judge, judge):
@@ -115,7 +115,7 @@ def _check_one_argument_at_a_time(
         arguments = list(checker.first_arguments)
         arguments[position] = second_arguments[position]
         mixed = _with_pools(checker, tuple(arguments))
-        judge = checker.judge_for(mixed, 0)
+        judge = checker.judge_for(mixed, 0, f"only argument {position} varied")
         attempt = _attempt(checker, name, judge, checker.case.place(mixed)) if judge else None
         can_tell = judge and attempt and _answers_differ(checker.judge, judge)
         if not attempt or not can_tell or attempt.result.fingerprint == first.fingerprint:

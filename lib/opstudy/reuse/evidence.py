@@ -125,6 +125,7 @@ def _definition_digests(request: Request, job: Job, texts: list[str]) -> dict[st
     }
     job_settings = replace(job, variants={}, tasks=[], setup=b"", reference=None, check=b"", metrics={}, shared_data=())
     job_settings = replace(job_settings, vary=())  # the search is always made again, and changes no time
+    job_settings = replace(job_settings, revisions={})  # each variant has its commit
     other_pythons = {variant.python for variant in job.variants.values() if variant.python}
     parts = {
         "its variants": digest([variants, variant_settings], texts),

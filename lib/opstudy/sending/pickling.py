@@ -7,6 +7,7 @@ import io
 import os
 import pkgutil
 import sys
+from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -16,15 +17,17 @@ import numpy as np
 from opstudy.errors import UsageError
 from opstudy.sending import bulk, triton_kernels
 
+Reduce = Callable[[Any], tuple | None]  # says how to pickle an object, or None to leave that to the pickler
+
 _MACHINERY = ("__builtins__", "__loader__", "__spec__")
 
 
-def pack(value: object, what: str, data: bulk.Writer | None = None) -> bytes:
+def pack(value: object, what: str, data: bulk.Writer | None = None, reduce: Reduce | None = None) -> bytes:
     """Pickle a value for a worker. If that fails, raise UsageError, which calls the value `what`."""
     buffer = io.BytesIO()
     try:
         with contextlib.ExitStack() as cleanup:
-            Pickler(buffer, cleanup, data).dump(value)
+            Pickler(buffer, cleanup, data, reduce).dump(value)
     except (OSError, UsageError):
         raise
     except Exception as error:
@@ -38,14 +41,19 @@ def pack(value: object, what: str, data: bulk.Writer | None = None) -> bytes:
 class Pickler(cloudpickle.Pickler):
     """cloudpickle's pickler, extended to what it refuses or gets wrong. Large arrays go to `data`, if it is given."""
 
-    def __init__(self, file: Any, cleanup: contextlib.ExitStack, data: bulk.Writer | None = None) -> None:
+    def __init__(
+        self, file: Any, cleanup: contextlib.ExitStack, data: bulk.Writer | None = None, reduce: Reduce | None = None
+    ) -> None:
         super().__init__(file)
+        self._reduce = reduce
         self._cleanup = cleanup
         self._data = data
         self._identity = object()  # tells `data` which pickle refers to an array, without keeping the pickler alive
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = self._data.reduce(value, holder=self._identity) if self._data else None
+        reduced = self._reduce(value) if self._reduce else None
+        if not reduced and self._data:
+            reduced = self._data.reduce(value, holder=self._identity)
         reduced = reduced or _reduce_module(value) or _reduce_library_object(value)
         if reduced:
             return reduced
@@ -71,7 +79,7 @@ class Pickler(cloudpickle.Pickler):
     def _send_by_value_if_needed(self, name: str) -> None:
         """Have cloudpickle send a module's functions and classes whole, if a worker could not import it."""
         module = sys.modules.get(name)
-        if module and not _importable(name, _search_path()) and name not in cloudpickle.list_registry_pickle_by_value():
+        if module and not is_importable(name) and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
 
@@ -106,7 +114,7 @@ def _is_found_again(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or module.__name__ == "__main__":
         return True
-    return sys.modules.get(module.__name__) is module and _importable(module.__name__, _search_path())
+    return sys.modules.get(module.__name__) is module and is_importable(module.__name__)
 
 
 def _require_imports_from_its_copy(function: FunctionType) -> None:
@@ -127,13 +135,13 @@ def _require_imports_from_its_copy(function: FunctionType) -> None:
             )
 
 
-def _search_path() -> tuple[str, ...]:
-    return tuple(map(os.path.abspath, sys.path))
+def is_importable(module: str) -> bool:
+    """Return whether a new process would find a module. pytest, for one, loads some straight from their files."""
+    return _is_importable(module, tuple(map(os.path.abspath, sys.path)))
 
 
 @functools.cache
-def _importable(module: str, _folders: tuple[str, ...]) -> bool:
-    """Return whether a new process would find a module. pytest, for one, loads some straight from their files."""
+def _is_importable(module: str, _folders: tuple[str, ...]) -> bool:
     package = module.partition(".")[0]
     return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
 
@@ -142,7 +150,7 @@ def _reduce_to_name(wrapper: object, function: FunctionType) -> tuple | None:
     """Return how to pickle what a decorator made of a function by its name, if a new process would find it there."""
     module, name = function.__module__, function.__qualname__
     is_there = getattr(sys.modules.get(module), name, None) is wrapper
-    if is_there and module != "__main__" and _importable(module, _search_path()):
+    if is_there and module != "__main__" and is_importable(module):
         return pkgutil.resolve_name, (f"{module}:{name}",)
     return None
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from opstudy.checking.judge import REFERENCE, not_checked
 from opstudy.job import Job, Step
 from opstudy.records import Check, Checked, Observer, Outcome, Row
 from opstudy.sending import sources
@@ -64,7 +65,8 @@ class _CheckLog:
     def _add_imports(self, group: Group, imports: Imports) -> None:
         self.runner.note_imports(imports.libraries)
         variant = self.job.variants[group.variants[0]]
-        if not variant.python and "PYTHONPATH" not in variant.env:  # or else it is meant to find other modules
+        is_meant_to_find_others = variant.python or variant.revision or "PYTHONPATH" in variant.env
+        if not is_meant_to_find_others:
             sources.require_same(imports.users_files)
 
 
@@ -93,10 +95,23 @@ def run(
             break
         except MustIsolate as reason:
             job = job.isolating(reason.changed_state)
+    log.checks |= _with_other_sizes(job, log.checks)
     varied = search_stage.run(job, log.checks, runner, job_groups, time.monotonic() - start)
     if shares_cores:  # these interpreters were started for checking alone
         _release(runner, job_groups, process_count)
     return Checked(job, log.checks, log.processes, tuple(log.observations), log.all_processes_finished, varied)
+
+
+def _with_other_sizes(job: Job, checks: Checks) -> Checks:
+    """Amend the checks of variants whose revision's setup gave them other work. Each side may match the reference."""
+    amended = {}
+    for (task, name), check in checks.items():
+        sizes = check.input_bytes, checks[task, job.baseline].input_bytes
+        matches_reference = check.outcome.status == "ok" and check.outcome.checked_against == REFERENCE
+        if matches_reference and None not in sizes and sizes[0] != sizes[1]:
+            reason = f"setup gave it {sizes[0]:,} bytes of input, and gave {job.baseline} {sizes[1]:,}"
+            amended[task, name] = replace(check, outcome=not_checked(reason))
+    return amended
 
 
 def _process_count(job: Job) -> int:

@@ -22,6 +22,7 @@ def run(
     preloaded = set(sys.modules)
     context = in_process.start(assignment, announce, data_descriptor)
     observer = new_observer() if new_observer else None
+    revisions_problem = assignment.tree.watch() if assignment.tree else None
     state = in_process.StateWatch(context, assignment.is_forked)
     module_count = 0
     for step in assignment.steps:
@@ -29,6 +30,9 @@ def run(
             report = _check(context, assignment, step, state, fingerprints_inputs=bool(observer))
         except BadCheck as error:
             yield Refusal(str(error))
+            return
+        if revisions_problem and (problem := revisions_problem()):
+            yield Refusal(problem)
             return
         if len(sys.modules) != module_count:
             module_count = len(sys.modules)
@@ -56,4 +60,6 @@ def _check(
     if fingerprints_inputs:
         fingerprint = trees.fingerprint(case.inputs.on_host)
         checks = {name: replace(checks[name], input_fingerprint=fingerprint) for name in checks}
+    if context.job.revisions:
+        checks = {name: replace(checks[name], input_bytes=trees.byte_count(case.inputs.on_host)) for name in checks}
     return CheckReport(checks, in_process.disturbers(context.job, case, step.variants))

@@ -14,7 +14,7 @@ from opstudy.system import clock, devices, machine
 
 
 def start(assignment: Assignment, announce: Announce, data_descriptor: int) -> Context:
-    """Take on the caller's modes and open the device. None of the user's code has run yet."""
+    """Take on the caller's modes, open the device and enter any revision. None of the user's code has run yet."""
     bulk.reader.descriptor = data_descriptor
     torch = sys.modules.get("torch")
     if torch:
@@ -22,7 +22,9 @@ def start(assignment: Assignment, announce: Announce, data_descriptor: int) -> C
     settings.adopt(assignment.job.modes)
     device = devices.open_device(assignment.job.device)
     clock.save()
-    return Context(assignment.job, device, announce)
+    if assignment.tree:
+        assignment.tree.enter()
+    return Context(assignment.job, device, announce, assignment.tree)
 
 
 class StateWatch:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from opstudy.job import Job, Step
+from opstudy.job import Job, SourceTree, Step
 from opstudy.records import Check, OperatorTime, Row, Sample, Timing, Trying, Varied
 
 
@@ -16,6 +16,7 @@ class Assignment:
     threads: int
     failed_baselines: frozenset[int]  # the tasks on which the baseline must not be called
     is_forked: bool  # whether another process is cheap to start
+    tree: SourceTree | None  # the files of its variants' revision, if they have one
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class ProcessSummary:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The user's `check` function is faulty, so the whole comparison is refused."""
+    """The whole comparison is refused: the user's `check` function is faulty, or a revision cannot be had."""
 
     message: str
 

@@ -2,22 +2,24 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
-from typing import IO
+from collections.abc import Callable, Sequence
+from typing import IO, Any
 
 from opstudy.calling import settings
 from opstudy.errors import UsageError
-from opstudy.job import Job, PackedVariant, RevisedVariant, Task
+from opstudy.job import Job, PackedRevision, PackedVariant, Revision, Task
 from opstudy.request import Request
 from opstudy.sending import bulk, pickling
-from opstudy.spec import PRESETS
+from opstudy.spec import PRESETS, Variant
 from opstudy.system import devices
 from opstudy.system.compiling import Compiler
 from opstudy.workers import other_python
 
+Send = Callable[..., bytes]  # takes a value, and what to call it if it cannot be pickled
 
-def pack(request: Request, revised: Mapping[str, RevisedVariant], data: IO[bytes]) -> Job:
-    """Return the job. Large arrays are written to `data`, and `revised` replaces the variants that have a revision."""
+
+def pack(request: Request, revisions: Sequence[Revision], data: IO[bytes]) -> Job:
+    """Return the job. Large arrays are written to `data`."""
     options = request.options
     modes = settings.callers_modes()
     if options.backward and modes.get("no_grad"):
@@ -29,19 +31,21 @@ def pack(request: Request, revised: Mapping[str, RevisedVariant], data: IO[bytes
     variants = {}
     for name, variant in request.variants.items():
         python = find_python(os.fspath(variant.python)) if variant.python else ""
-        revision = revised.get(name) or RevisedVariant(variant, commit="")
-        variants[name] = _pack_variant(revision, python, functools.partial(send, what=f"variant {name!r}"))
-    edge_tasks = [
-        Task(name, max(request.thread_counts), edge_case=send(edge_case, f"edge case {name!r}"))
-        for name, edge_case in request.edge_cases.items()
-    ]
+        send_variant = functools.partial(send, what=f"variant {name!r}")
+        revision = next((revision for revision in revisions if name in revision.variants), None)
+        if revision:
+            send_variant = functools.partial(send_variant, reduce=revision.reduce)
+            variants[name] = _pack_variant(revision.variants[name], python, revision.tree.commit, send_variant)
+        else:
+            variants[name] = _pack_variant(variant, python, "", send_variant)
+    packed_revisions = {}
+    for revision in revisions:
+        shared_code = _pack_shared_code(request, functools.partial(send, reduce=revision.reduce))
+        packed_revisions[revision.tree.commit] = PackedRevision(revision.tree, shared_code)
     return Job(
         variants=variants,
-        tasks=[*request.cases, *edge_tasks],
-        setup=send(request.setup, "setup"),
-        reference=send(request.reference, "the reference") if request.reference else None,
-        check=send(request.check, "the check"),
-        metrics={name: send(metric, f"the metric {name!r}") for name, metric in request.metrics.items()},
+        **_pack_shared_code(request, send),
+        revisions=packed_revisions,
         modes=modes,
         backward=bool(options.backward),
         reads_all_input=request.op.reads_all_input if request.op else True,
@@ -60,8 +64,22 @@ def pack(request: Request, revised: Mapping[str, RevisedVariant], data: IO[bytes
     )
 
 
-def _pack_variant(revised: RevisedVariant, python: str, send: Callable[[object], bytes]) -> PackedVariant:
-    variant = revised.variant
+def _pack_shared_code(request: Request, send: Send) -> dict[str, Any]:
+    """Return the fields of the job that hold the user's code for all of the variants."""
+    edge_tasks = [
+        Task(name, max(request.thread_counts), edge_case=send(edge_case, f"edge case {name!r}"))
+        for name, edge_case in request.edge_cases.items()
+    ]
+    return {
+        "tasks": [*request.cases, *edge_tasks],
+        "setup": send(request.setup, "setup"),
+        "reference": send(request.reference, "the reference") if request.reference else None,
+        "check": send(request.check, "the check"),
+        "metrics": {name: send(metric, f"the metric {name!r}") for name, metric in request.metrics.items()},
+    }
+
+
+def _pack_variant(variant: Variant, python: str, commit: str, send: Send) -> PackedVariant:
     return PackedVariant(
         function=send(variant.function),
         prepare=send(variant.prepare) if variant.prepare else None,
@@ -69,14 +87,13 @@ def _pack_variant(revised: RevisedVariant, python: str, send: Callable[[object],
         probe=send(variant.probe) if variant.probe else None,
         needs=tuple(variant.needs),
         devices=tuple(variant.devices),
-        isolated=variant.isolated or bool(revised.changed_state),
+        isolated=variant.isolated,
         env={name: None if value is None else str(value) for name, value in variant.env.items()},
         python=python,
         mutates=bool(variant.mutates),
         autocast=variant.autocast or "",
         tolerance=variant.tolerance or 0.0,
         compiles=isinstance(variant.prepare, Compiler),
-        changed_state=revised.changed_state,
-        revision=revised.commit,
+        revision=commit,
         check=send(variant.check) if variant.check else None,
     )

@@ -11,15 +11,24 @@ from opstudy.calling.case import BuiltCase
 from opstudy.calling.effects import Result
 from opstudy.calling.inputs import Context, Style
 from opstudy.calling.trees import Change
+from opstudy.checking.first_call import can_call_baseline_beside
 from opstudy.checking.judge import REFERENCE
 from opstudy.checking.perturbing import with_changed_weights
 from opstudy.checking.varying import strides, weights
 from opstudy.checking.varying.data import Data
 from opstudy.checking.varying.variation import Variation
-from opstudy.job import Activity, PackedVariant, Task
+from opstudy.job import Activity, Job, PackedVariant, Task
 from opstudy.spec import Case
 from opstudy.system import clock
 from opstudy.system.devices import HOST, Device
+
+
+def can_reach_baseline(job: Job, name: str) -> bool:
+    """Return whether a variant's searching process can call the baseline, if need be by visiting its revision."""
+    baseline = job.variants[job.baseline]
+    if baseline.revision:
+        baseline = replace(baseline, revision=job.variants[name].revision)
+    return can_call_baseline_beside(replace(job, variants=job.variants | {job.baseline: baseline}), name)
 
 
 class Caller:
@@ -33,30 +42,35 @@ class Caller:
         self.case = task.case or {}
         self._context = context
         self._task = task
-        start = clock.now()
-        self._from_setup = inputs.set_up(context, task, None, job.seed)
-        self.setup_seconds = clock.now() - start
-
         if job.reference:  # if one of the variants works in place, the reference may too
             mutates = any(variant.mutates for variant in job.variants.values())
             self._standard = PackedVariant(job.reference, mutates=mutates)
         else:
             self._standard = _uncompiled(job.variants[job.baseline])
         device = Device(HOST) if job.reference else context.device
+        self._standards_tree = None  # if it is another than this process runs against
+        if not job.reference and job.tree_of(job.baseline) is not context.tree:
+            self._standards_tree = job.tree_of(job.baseline)
+            job = job.seen_by(job.baseline)
         self._standards_context = Context(job, device, self._announce_standard)
+        self._standards_models: dict[int, tuple[Any, Any]] = {}  # each with the variants' model, by whose id it is
 
+        start = clock.now()
+        self._from_setup = self._set_up(task)
+        self.setup_seconds = clock.now() - start
         arguments = calls.first_arguments(self._from_setup)
         functions = map(self._load, [self._standard, *job.variants.values()])
         self.original = Data(arguments, _argument_names(functions, len(arguments)))
 
     def set_up(self, case: Case) -> Data:
         """Return what the user's setup gives for another case."""
-        arguments = inputs.set_up(self._context, replace(self._task, case=case), None, self.job.seed)
+        arguments = self._set_up(replace(self._task, case=case))
         return replace(self.original, arguments=calls.first_arguments(arguments))
 
     @functools.cached_property
     def standards_weights(self) -> weights.Held:
-        return weights.Held.by(self._standard, self.original.arguments)
+        with self._in_standards_tree():
+            return weights.Held.by(self._standard, self._for_standard(self.original).arguments)
 
     def weights_of(self, name: str) -> weights.Held:
         return weights.Held.by(self.job.variants[name], self.original.arguments)
@@ -68,7 +82,8 @@ class Caller:
     @functools.cached_property
     def weights_by_dtype(self) -> list[Any]:
         """One tensor of each dtype that the standard holds."""
-        held = trees.held_by(self._load(self._standard)).values()
+        with self._in_standards_tree():
+            held = trees.held_by(self._load(self._standard)).values()
         return list({leaf.dtype: leaf for leaf in held if arrays.is_tensor(leaf)}.values())
 
     def is_left_uncompiled(self, name: str, variation: Variation) -> bool:
@@ -85,10 +100,41 @@ class Caller:
         """The standard gets the usual strides. `change` is applied to its inputs and to its weights."""
         layout = variation.upstream_layout
         plain_layout = (lambda gradient: strides.contiguous(layout(gradient))) if layout else None
-        variation = replace(variation, layouts={}, upstream_layout=plain_layout)
+        variation = replace(
+            variation, data=self._for_standard(variation.data), layouts={}, upstream_layout=plain_layout
+        )
         seed = self.job.seed if seed is None else seed
-        result = self._call(self._standards_context, self.source, self._standard, variation, change, seed)
+        with self._in_standards_tree():
+            result = self._call(self._standards_context, self.source, self._standard, variation, change, seed)
         return replace(result, mutates=False) if self.job.reference else result
+
+    def _in_standards_tree(self) -> contextlib.AbstractContextManager:
+        return self._standards_tree.visiting() if self._standards_tree else contextlib.nullcontext()
+
+    def _set_up(self, task: Task) -> tuple:
+        """Run the user's setup. A baseline of another revision shares its data, but must have its own models."""
+        arguments = inputs.set_up(self._context, task, None, self.job.seed)
+        tree = self._standards_tree
+        if not tree:
+            return arguments
+        leaves = Data(calls.first_arguments(arguments), ()).leaves
+        models = {
+            place: leaf for place, leaf in leaves.items() if callable(leaf) or tree.defines(type(leaf).__module__)
+        }
+        if models:
+            with tree.visiting():
+                its_arguments = inputs.set_up(self._standards_context, task, None, self.job.seed)
+            its_leaves = Data(calls.first_arguments(its_arguments), ()).leaves
+            self._standards_models |= {id(model): (its_leaves[place], model) for place, model in models.items()}
+        return arguments
+
+    def _for_standard(self, data: Data) -> Data:
+        models = self._standards_models
+        if not models:
+            return data
+        return data.with_leaves(
+            {place: models[id(leaf)][0] for place, leaf in data.leaves.items() if id(leaf) in models}
+        )
 
     def _call(
         self,
