@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from opstudy import cli, load, store
+from opstudy import check, cli, load, store
 from opstudy.analysis.experiment import Run
 from opstudy.diff.comparing import compare
 from opstudy.diff.gate import Gate
@@ -277,8 +277,11 @@ def test_a_released_run_is_compared_with_one_that_records_more(capsys):
         ("wrong", "wrong", "wrong", "passed"),
         ("timeout", "crashed", "wrong", "passed"),
         ("wrong", 1, "wrong", "passed"),
-        (1, "unsupported", "wrong", "passed"),
-        (1, None, "wrong", "passed"),
+        (1, "unsupported", "wrong", "broken"),
+        (1, "skipped", "wrong", "broken"),
+        (1, "not checked", "wrong", "broken"),
+        (1, None, "wrong", "broken"),
+        ("unsupported", None, "wrong", "passed"),
         (1, 5, "wrong", "passed"),
         (1, "timeout", "slower:10%", "broken"),
     ],
@@ -293,12 +296,10 @@ def test_edge_cases_count_even_in_a_smoke_run(run):
         return run({"base": 1, "a": 1}, cases=1, workers=1, checks=checks)
 
     before = with_checks(edge("base", "wrong"), edge("a", "ok"))
-    known = judged(before, with_checks(edge("base", "wrong"), edge("base", "wrong", "huge")), "wrong")
+    known = judged(before, with_checks(edge("base", "wrong"), edge("a", "ok"), edge("base", "wrong", "huge")), "wrong")
     assert known["outcome"] == "passed"
-    assert [(row["edge_case"], row["before"], row["after"]) for row in known["statuses"]] == [
-        ("huge", None, "wrong"),
-        ("empty", "ok", None),
-    ]
+    assert [(row["edge_case"], row["before"], row["after"]) for row in known["statuses"]] == [("huge", None, "wrong")]
+    assert judged(before, with_checks(edge("base", "wrong")), "wrong")["outcome"] == "broken"
     assert judged(before, with_checks(edge("base", "wrong"), edge("a", "wrong")), "wrong")["outcome"] == "regression"
 
 
@@ -382,6 +383,39 @@ def test_a_failure_that_only_the_later_run_could_meet_did_not_become_wrong(run):
     assert view.summary["Correctness"] == "Nothing became wrong. Wrong, and not in A: new, on 2 inputs."
 
 
+@pytest.mark.slow
+def test_the_gate_passes_only_on_evidence(capsys):
+    def checked(helper, **options):
+        variants = {"one": lambda x: helper(x), "two": lambda x: helper(x) * 1}
+        return check(variants, setup=lambda: np.random.rand(4), vary=False, threads=1, **options)
+
+    checked(np.sqrt, reference=np.sqrt).save("with reference")
+    checked(np.sqrt).save("right")
+    checked(lambda x: x * np.nan).save("nan")
+    for before, after, reason in [
+        ("right", "nan", "two was ok, and is now not checked"),
+        ("nan", "nan", "nothing was shown to be right"),
+        ("with reference", "right", "one matched the reference, and now has none"),
+    ]:
+        assert cli.main(["diff", f"./{before}", f"./{after}", "--fail-on", "wrong"]) == BROKEN
+        printed = capsys.readouterr().out
+        assert reason in printed and "Nothing became wrong" not in printed
+
+
+@pytest.mark.parametrize(("crashed", "expected"), [(True, "The other study failed in b: Boom."), (False, "b lacks")])
+def test_a_missing_study_is_the_first_thing_said(run, capsys, crashed, expected):
+    for folder, study in [("a", "study"), ("a", "other"), ("b", "study")]:
+        run({"base": 1, "a": 1}, cases=1, study=study).save(folder)
+    if crashed:
+        store.mark_failed(Path("b"), "other", "Boom")
+    cli.main(["diff", "./a", "./b"])
+    first, *others, page = capsys.readouterr().out.splitlines()
+    assert first.startswith(f"Incomplete: {expected}")
+    assert "Correctness: Nothing that both runs checked became wrong." in others
+    page = Path(page).read_text()
+    assert page.count(expected) == 1 and page.index(expected) < page.index("What differs")
+
+
 def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     name = "<b>mine</b>"
     run({"base": 1, name: 1}, checks=[edge("base", "ok")]).save("data/results/old")
@@ -404,6 +438,7 @@ def test_the_command_prints_and_writes_a_page(run, capsys, tmp_path):
     assert document["statuses"] == [
         {"study": "study", "experiment": "experiment", "variant": "base", "case": None, "edge_case": "empty"}
         | {"before": "ok", "after": "wrong", "message": "<i>wrong</i>", "newly_wrong": True}
+        | {"newly_unchecked": False}
     ]
     last = document["ratios"][-1]
     assert (last["variant"], last["case"], last["verdict"]) == (name, {"n": 1}, "slower")

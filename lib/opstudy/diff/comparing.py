@@ -35,6 +35,12 @@ class Diff:
     broken: list[str] = field(default_factory=list)
     too_little_evidence: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    lost_studies: set[str] = field(default_factory=set)  # that the first run has and the second lacks
+
+    @property
+    def newly_unchecked(self) -> list[Status]:
+        """The rows that were right and have lost their evidence. `broken` speaks for those of a whole study."""
+        return [row for row in self.statuses if row.newly_unchecked and row.study not in self.lost_studies]
 
 
 def compare(before: Run, after: Run, limit_percent: float) -> Diff:
@@ -46,6 +52,7 @@ def compare(before: Run, after: Run, limit_percent: float) -> Diff:
         statuses=list(statuses([before, after])),
         has_only_checks=is_check_only([*before.experiments.values(), *after.experiments.values()]),
         digest_keys_differ=digest_keys_differ([before, after]),
+        lost_studies=before.studies.keys() - after.studies.keys(),
     )
     if diff.digest_keys_differ:
         diff.notes.append(_DIGESTS_NOTE)

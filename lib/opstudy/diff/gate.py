@@ -46,6 +46,8 @@ class Gate:
         """Return the gate whose outcome is shown when the user asks for none."""
         if diff.has_only_checks:
             return cls(slower=None)
+        if diff.statuses and not any("ok" in row.by_run for row in diff.statuses):  # as with check=False
+            return cls(wrong=False)
         return cls()
 
     def __str__(self) -> str:
@@ -62,6 +64,11 @@ class Gate:
             # A gate on speed alone still cannot pass a row that it can no longer time.
             failures = [row for row in failures if row.case and row.before in JUDGED]
 
+        unchecked = diff.newly_unchecked if self.wrong else []
+        nothing_is_right = []
+        if self.wrong and not (diff.broken or failures or unchecked or any(row.after == "ok" for row in diff.statuses)):
+            nothing_is_right = [f"No row of {diff.names[1]} has the status ok, so nothing was shown to be right."]
+
         slower, unclear, too_little_evidence = [], [], []
         if self.slower:
             reported = [change for change in diff.times if change.is_worth_reporting]
@@ -74,11 +81,14 @@ class Gate:
             outcome = "broken"
         elif failures or slower:
             outcome = "regression"
+        elif unchecked or nothing_is_right:
+            outcome = "broken"
         elif unclear or too_little_evidence:
             outcome = "too noisy"
         else:
             outcome = "passed"
-        return Ruling(outcome, diff.broken + too_little_evidence, failures, slower + unclear)
+        sentences = diff.broken + nothing_is_right + too_little_evidence
+        return Ruling(outcome, sentences, failures + unchecked, slower + unclear)
 
 
 def _percent(word: str) -> float:

@@ -21,6 +21,7 @@ class Status:
     by_run: tuple[str, ...]  # empty in a run that lacks the row
     message: str  # from the last run in which the status is not `ok`
     newly_wrong: bool  # in the last run, against the first
+    newly_unchecked: bool  # the first run showed it to be right, and the last shows neither that nor a fault
 
     @property
     def before(self) -> str:
@@ -47,7 +48,8 @@ def _of_experiment(study: str, name: str, in_each_run: list[Experiment | None]) 
         row = next((row for row in latest_first if row.status != "ok"), latest_first[0])
         message = "" if row.status == "ok" else row.message
         newly_wrong = _is_newly_wrong(by_run[0], by_run[-1], row.variant in already_failing)
-        yield Status(study, name, row.variant, row.case, row.edge_case, by_run, message, newly_wrong)
+        newly_unchecked = _is_newly_unchecked(rows_by_run[0].get(key), rows_by_run[-1].get(key))
+        yield Status(study, name, row.variant, row.case, row.edge_case, by_run, message, newly_wrong, newly_unchecked)
 
 
 def _rows_by_input(experiment: Experiment | None) -> dict[tuple[str, str, str], Any]:
@@ -68,3 +70,12 @@ def _is_newly_wrong(before: str, after: str, variant_failed_before: bool) -> boo
     if before in FAULTS:  # but a wrong answer in place of an error is
         return after == "wrong" and before != "wrong"
     return True
+
+
+def _is_newly_unchecked(before: Any, after: Any) -> bool:
+    if before is None or before.status != "ok":
+        return False
+    if after is None or after.status not in ("ok", *FAULTS):
+        return True
+    # Without its reference, the baseline is `ok` by comparison with itself.
+    return after.status == "ok" and before.checked_against == "reference" and after.checked_against == after.variant

@@ -42,9 +42,11 @@ class DiffView:
         ruling = self.gate.apply(diff)
         self.outcome = ruling.outcome
         self.reasons = _reasons(ruling)
+        # The summary has said what is broken, and a page or a terminal need not say it twice.
+        self.other_reasons = self.reasons[len(diff.broken) :]
 
         self.conditions_table = tabulate.conditions_table(diff.differences, diff.names)
-        self.changed_statuses = [row for row in diff.statuses if row.before != row.after]
+        self.changed_statuses = [row for row in diff.statuses if row.before != row.after or row.newly_unchecked]
         worst_first = sorted(self.changed_statuses, key=_worst_first)
         self.status_table = tabulate.status_table(worst_first, diff.names)
 
@@ -74,8 +76,11 @@ class DiffView:
 
     @property
     def summary(self) -> dict[str, str]:
-        """The answers to a reader's three questions."""
-        return {"What differs": self._what_differs(), "Correctness": self._correctness(), "Speed": self._speed()}
+        """The answers to a reader's three questions. Whatever is missing comes first, since they leave it out."""
+        answers = {"What differs": self._what_differs(), "Correctness": self._correctness(), "Speed": self._speed()}
+        if self.diff.broken:
+            return {"Incomplete": scrub(" ".join(f"{text.rstrip('.')}." for text in self.diff.broken))} | answers
+        return answers
 
     def _what_differs(self) -> str:
         if self.diff.digest_keys_differ and self.diff.differences:
@@ -84,7 +89,7 @@ class DiffView:
             return f"{_SOURCES_NOT_COMPARED} Nothing else that the runs record differs."
         if self.diff.differences:
             return self._differences()
-        return "Nothing that the runs record."
+        return "Nothing else that the runs record." if self.diff.broken else "Nothing that the runs record."
 
     def _differences(self) -> str:
         """Give the main conditions with their settings, and the others by name."""
@@ -102,10 +107,15 @@ class DiffView:
         rows_by_heading = {
             "Newly wrong": became_wrong,
             f"Wrong, and not in {self.diff.names[0]}": [row for row in changed if row.newly_wrong and not row.before],
+            "No longer checked": self.diff.newly_unchecked,
             "Now right": [row for row in changed if row.before in FAULTS and row.after == "ok"],
         }
         sentences = []
-        if not became_wrong:
+        if not any(row.before and row.after == "ok" for row in self.diff.statuses) and not became_wrong:
+            sentences.append("No row was shown to be still right.")
+        elif not became_wrong and (self.diff.broken or self.diff.newly_unchecked):
+            sentences.append("Nothing that both runs checked became wrong.")
+        elif not became_wrong:
             sentences.append("Nothing became wrong.")
         for heading, rows in rows_by_heading.items():
             if rows:
@@ -143,7 +153,7 @@ class DiffView:
             table = tabulate.times_table(change for change in changes if change.is_worth_reporting)
             paragraphs.append(f"{title}\n{table.text(_WIDTH_OF_TIMES)}")
         notes = [f"Note: {note}" for note in self.notes]
-        paragraphs.append("\n  ".join([self.headline, *self.reasons, *notes]))
+        paragraphs.append("\n  ".join([self.headline, *self.other_reasons, *notes]))
         return scrub("\n\n".join(paragraphs))
 
     def as_json(self, page: Path) -> str:
@@ -162,10 +172,10 @@ class DiffView:
         return json.dumps(with_null_for_nan, indent=1)
 
 
-def _worst_first(row: Status) -> tuple[bool, bool]:
-    """Return a key that sorts newly wrong rows first. Among equals, rows that one run lacks come last."""
+def _worst_first(row: Status) -> tuple[bool, bool, bool]:
+    """Return a key that sorts what can fail a gate first. Among equals, rows that one run lacks come last."""
     is_absent_from_a_run = "" in row.by_run
-    return not row.newly_wrong, is_absent_from_a_run
+    return not row.newly_wrong, not row.newly_unchecked, is_absent_from_a_run
 
 
 def _from_and_to(condition: Condition) -> str:
@@ -177,11 +187,19 @@ def _reasons(ruling: Ruling) -> list[str]:
     """Return a sentence for each thing that kept the diff from passing."""
     sentences = list(ruling.sentences)
     for row, inputs in tabulate.by_variant(ruling.statuses):
-        sentences.append(f"{_subject(row)} now has the status {row.after}, at {inputs}.")
+        sentences.append(f"{_subject(row)} {_new_status(row)}, at {inputs}.")
     for change in ruling.changes:
         where = "" if change.is_mean else f" at {wording.case_label(change.case)}"
         sentences.append(f"{_subject(change)}{where} {_explanation(change)}")
     return [scrub(sentence) for sentence in sentences]  # one may name a damaged file
+
+
+def _new_status(row: Status) -> str:
+    if not row.newly_unchecked:
+        return f"now has the status {row.after}"
+    if row.after == "ok":
+        return "matched the reference, and now has none"
+    return f"was ok, and is now {row.after or 'absent'}"
 
 
 def _subject(row: Change | Status) -> str:
@@ -221,6 +239,7 @@ def _status_object(row: Status) -> dict[str, Any]:
         "case": json.loads(row.case) if row.case else None,
         "message": row.message,
         "newly_wrong": row.newly_wrong,
+        "newly_unchecked": row.newly_unchecked,
     }
 
 
