@@ -477,7 +477,7 @@ def test_a_large_file_counts_without_being_read(tmp_path):
 
 def test_the_secret_is_its_owners_alone_and_lasts_only_where_it_can_be_written(tmp_path):
     def key_name(cache):
-        program = "from opstudy.reuse.secret import key_name; print(key_name())"
+        program = "from opstudy.system.secret import key_name; print(key_name())"
         return subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"XDG_CACHE_HOME": str(cache)})
 
     assert key_name(tmp_path / "a") == key_name(tmp_path / "a") != key_name(tmp_path / "b")

@@ -1,5 +1,6 @@
 """A notebook never loses or mixes results. The cells run in a real kernel, and are named as JupyterLab names them."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 import opstudy
-from opstudy import cli
+from opstudy import cli, store
 
 pytestmark = pytest.mark.slow
 
@@ -67,22 +68,89 @@ def test_a_change_to_the_first_cell_is_never_ignored(run_cell, tmp_path):
     for cell, source in enumerate([first_cell(""), MAKE, first_cell("", "quick")]):
         assert not run_cell(f"cell {cell % 2}", source)
     assert "preset is now 'quick', but the study mine was made with 'smoke'" in run_cell("measure", measure("a"))
+    assert "preset is now 'quick'" in run_cell("save", "study.save()")
     assert not run_cell("cell 0", first_cell(tmp_path))
-    assert "run_dir is now" in run_cell("save", "study.save()")
-    assert not run_cell("cell 1", MAKE) + run_cell("measure", measure("a")) + run_cell("save", "study.save()")
+    assert "has no results yet" in run_cell("save", "study.save()")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("way", ["name a folder", "set run_dir", "set run_dir and make the study again"])
+def test_explored_results_are_kept_without_measuring_again(run_cell, tmp_path, way):
+    for cell, source in enumerate([first_cell(""), MAKE, measure("a"), "study.save()"]):
+        assert not run_cell(f"cell {cell}", source)
+    steps = {
+        "name a folder": [f"study.save({str(tmp_path)!r})"],
+        "set run_dir": [first_cell(tmp_path), "study.save()"],
+        "set run_dir and make the study again": [first_cell(tmp_path), MAKE, "study.save()"],
+    }
+    for number, source in enumerate(steps[way]):
+        assert not run_cell(f"step {number}", source)
     assert stored(tmp_path) == ["a"]
 
 
-def test_a_renamed_experiment_or_claim_does_not_linger(run_cell, tmp_path):
+def test_an_experiment_on_disk_is_never_dropped_unasked(run_cell, tmp_path):
     assert not run_cell("first", first_cell(tmp_path)) + run_cell("make", MAKE)
-    assert not run_cell("loop", measure("a") + measure("bb"))
+    assert not run_cell("loop", measure("a") + measure("bb")) + run_cell("save", "study.save()")
+    assert run_cell("loop", measure("a") + "raise KeyboardInterrupt('in bb')") == "in bb"
+    assert not run_cell("other", measure("ccc"))
+    assert "saving would remove bb" in run_cell("save", "study.save()")
+    assert stored(tmp_path) == ["a", "bb"]
+
+
+def test_a_renamed_experiment_or_claim_replaces_the_stored_one_only_when_asked(run_cell, tmp_path):
+    assert not run_cell("first", first_cell(tmp_path)) + run_cell("make", MAKE)
     for name in ("old", "newer"):
-        assert not run_cell("measure", measure(name)) + run_cell(
-            "claim", f"study.claim({name!r}, 'x', 'y', holds=True)"
-        )
-        assert not run_cell("save", "study.save()")
-        assert stored(tmp_path) == ["a", "bb", name]
-        assert [claim["claim"] for claim in opstudy.load(tmp_path).studies["mine"].facts["claims"]] == [name]
+        assert not run_cell("measure", measure(name))
+        assert not run_cell("claim", f"study.claim({name!r}, 'x', 'y', holds=True)")
+        assert ("saving would remove old" in run_cell("save", "study.save()")) == (name == "newer")
+        assert stored(tmp_path) == ["old"]
+    assert not run_cell("save", "study.save(replace=True)")
+    assert stored(tmp_path) == ["newer"]
+    assert [claim["claim"] for claim in opstudy.load(tmp_path).studies["mine"].facts["claims"]] == ["newer"]
+
+
+def test_a_study_that_another_process_stored_is_never_replaced(run_cell, tmp_path, made_up):
+    made_up({1: {"base": [1.0]}}, study="mine").save(tmp_path)
+    for cell, source in enumerate([first_cell(tmp_path), MAKE, measure("experiment")]):
+        assert not run_cell(f"cell {cell}", source)
+    assert "already stored" in run_cell("save", "study.save(replace=True)")
+
+
+def test_a_mark_that_cannot_take_effect_is_refused_in_a_kernel(run_cell):
+    assert not run_cell("first", first_cell("")) + run_cell("make", MAKE) + run_cell("wage", "w = int(5)  # private")
+    assert "cannot make anything private" in run_cell("measure", measure("a"))
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_an_interrupt_at_any_line_leaves_the_old_study_or_the_new_one(tmp_path, made_up, is_killed):
+    old, new = (made_up({size: {"base": [1.0]}}).tables for size in (1, 2))
+    found = set()
+
+    def look(run):
+        found.add(opstudy.load(run).summary.case_n[0])
+
+    for stop in itertools.count():
+        run, lines = tmp_path / str(stop), itertools.count()
+        store.write_study(run, "study", old)
+
+        def trace(frame, event, _, run=run, lines=lines, stop=stop):
+            if frame.f_code.co_name not in ("write_study", "_settle_replacement"):
+                return None
+            if event == "line" and is_killed:  # nothing more would run, so what is on disk now is what stays
+                look(run)
+            elif event == "line" and not sys.exc_info()[0] and next(lines) == stop:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            store.write_study(run, "study", new, replace=True)
+            break
+        except KeyboardInterrupt:
+            look(run)
+        finally:
+            sys.settrace(None)
+    assert found == {1, 2}
 
 
 def test_two_studies_in_one_notebook_keep_their_findings(notebook):

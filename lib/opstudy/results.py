@@ -309,8 +309,12 @@ class Results:
 
         >>> results.save("data/results/monday")
         """
-        for study in self.studies:
-            store.write_study(Path(folder), study, self.tables)
+        for study in self.studies.values():
+            if study.is_empty:
+                raise UsageError(f"the study {study.name} has no results yet, so nothing was stored")
+            store.require_unused(Path(folder) / study.name)
+        for name in self.studies:
+            store.write_study(Path(folder), name, self.tables)
         return Path(folder)
 
     def to_html(self, path: str | os.PathLike) -> Path:

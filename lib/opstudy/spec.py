@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -40,6 +41,7 @@ VARIATIONS = {
 }
 # The most that one comparison takes. That is far above real use: at the quick preset, a row takes at least 0.2 s.
 _LIMITS = {"cases": 10_000, "variants": 1_000, "rows": 100_000}
+_AMBIGUOUS_ITEM = re.compile(r"""|[-+.\d][-+.\de]*|True|False|None|nan|-?inf|.*[,()'"].*""")
 
 
 @dataclass(frozen=True)
@@ -266,7 +268,8 @@ def as_label(value: Any) -> Any:
     if torch and isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return np.dtype(value).name
+        dtype = np.dtype(value)
+        return dtype.name if dtype.isnative and not dtype.names else str(dtype)  # these others share their names
     if isinstance(value, tuple):
         return _tuple_as_label(value)
     if isinstance(value, np.generic):
@@ -279,10 +282,17 @@ def _tuple_as_label(value: tuple) -> str | tuple:
     items = [as_label(item) for item in value]
     if not all(isinstance(item, bool | int | float | str | None) for item in items):
         return value
-    texts = [str(item) for item in items]
+    texts = list(map(_item_as_text, value))
     if items and all(type(item) is int and item >= 0 for item in items):
         return "x".join(texts)
     return f"({', '.join(texts)})"
+
+
+def _item_as_text(item: Any) -> str:
+    """Write one item of a tuple. A text gets quotes if it would read as a number, or as several items."""
+    if isinstance(item, str) and _AMBIGUOUS_ITEM.fullmatch(item):
+        return repr(str(item))
+    return str(as_label(item))
 
 
 def require_within_limit(what: str, count: int) -> None:

@@ -18,7 +18,7 @@ from opstudy.errors import UsageError
 from opstudy.schemas import FORMAT_VERSION, OPTIONAL_TABLES, SCHEMAS
 from opstudy.spec import CONTROL
 from opstudy.system import files
-from opstudy.system.privacy import label, scrub
+from opstudy.system.privacy import hidden, label, scrub
 
 Tables = dict[str, pd.DataFrame]
 
@@ -29,6 +29,8 @@ _EXAMPLE = "example"  # the one run that is tracked
 _CONTENTS_KEY = b"opstudy_contents"  # the same in each file of a study: a random name, and the rows of each table
 _FAILED_SUFFIX = ".failed"
 _FINISHED = ".finished"  # experiments whose study is not stored yet
+_REPLACED = ".replaced"  # holds a study for the moment in which another takes its place
+_WRITER = uuid.uuid4().hex[:16]  # starts the name of all that this process stores
 _LONGEST_MESSAGE = 1000
 
 # These columns and provenance keys are stored as they are. Some were scrubbed when they were given. The others hold
@@ -97,7 +99,9 @@ def study_folders(run: Path) -> list[Path]:
     """Return the folder of each study in a run. A study's folder may be given in place of a run's."""
     if _holds_a_study(run):
         return [run]
-    return sorted(folder for folder in run.glob("[!.]*") if folder.is_dir() and _holds_a_study(folder))
+    # A study whose replacement was killed halfway still counts.
+    by_name = {folder.name: folder for folder in [*run.glob(f"{_REPLACED}/*"), *run.glob("[!.]*")]}
+    return [folder for _, folder in sorted(by_name.items()) if folder.is_dir() and _holds_a_study(folder)]
 
 
 def _holds_a_study(folder: Path) -> bool:
@@ -166,7 +170,7 @@ def as_stored(value: Any, is_users: bool = False) -> Any:
     if isinstance(value, str):
         return scrub(value)
     if is_users:
-        return label(value)
+        return hidden(value)
     return value
 
 
@@ -197,25 +201,60 @@ def write_study(
 ) -> None:
     """Store a study's rows of the tables, and any `texts` by file name.
 
-    The study is committed by one rename, so that it is there whole or not at all.
+    The study is committed by one rename. An interrupt at any moment leaves it whole, or else the one that it replaces.
     """
     destination = run / study
-    if destination.exists() and not replace:
-        raise UsageError(f"{destination} is already stored and is never changed; use another folder or study name")
+    _settle_replacement(run, study)
+    if not replace:
+        require_unused(destination)
     with files.staging(run) as folder:
         _write_tables(folder, {name: tables[name][tables[name].study == study] for name in SCHEMAS})
         for name, text in (texts or {}).items():
             (folder / name).write_text(text, encoding="utf-8")
         _flush_to_disk(folder)
-        with files.staging(run) as discarded:
+        try:
             if replace and destination.exists():
-                destination.rename(discarded / study)
+                (run / _REPLACED).mkdir(exist_ok=True)
+                destination.rename(run / _REPLACED / study)
             folder.rename(destination)
+        finally:
+            _settle_replacement(run, study)
     _remove_earlier_attempts(run, study)
 
 
+def require_unused(folder: Path) -> None:
+    if folder.exists():
+        raise UsageError(f"{folder} is already stored and is never changed; use another folder or study name")
+
+
+def experiments_stored_by_this_process(run: Path, study: str) -> list[str] | None:
+    """Return the names of a stored study's experiments, or None unless this process stored it."""
+    _settle_replacement(run, study)
+    try:
+        provenance = _read_table(run / study, "provenance")
+    except UsageError:
+        return None
+    contents = json.loads(provenance.schema.metadata.get(_CONTENTS_KEY, "{}"))
+    if not contents.get("name", "").startswith(_WRITER):
+        return None
+    return [name for name in provenance["experiment"].unique().to_pylist() if name]
+
+
+def _settle_replacement(run: Path, study: str) -> None:
+    """Discard a study that was moved aside if another has taken its place, and otherwise put it back."""
+    aside = run / _REPLACED / study
+    if aside.exists() and not (run / study).exists():
+        aside.rename(run / study)
+    elif aside.exists():
+        with files.staging(run) as discarded:  # so that no part of it is ever left to be put back
+            aside.rename(discarded / study)
+    with contextlib.suppress(OSError):
+        aside.parent.rmdir()
+
+
 def _write_tables(folder: Path, tables: Tables) -> None:
-    contents = json.dumps({"name": uuid.uuid4().hex, "rows": {name: len(rows) for name, rows in tables.items()}})
+    row_counts = {name: len(rows) for name, rows in tables.items()}
+    contents = json.dumps({"name": _WRITER + uuid.uuid4().hex[:16], "rows": row_counts})
     for name, schema in SCHEMAS.items():
         if name in OPTIONAL_TABLES and tables[name].empty:
             continue

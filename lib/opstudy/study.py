@@ -1,6 +1,7 @@
 """`Study`: a notebook's settings, experiments and findings, kept together until they are saved."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
     from opstudy.show.figures import Captioned
 
 T = TypeVar("T")
+_A_RUN_DIR = store.RESULTS / "NAME"
 
-# What this process has saved, since its cells may run again: by a study's folder, the digests of each experiment.
-_saved_here: dict[Path, dict[str, Any]] = {}
+# By name, the last study that measured something with no run_dir. Its cell may run again, to give it one.
+_explored: dict[str, "Study"] = {}
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,9 @@ class Study:
         self._recommends: dict[str, bool] = {}  # of every experiment, in the order in which they were first asked for
         self._origins: dict[str, _CellRun] = {}  # of every experiment and claim, even one that has been dropped
         self._conclusion = ""
+
+        explored = _explored.get(name) if "run_dir" in self._from_first_cell else None
+        self._earlier = explored if explored and explored._settings == self._settings else None
 
     @property
     def results(self) -> Results:
@@ -147,12 +152,16 @@ class Study:
         experiment = label(str(experiment))
         self._recommends[experiment] = options.pop("recommend", True)
         # With a run_dir, each experiment is kept as it finishes, so that a report can reuse it.
-        finished = store.finished_folder(Path(self._run_dir), self._name) if self._run_dir else None
+        run_dir = self._current_run_dir()
+        finished = store.finished_folder(Path(run_dir), self._name) if run_dir else None
         with offers.keeping_in(finished):
             results = comparison.compare(variants, **self._settings | options, experiment=experiment)
         _require_working_inputs(experiment, results)
         self._note_origin(experiment)
         self._experiments[experiment] = results
+        self._earlier = None
+        if not run_dir and "run_dir" in self._from_first_cell:
+            _explored[self._name] = self
         return results
 
     @comparison.interruptible
@@ -243,33 +252,45 @@ class Study:
         self._claims[claim] = findings.claim_row(claim, published, measured, holds, differs)
         return findings.shown_claim(self._claims[claim])
 
-    def save(self, *, replace: bool = False) -> None:
-        """Store the results in `run_dir`, if there is one. Only what this kernel saved is ever replaced.
+    def save(self, run_dir: str | os.PathLike | None = None, *, replace: bool = False) -> None:
+        """Store the results in `run_dir`, or else in the study's own. Only what this kernel saved is ever replaced.
 
         `replace=True` lets it drop experiments that were saved, and that this study does not hold.
 
-        >>> study.save()
+        >>> study.save("data/results/monday")
         """
-        self._require_same_parameters()
-        if not self._run_dir:
+        if not run_dir:  # whoever names a folder wants the results that there are, whatever has changed since
+            self._require_same_parameters()
+            run_dir = self._current_run_dir()
+        if not run_dir:
+            if cells.shell():
+                print(f'Nothing was stored, since run_dir is empty. To keep the results, call save("{_A_RUN_DIR}").')
             return
-        folder = Path(self._run_dir).absolute() / self._name
-        digests = {name: results.experiments[0].facts["digests"] for name, results in self._experiments.items()}
-        if not replace and folder.exists():
-            self._require_nothing_lost(folder, digests)
-        store.write_study(folder.parent, self._name, self.results.tables, replace=folder in _saved_here)
-        _saved_here[folder] = digests
-
-    def _require_nothing_lost(self, folder: Path, digests: dict[str, Any]) -> None:
-        """Raise UsageError if saving would remove an experiment from `folder`. One that was only renamed may go."""
-        saved = _saved_here.get(folder, {})
-        lost = [name for name in saved if name not in digests]
-        were_renamed = all(name in self._origins or saved[name] in digests.values() for name in lost)
-        if len(digests) < len(saved) or not were_renamed:
+        run, results = Path(run_dir).absolute(), self._results_to_save()
+        saved = store.experiments_stored_by_this_process(run, self._name)
+        held = [experiment.name for experiment in results.experiments]
+        lost = [name for name in saved or [] if name not in held]
+        if lost and not replace:
             raise UsageError(
-                f"saving would remove {', '.join(lost)} from {folder}. Run the cells that measure them again, "
-                "choose another run_dir, or call save(replace=True)"
+                f"saving would remove {', '.join(lost)} from {run / self._name}. Run the cells that measure them "
+                "again, choose another run_dir, or call save(replace=True)"
             )
+        if results.studies[self._name].is_empty:
+            raise UsageError(f"the study {self._name} has no results yet, so nothing was stored")
+        store.write_study(run, self._name, results.tables, replace=saved is not None)
+        _explored.pop(self._name, None)
+
+    def _results_to_save(self) -> Results:
+        """Return the results, or those from before the cell with Study(...) ran again, if it has none of its own."""
+        if not self._experiments and self._earlier:
+            return self._earlier.results
+        return self.results
+
+    def _current_run_dir(self) -> str:
+        """Return run_dir. If it came from the first cell, it follows that cell, since no result depends on it."""
+        if "run_dir" not in self._from_first_cell:
+            return self._run_dir
+        return _first_cell_values(cells.executed()[self._cells_before :]).get("run_dir", self._run_dir)
 
     def _note_origin(self, name: str) -> None:
         """Record that the running cell gave this experiment or claim, and drop what its earlier executions gave.
@@ -289,10 +310,11 @@ class Study:
         """Raise UsageError if the first cell has run again, with another value than the study was made with."""
         latest = _first_cell_values(cells.executed()[self._cells_before :])
         for name, value in self._from_first_cell.items():
-            if name in latest and latest[name] != value:
+            if name != "run_dir" and name in latest and latest[name] != value:
                 raise UsageError(
                     f"{name} is now {latest[name]!r}, but the study {self._name} was made with {value!r}. "
-                    "Run the cell with Study(...) again"
+                    "Run the cell with Study(...) again, and those after it. To keep the results so far, first call "
+                    f'study.save("{_A_RUN_DIR}")'
                 )
 
 

@@ -45,6 +45,7 @@ def validate(
     options: Options,
 ) -> Request:
     """Return the request that these arguments of `compare` make, or raise UsageError."""
+    privacy.require_effective_marks()
     thread_counts = _thread_counts(options)
     _check_options(options)
     if op is not None and not isinstance(op, Op):

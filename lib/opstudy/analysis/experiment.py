@@ -12,7 +12,7 @@ from opstudy.analysis.frame import FAULTS, JUDGED, Comparisons
 from opstudy.analysis.provenance import Process, Provenance, StudyProvenance
 from opstudy.errors import require_choice
 from opstudy.spec import NOT_CHECKED, as_label
-from opstudy.system.privacy import label
+from opstudy.system.privacy import is_label_of
 
 Facts = dict[str, Any]  # provenance as it is stored
 
@@ -106,8 +106,7 @@ class Experiment:
         cases = {name: json.loads(name) for name in self.cases}
         for key, wanted in values.items():
             require_choice("case key", key, self.case_keys)
-            allowed = _stored_forms(wanted)
-            cases = {name: case for name, case in cases.items() if case.get(key) in allowed}
+            cases = {name: case for name, case in cases.items() if _is_chosen(case.get(key), wanted)}
         return list(cases)
 
     def row(self, case: str, variant: str, over: str | None = None) -> pd.Series:
@@ -149,6 +148,10 @@ class StudyRecord:
     @cached_property
     def provenance(self) -> StudyProvenance:
         return StudyProvenance.read(self.facts)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.experiments or self.facts.get("claims") or self.facts.get("conclusion"))
 
 
 @dataclass(frozen=True)
@@ -218,12 +221,12 @@ def _texts(table: pd.DataFrame, column: str) -> list[str]:
     return table[column].tolist() if column in table else [""] * len(table)
 
 
-def _stored_forms(wanted: Any) -> list[Any]:
-    """Return the stored values that a user's choice stands for. A list or tuple may be one value, or several."""
+def _is_chosen(stored: Any, wanted: Any) -> bool:
+    """Return whether a user's choice stands for a stored value. A list or tuple may be one value, or several."""
     values = [wanted]
     if isinstance(wanted, list | tuple):
         values += wanted
-    return [label(as_label(value)) for value in values]
+    return any(is_label_of(stored, as_label(value)) for value in values)
 
 
 def _is_same_measurement(first: Experiment, second: Experiment) -> bool:

@@ -13,8 +13,8 @@ from opstudy.request import Request
 from opstudy.reuse import surroundings
 from opstudy.reuse.digest import digest
 from opstudy.reuse.observer import Observation, stamp
-from opstudy.reuse.secret import key_name, keyed_digest
 from opstudy.system import machine
+from opstudy.system.secret import key_name, keyed_digest
 
 PROVENANCE_KEYS = ("digest", "digests", "digest_key", "used", "modules")
 _MOST_NAMED = 4

@@ -24,8 +24,9 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from opstudy.run import notebooks
-from opstudy.run.kernel import KERNEL_ARGUMENT
+from opstudy.run.kernel import KERNEL_ARGUMENT, SECRETS_PAYLOAD
 from opstudy.run.sharing import INJECTED_TAG, make_shareable
+from opstudy.system import privacy
 
 
 class ThisInterpreter(AsyncKernelManager):
@@ -60,6 +61,7 @@ def execute(path: Path, scratch: Path, values: dict[str, str], turn: socket.sock
             kernel_manager_class=ThisInterpreter,
             extra_arguments=[KERNEL_ARGUMENT],
             on_cell_start=wait_for_turn,
+            on_cell_executed=_adopt_secrets,
         )
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {error.evalue}\n\nin the cell:\n{error.source}"
@@ -70,6 +72,12 @@ def execute(path: Path, scratch: Path, values: dict[str, str], turn: socket.sock
     make_shareable(executed)
     nbformat.write(executed, scratch / notebooks.EXECUTED)
     return ""
+
+
+def _adopt_secrets(execute_reply: dict[str, Any], **_: object) -> None:
+    for payload in execute_reply["content"].get("payload", []):
+        if payload["source"] == SECRETS_PAYLOAD:
+            os.environ.update(payload["variables"])
 
 
 def _with_values(notebook: notebooks.Notebook, values: dict[str, str]) -> Any:
@@ -87,7 +95,7 @@ def _with_values(notebook: notebooks.Notebook, values: dict[str, str]) -> Any:
             assignments = "".join(f"{name} = {value}\n" for name, value in notebook.given_to(cell, values).items())
             if assignments:
                 cells.append(
-                    nbformat.v4.new_code_cell(f"# Parameters\n{assignments}", metadata={"tags": [INJECTED_TAG]})
+                    nbformat.v4.new_code_cell(privacy.INJECTED_HEADING + assignments, metadata={"tags": [INJECTED_TAG]})
                 )
     document.cells = cells
     return document
@@ -122,7 +130,7 @@ def main(path: str, scratch: str, values: str, turn: str) -> int:
     with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace") as to_command:
         os.dup2(2, 1)
         failure = execute(Path(path), Path(scratch), json.loads(values), socket.socket(fileno=int(turn)))
-        to_command.write(failure)
+        to_command.write(privacy.without_secrets(failure))
     return 1 if failure else 0
 
 

@@ -5,9 +5,10 @@ import functools
 from typing import Any
 
 from opstudy.run import startup
-from opstudy.system.privacy import scrub
+from opstudy.system.privacy import scrub, secret_variables
 
 KERNEL_ARGUMENT = f"--ext={__name__}"  # makes a kernel call `load_ipython_extension` as it starts
+SECRETS_PAYLOAD = "opstudy-secrets"
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -15,6 +16,12 @@ def load_ipython_extension(shell: Any) -> None:
     # Without this, ipykernel can close its output while that thread is flushing it, and then hangs until it is killed.
     atexit.register(shell.kernel.control_thread.join, timeout=1)
     _scrub_figures()
+    shell.events.register("post_execute", lambda: _send_secrets(shell))
+
+
+def _send_secrets(shell: Any) -> None:
+    """Add the secret variables to a cell's reply. A cell may have set one, and another process scrubs the notebook."""
+    shell.payload_manager.write_payload({"source": SECRETS_PAYLOAD, "variables": secret_variables()})
 
 
 def _scrub_figures() -> None:

@@ -14,10 +14,10 @@ from typing import Any
 import nbformat
 
 from opstudy.errors import UsageError, require_choice
-from opstudy.reuse.secret import keyed_digest
 from opstudy.run.parameters import Parameter, as_json, declared_in
-from opstudy.system import files, privacy
+from opstudy.system import files, privacy, private_marks
 from opstudy.system.modules import PACKAGE
+from opstudy.system.secret import keyed_digest
 
 DEFAULT_STUDIES = ("softmax", "cummax", "layout", "conformance")
 SET_BY_COMMAND = ("run_dir", "preset", "device")
@@ -146,6 +146,9 @@ def find(study: str) -> Notebook:
     path = built_in().get(study, Path(study))
     _require_study_name(path.stem)
     cells = read(path).cells
+    for cell in cells:
+        if cell.cell_type == "code" and (reason := private_marks.refusal(cell.source)):
+            raise UsageError(f"in {path}, {reason}")
     first_parameters = [cell.source for cell in cells if tagged(cell, "parameters")][:1]
     more_parameters = [cell.source for cell in cells if tagged(cell, MORE_PARAMETERS)]
     parameters = declared_in(path, "\n".join(first_parameters + more_parameters))

@@ -7,10 +7,10 @@ from typing import Any
 
 from opstudy import store
 from opstudy.analysis.conditions import as_typed
-from opstudy.reuse.secret import key_name
 from opstudy.run import notebooks, parameters, plan
 from opstudy.run.notebooks import Notebook
 from opstudy.system import devices, machine, privacy
+from opstudy.system.secret import key_name
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,9 @@ class PlannedStudy:
         return self.notebook.name
 
     @property
-    def private_values(self) -> dict[str, Any]:
-        return self.notebook.private(self.notebook.defaults | self.values)
+    def has_private_values(self) -> bool:
+        with privacy.after_cells(_code_with_values(self.notebook, self.values)):
+            return bool(privacy.private_values() or self.notebook.private(self.notebook.defaults | self.values))
 
 
 def plan_studies(
@@ -57,8 +58,14 @@ def _provenance(notebook: Notebook, values: dict[str, Any], command: list[str]) 
         "machine": machine.identity(),
         "command": command,
     }
-    # The notebook's cells say which values are private, and the command may have replaced those.
-    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    sources.append("\n".join(f"{name} = {parameters.as_source(value)}" for name, value in values.items()))
-    with privacy.after_cells(sources):
+    with privacy.after_cells(_code_with_values(notebook, values)):
         return store.as_stored(facts)
+
+
+def _code_with_values(notebook: Notebook, values: dict[str, Any]) -> list[str]:
+    """Return the code cells, which say what is private, and one more with the values that the command gave."""
+    assignments = "".join(f"{name} = {parameters.as_source(value)}\n" for name, value in values.items())
+    return [
+        *(cell.source for cell in notebook.cells if cell.cell_type == "code"),
+        privacy.INJECTED_HEADING + assignments,
+    ]

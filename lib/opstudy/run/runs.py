@@ -14,7 +14,6 @@ from opstudy import store
 from opstudy.errors import UsageError, require_choice
 from opstudy.results import load_any
 from opstudy.reuse import offers
-from opstudy.reuse.secret import keyed_digest
 from opstudy.run import forecast, plan, rendering, resuming, saved
 from opstudy.run.launch import Launched, launch
 from opstudy.run.planned import PlannedStudy, plan_studies
@@ -22,6 +21,7 @@ from opstudy.show import pages
 from opstudy.spec import PRESETS
 from opstudy.system import devices, files
 from opstudy.system.progress import say
+from opstudy.system.secret import keyed_digest
 from opstudy.workers import handover
 
 _STARTED_TOGETHER = 2  # notebooks. More would start sooner, but each holds about 400 MB while it waits
@@ -167,7 +167,7 @@ def _run_study(folder: Path, study: PlannedStudy, launched: Launched, reused: Pa
 
 def _record_failure(folder: Path, study: PlannedStudy, failure: str) -> None:
     say(f"{study.name}: failed: {failure.splitlines()[0]}")
-    if study.private_values:
+    if study.has_private_values:
         error_type = re.match(r"\w+(?=: )", failure)
         what = error_type[0] if error_type else "An error"
         failure = f"{what}. It may quote private data, so only the terminal has it."

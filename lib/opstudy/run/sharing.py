@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from opstudy.system import cells, privacy
+from opstudy.system import privacy, private_marks
 from opstudy.system.privacy import scrub, scrub_markup
 
 INJECTED_TAG = "injected-parameters"
@@ -35,37 +35,16 @@ def _drop_metadata(notebook: Any) -> None:
 
 
 def _private_names(sources: list[str]) -> set[str]:
-    names = set()
-    for source in sources:
-        for setting in cells.settings_if_any(source):
-            if setting.is_private:
-                names.add(setting.name)
-    return names
+    return {literal.name for source in sources for literal in private_marks.read(source).literals if literal.is_marked}
 
 
 def _shareable_source(cell: Any, private_names: Collection[str]) -> str:
     source = cell.source
     if cell.cell_type == "code":
-        source = _with_hidden_values(source, private_names)
+        source = privacy.without_marked_values(source, private_names)
     if INJECTED_TAG in cell.metadata["tags"]:
-        source = re.sub(r"(?m)^run_dir = .*\n?", "", source)  # it is a temporary folder
-        source = scrub(source).strip()
+        source = re.sub(r"(?m)^run_dir = .*\n?", "", source).strip()  # it is a temporary folder
     return privacy.scrub_source(source)
-
-
-def _with_hidden_values(source: str, private_names: Collection[str]) -> str:
-    """Replace the values that a cell assigns to private parameters. An empty value stays, since it reveals nothing."""
-    lines = source.encode().splitlines(keepends=True)  # `ast` counts columns in bytes
-    for setting in reversed(cells.settings_if_any(source)):  # from the end, so that the other positions stay true
-        if setting.name not in private_names or setting.value in ("", [], None):
-            continue
-        value = setting.node
-        first_line = value.lineno - 1
-        last_line = (value.end_lineno or 1) - 1
-        before = lines[first_line][: value.col_offset]
-        after = lines[last_line][value.end_col_offset :]
-        lines[first_line : last_line + 1] = [before + f'"{privacy.HIDDEN}"'.encode() + after]
-    return b"".join(lines).decode()
 
 
 def _shareable_outputs(outputs: list[Any]) -> list[Any]:
@@ -93,7 +72,7 @@ def _scrubbed(value: Any, key: str = "") -> Any:
     if isinstance(value, list):
         return [_scrubbed(item, key) for item in value]
     if isinstance(value, int | float) and key not in _LAYOUT_NUMBERS:
-        return privacy.label(value)
+        return privacy.hidden(value)
     if not isinstance(value, str):
         return value
     if key in _MARKUP_KEYS:

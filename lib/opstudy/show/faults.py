@@ -85,8 +85,12 @@ def faults(experiments: Sequence[Experiment]) -> list[Fault]:
 
 def _faults_of_single_variants(experiments: Sequence[Experiment]) -> Iterator[Fault]:
     groups: dict[tuple[str, str, str], dict[str, Any]] = {}
+    cases_by_operation: dict[str, list[str]] = {}  # labelled together, since a fault spans an operation's experiments
     for experiment in experiments:
-        labels = wording.case_labels(experiment.cases)
+        cases_by_operation.setdefault(experiment.provenance.operation, []).extend(experiment.cases)
+    labels_by_operation = {operation: wording.case_labels(cases) for operation, cases in cases_by_operation.items()}
+    for experiment in experiments:
+        labels = labels_by_operation[experiment.provenance.operation]
         for row in _rows_to_report(experiment):
             rows_by_place = groups.setdefault((experiment.provenance.operation, row.variant, row.status), {})
             rows_by_place[row.edge_case or labels[row.case]] = row

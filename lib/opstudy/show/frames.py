@@ -7,7 +7,7 @@ import pandas as pd
 
 from opstudy.errors import UsageError
 from opstudy.show import markup, wording
-from opstudy.system.privacy import label
+from opstudy.system.privacy import hidden
 
 Format = Callable[[float], str]
 
@@ -61,7 +61,7 @@ def _column_texts(frame: pd.DataFrame, column: Any, write: Format) -> list[str]:
 
 def _value_text(value: Any, write: Format) -> str:
     if pd.api.types.is_number(value):
-        value = label(value)  # a private number would not be recognised once it is rounded
+        value = hidden(value)  # a private number would not be recognised once it is rounded
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return wording.MISSING
     if isinstance(value, bool) or not pd.api.types.is_number(value):

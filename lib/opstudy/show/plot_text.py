@@ -29,9 +29,12 @@ def _mark(status: str) -> str:
 
 def variant_labels(experiment: Experiment, rows: pd.DataFrame, *, mark_left_out: bool) -> dict[str, str]:
     """Return each variant's label: its name and marks, and below them what a probe noted of its process."""
+    short_names = list(map(short_name, experiment.variants))
     labels = {}
     for variant, variant_rows in rows.groupby("variant", sort=False):
         name = short_name(variant)
+        if short_names.count(name) > 1:
+            name = textwrap.fill(scrub(variant), _LONGEST_NAME)
         if variant in experiment.failed_variants:
             name += f" {FAILED_MARK}"
         if mark_left_out and not variant_rows.status.isin(["ok", *FAULTS]).all():

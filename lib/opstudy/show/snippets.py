@@ -13,7 +13,7 @@ from typing import Any
 
 from opstudy.spec import Function, Variant
 from opstudy.system.modules import is_installed
-from opstudy.system.privacy import scrub
+from opstudy.system.privacy import scrub, without_marked_values
 
 
 class _CannotBePastedError(Exception):
@@ -27,7 +27,7 @@ PASTING_ERRORS = (_CannotBePastedError, OSError, TypeError, SyntaxError, ValueEr
 def source(*shown: Mapping[str, Variant | Function] | Variant | Function) -> str:
     """Return the source of these functions, variants or dicts of them. Each function appears once."""
     functions = {id(function): function for function in _functions_in(shown)}
-    return "\n".join(_source_of(function) for function in functions.values())
+    return "\n".join(without_marked_values(_source_of(function)) for function in functions.values())
 
 
 def paste(variant: Variant) -> str:

@@ -167,7 +167,7 @@ def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
     """Label each case by its first setting, and by the settings that not all of the cases share.
 
     A `brief` label also leaves out a setting that most cases share, unless it is a number that tells the case from
-    another with the same first setting.
+    another with the same first setting. Cases that would share a label get fuller ones.
     """
     cases = {name: list(json.loads(name).items()) for name in names}
     counts = Counter(pair for pairs in cases.values() for pair in pairs)
@@ -182,12 +182,20 @@ def case_labels(names: Iterable[str], *, brief: bool = True) -> dict[str, str]:
             return counts[pair] / len(cases) < _COMMON_SHARE
         return counts[pair] < len(cases)
 
-    return {name: _label(pair for pair in pairs if is_shown(pair, pairs[0])) for name, pairs in cases.items()}
+    labels = {name: _label(pair for pair in pairs if is_shown(pair, pairs[0])) for name, pairs in cases.items()}
+    for fuller_label in (case_label, _label_with_keys):
+        uses = Counter(labels.values())
+        labels |= {name: fuller_label(name) for name in labels if uses[labels[name]] > 1}
+    return labels
 
 
 def case_label(name: str) -> str:
     """Label a case by all of its settings."""
     return _label(json.loads(name).items())
+
+
+def _label_with_keys(name: str) -> str:
+    return ", ".join(f"{key} {value!r}" for key, value in json.loads(name).items())
 
 
 def _label(pairs: Iterable[tuple[str, object]]) -> str:

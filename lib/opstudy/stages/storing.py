@@ -59,7 +59,7 @@ def _what_was_asked(request: Request, job: Job) -> Row:
         "preset": request.options.preset,
         "threads": request.thread_counts if request.options.sweeps_threads else request.thread_counts[0],
         "cache": job.cache,
-        "seed": privacy.label(job.seed),
+        "seed": privacy.hidden(job.seed),
         "timeout": job.timeout,
         "budget": job.budget,
         "memory_budget": job.memory_budget,

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from opstudy.system import private_marks
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -14,7 +16,6 @@ class Setting:
 
     name: str
     value: Any  # Ellipsis if it is not a literal
-    node: ast.expr  # the right-hand side
     annotation: ast.expr | None
     is_private: bool
 
@@ -52,7 +53,7 @@ def settings(source: str) -> list[Setting] | None:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError):
         return None
-    lines = source.encode().splitlines()  # `ast` counts columns in bytes
+    private_names = {literal.name for literal in private_marks.read(source).literals if literal.is_marked}
     assignments = []
     for statement in statements:
         annotation: ast.expr | None
@@ -63,7 +64,7 @@ def settings(source: str) -> list[Setting] | None:
                 annotation = statement.annotation
             case _:
                 return None
-        assignments.append(Setting(name, _literal(node), node, annotation, _is_marked_private(statement, lines)))
+        assignments.append(Setting(name, _literal(node), annotation, name in private_names))
     return assignments
 
 
@@ -92,9 +93,3 @@ def _literal(node: ast.expr) -> Any:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
         return ...
-
-
-def _is_marked_private(statement: ast.stmt, lines: list[bytes]) -> bool:
-    last_line = lines[(statement.end_lineno or 1) - 1]
-    comment = last_line[statement.end_col_offset :].strip()
-    return comment.startswith(b"# private")

@@ -12,16 +12,23 @@ import math
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator, Sequence
+import string
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from opstudy.system import cells
+from opstudy.errors import UsageError
+from opstudy.system import cells, private_marks
+from opstudy.system.secret import keyed_digest
 
 HIDDEN = "(private)"
+INJECTED_HEADING = "# Parameters\n"  # starts a cell whose values replace the defaults before it
 
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|PROXY", re.IGNORECASE)
+_SECRET_NAME = re.compile("SECRET|PASSW|CREDENTIAL|(API|ACCESS|AUTH)_?KEY|TOKEN$", re.IGNORECASE)
+# Under these names, a plain word is a setting, as in SORT_KEY=timestamp. TOKENIZER and KEYBOARD are not among them.
+_MAYBE_SECRET_NAME = re.compile("(TOKEN|KEY|PROXY)S?(?![A-Z])", re.IGNORECASE)
+_PLAIN_WORD = re.compile(r"[A-Za-z_-]{1,12}\d{0,3}")
 _SHORTEST_SECRET = 8
 _LONGEST_CUT = 200  # the longest start of a value that is looked for before "..."
 # Shorter values, and numbers rounded further, occur by chance on any page. Hiding them there would point at them.
@@ -29,6 +36,7 @@ _SHORTEST_TEXT = 3
 _SHORTEST_NUMBER = 4
 # Its groups are the digits and the exponent.
 _NUMBER = re.compile(r"(?:(?<![\w.])|(?<=[_x]))(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)([eE][-+]?\d+)?(?!\d|[a-f]\w*\d)")
+_TAG_LETTERS = 8  # of a label's tag. A digit there could be taken for a private number
 _QUOTED_ERROR = re.compile(r"(?:(?<=cannot be compared)|(?<= raised)) .*", re.DOTALL)  # in a row that did not fail
 _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -42,9 +50,16 @@ _URL_SECRET = re.compile(
 _PATH_START = r"(?:(?<![\w.:/<~…)\]-])|(?<=file://)|(?<=:)(?!//)|(?<=\s-[A-Z]))"
 _FOLDER = r"[\w.@+-]+"
 _ANY_HOME = re.compile(rf"{_PATH_START}/(?:home|Users)/{_FOLDER}(?:(?: [\w.'-]+){{1,3}}(?=/))?")
-# Spaces are part of any other folder's name only where quotes show how far the path goes.
-_QUOTED_FOLDERS = re.compile(r"""(?<=['"])[~…]?/[\w.][^'"\n<>:]*/(?=[\w.(][^'"\n<>/]*['"])""")
-_FOLDERS = re.compile(rf"{_PATH_START}[~…]?(?:/{_FOLDER})+/(?=[\w.]|\(private)")
+_QUOTED_FOLDERS = re.compile(r"""(?<=['"])[~…]?/[\w.][^'"\n<>:]*/(?=[^'"\n<>/]*['"])""")
+# Without quotes, a folder's name goes on after a space if the next words have capitals, or if more of a path follows.
+_WORD = r"""(?:[^\s/'"`<>:;|]|(?<=\w)'(?=\w))+"""
+_EXTENSION = r"\.[A-Za-z]\w{0,7}\b"
+_LATER_WORD = rf" (?!\S*=[~…]?/){_WORD}"  # but not the PATH of "PATH=/bin"
+_MORE_OF_A_PATH = rf"/(?:{_WORD} ){{0,5}}{_WORD}(?:/|{_EXTENSION})"
+_MORE_WORDS = rf"(?:(?:(?= [A-Z(&-]){_LATER_WORD}){{1,5}}|(?:{_LATER_WORD}){{1,5}}(?={_MORE_OF_A_PATH}))"
+_LATER_FOLDER = rf"(?:{_WORD}|(?!{_WORD}{_EXTENSION}\W? ){_WORD}{_MORE_WORDS})"
+_FOLDERS = re.compile(rf"{_PATH_START}(?:[~…]/{_LATER_FOLDER}|/{_FOLDER})/(?:{_LATER_FOLDER}/)*")
+_WHOLE_PATH = re.compile(r"\A[~…]?/.+/")
 
 _EMBEDDED_FILE = re.compile(r"(;base64,\n?(?:[A-Za-z0-9+/=]+|\n(?=[A-Za-z0-9+/=]{40})|&#10;)+)")
 _TAG = re.compile(r"(<style\b.*?</style>|<[A-Za-z/!?][^<>]*>)", re.DOTALL)
@@ -53,7 +68,7 @@ _TEXT_ATTRIBUTE = re.compile("alt|title|value|href|src|download|placeholder|aria
 _COMMENT = re.compile("<!--(.*)-->", re.DOTALL)
 
 _stand_in_cells: list[Sequence[str]] = []  # a stack, whose last entry stands in for the cells of this process
-_labels: dict[tuple[Any, str], str] = {}  # (value, scrubbed value) -> its label
+_cells_with_checked_marks = 0
 
 
 def scrub(text: str) -> str:
@@ -86,16 +101,16 @@ def scrub_markup(markup: str) -> str:
 
 
 def scrub_source(source: str) -> str:
-    """Return a cell's code or prose without the values of private parameters, and otherwise as it was written.
+    """Scrub a cell's code or prose.
 
-    A value that is a plain word could also be a name in the code, so it is removed only where it stands in quotes.
+    A private value that is a plain word could also be a name in the code, so it is removed only within quotes.
     """
     private = private_values()
     words = [value for value in private if isinstance(value, str) and value.isidentifier()]
     others = [value for value in private if value not in words]
     for word in words:
         source = re.sub(rf"""(?<=['"`]){word}(?=['"`])""", HIDDEN, source)
-    return visible(_without_values(source, others))
+    return _scrub(source, others)
 
 
 def scrub_code(code: str) -> str:
@@ -104,9 +119,15 @@ def scrub_code(code: str) -> str:
     If the notebook has private parameters, the numbers in top-level assignments go too, since they may follow from
     those parameters.
     """
+    code = without_marked_values(code)
     if private_values():
         code = re.sub(r"(?m)^\w+ = .*", lambda assignment: _NUMBER.sub(HIDDEN, assignment[0]), code)
     return scrub(code)
+
+
+def without_marked_values(code: str, private_names: Collection[str] = ()) -> str:
+    """Hide the values that code marks as private or assigns to these names, however short they are."""
+    return private_marks.with_values_replaced(code, private_names, f'"{HIDDEN}"')
 
 
 def visible(text: str) -> str:
@@ -117,16 +138,26 @@ def visible(text: str) -> str:
 def label(value: Any) -> Any:
     """Return a name or a case's value as it may be stored.
 
-    Different values keep different labels: if two are scrubbed to the same text, the second gets "#2" after it.
+    One that has to be scrubbed gets a tag, as in "…/x.npy #kqzmwhrd", so that different values keep different labels.
     """
+    scrubbed = hidden(value)
+    if isinstance(scrubbed, str):
+        scrubbed = _WHOLE_PATH.sub("…/", scrubbed)  # a name is one value, so any character may be part of a folder
+    if scrubbed is value or scrubbed == value:
+        return value
+    return scrubbed + _tag(value)
+
+
+def is_label_of(stored: Any, value: Any) -> bool:
+    """Return whether a stored label stands for a value. What was private there need not be known in this process."""
+    return stored == value or (isinstance(stored, str) and " #" in stored and stored.endswith(_tag(value)))
+
+
+def hidden(value: Any) -> Any:
+    """Return a number or a text as it may be shown."""
     if _is_private_value(value):
-        return _distinct_label(value, HIDDEN)
-    if not isinstance(value, str):
-        return value
-    scrubbed = scrub(value)
-    if scrubbed == value:
-        return value
-    return _distinct_label(value, scrubbed)
+        return HIDDEN
+    return scrub(value) if isinstance(value, str) else value
 
 
 def withhold_data(row: dict[str, Any]) -> dict[str, Any]:
@@ -146,9 +177,24 @@ def withhold_data(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def private_values() -> tuple[Any, ...]:
-    """Return the numbers and texts in the private parameters of the cells that have run."""
+    """Return the numbers and texts that the cells which have run mark as private."""
     sources = _stand_in_cells[-1] if _stand_in_cells else cells.executed()
     return _private_values_in(tuple(sources))
+
+
+def require_effective_marks() -> None:
+    """Raise UsageError if a cell that has run since the last call has a `# private` that cannot take effect."""
+    global _cells_with_checked_marks
+    executed = cells.executed()
+    new_cells, _cells_with_checked_marks = executed[_cells_with_checked_marks:], len(executed)
+    for reason in filter(None, map(private_marks.refusal, new_cells)):
+        raise UsageError(reason)
+
+
+def secret_variables() -> dict[str, str]:
+    """Return this process's environment variables that hold a secret."""
+    variables = {name: os.environ[name] for name in _candidate_names(tuple(os.environ))}
+    return {name: value for name, value in variables.items() if _is_secret(name, value)}
 
 
 @contextlib.contextmanager
@@ -163,14 +209,20 @@ def after_cells(sources: Sequence[str]) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _private_values_in(sources: tuple[str, ...]) -> tuple[Any, ...]:
-    """Return the parts of the last literal value of each parameter that any of these cells marks as private."""
-    settings: list[cells.Setting] = []
+    """Return the parts of each value that these cells give to a name which one of them marks as private."""
+    values: dict[str, list[Any]] = {}
+    private_names = set()
+    reveal = False
     for source in sources:
-        settings += cells.settings_if_any(source)
-    last_values = {setting.name: setting.value for setting in settings if setting.value is not ...}
-    if last_values.get("reveal") is True:
+        for literal in private_marks.read(source).literals:
+            earlier = [] if source.startswith(INJECTED_HEADING) else values.get(literal.name, [])
+            values[literal.name] = [*earlier, literal.value]
+            if literal.is_marked:
+                private_names.add(literal.name)
+        reveal = {setting.name: setting.value for setting in cells.settings_if_any(source)}.get("reveal", reveal)
+    if reveal is True:
         return ()
-    private = [last_values.get(setting.name) for setting in settings if setting.is_private]
+    private = [given for name, given in values.items() if name in private_names]
     return tuple(dict.fromkeys(cells.texts_and_numbers(private)))
 
 
@@ -182,11 +234,11 @@ def _is_private_value(value: Any) -> bool:
     return value in private and not isinstance(value, bool)
 
 
-def _distinct_label(value: Any, scrubbed: str) -> str:
-    if (value, scrubbed) not in _labels:
-        namesakes = [other for other, other_scrubbed in _labels if other_scrubbed == scrubbed]
-        _labels[value, scrubbed] = f"{scrubbed} #{len(namesakes) + 1}" if namesakes else scrubbed
-    return _labels[value, scrubbed]
+def _tag(value: Any) -> str:
+    """Return what tells a value from others that are scrubbed alike. It is keyed, so it confirms no guess."""
+    number = int(keyed_digest(value), 16)
+    letters = string.ascii_lowercase
+    return " #" + "".join(letters[number // len(letters) ** place % len(letters)] for place in range(_TAG_LETTERS))
 
 
 def _scrub(text: str, private: Sequence[Any]) -> str:
@@ -200,7 +252,7 @@ def _scrub(text: str, private: Sequence[Any]) -> str:
 def _scrub_piece(text: str, private: Sequence[Any]) -> str:
     # The order matters. A value or a secret may hold a path, and a login is known by what the others leave behind.
     text = _without_values(text, private)
-    text = _without_secrets(text)
+    text = without_secrets(text)
     text = _without_folders(text)
     return _without_login(text)
 
@@ -280,16 +332,15 @@ def _is_same_number(written: re.Match, number: float) -> bool:
     return math.isclose(value, float(f"{number:.{significant_digits}g}"))
 
 
-def _without_secrets(text: str) -> str:
+def without_secrets(text: str) -> str:
     """Replace the value of a secret environment variable by its name, and remove logins and tokens from URLs."""
     if len(text) < _SHORTEST_SECRET:
         return text
-    variable_of = {os.environ[name]: name for name in _secret_names(tuple(os.environ))}
+    variable_of = {value: name for name, value in secret_variables().items()}
     for secret in sorted(variable_of, key=len, reverse=True):  # one may hold another
-        if len(secret) >= _SHORTEST_SECRET:
-            replacement = f"${variable_of[secret]}"
-            text = text.replace(secret, replacement)
-            text = _without_cut_value(text, secret, replacement)
+        replacement = f"${variable_of[secret]}"
+        text = text.replace(secret, replacement)
+        text = _without_cut_value(text, secret, replacement)
     if "/" in text:
         text = _URL_LOGIN.sub("://…@", text)
         text = _URL_SECRET.sub(r"\1…", text)
@@ -297,8 +348,12 @@ def _without_secrets(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _secret_names(variables: tuple[str, ...]) -> list[str]:
-    return list(filter(_SECRET_NAME.search, variables))
+def _candidate_names(variables: tuple[str, ...]) -> list[str]:
+    return [name for name in variables if _SECRET_NAME.search(name) or _MAYBE_SECRET_NAME.search(name)]
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return len(value) >= _SHORTEST_SECRET and bool(_SECRET_NAME.search(name) or not _PLAIN_WORD.fullmatch(value))
 
 
 def _without_folders(text: str) -> str:
