@@ -160,6 +160,16 @@ def test_values(write, text, expected):
     assert table.astype(object).where(table.notna(), None).to_dict("list") == expected
 
 
+@pytest.mark.parametrize("word", ["NA", "Na", "NaN", "Nat", "null", "None"])
+def test_a_word_is_a_gap_among_values_and_text_among_text(write, word):
+    path = write(f"text,number,day,flag\nUS,1,2024-01-02,true\n{word},{word},{word},{word}\nN/A,2,2024-01-03,false\n")
+    table = read_table(path)
+    assert [kind.kind for kind in table.dtypes] == list("OfMb")
+    assert table.text.fillna("gap").tolist() == ["US", word, "gap"]
+    assert table.iloc[1].isna().tolist() == [False, True, True, True]
+    assert read_table(path, missing=[word]).iloc[1].isna().all()
+
+
 @pytest.mark.parametrize(
     ("written", "expected"),
     [

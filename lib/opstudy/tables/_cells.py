@@ -16,9 +16,9 @@ Mask: TypeAlias = pa.ChunkedArray  # a boolean for each cell of a column; null f
 LITERAL = "\ue000"
 
 _SPREADSHEET_ERRORS = ["#n/a", "#na", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#nv", "#wert!"]
-GAPS_AMONG_TEXT = ["", LITERAL, "n/a", "na", "n.a.", "nan", "-nan", "null", "<na>", "nat", r"\n", *_SPREADSHEET_ERRORS]
-# The further marks are gaps only among numbers or dates. Among text, they may mean something.
-GAPS_AMONG_VALUES = [*GAPS_AMONG_TEXT, "none", "-", "--", "–", "—", ".", "..", "?"]
+GAPS_AMONG_TEXT = ["", LITERAL, "n/a", "n.a.", "-nan", "<na>", r"\n", *_SPREADSHEET_ERRORS]
+# The further marks are gaps only among numbers, dates or booleans. Among text, any word may be meant: NA is Namibia.
+GAPS_AMONG_VALUES = [*GAPS_AMONG_TEXT, "na", "nan", "nat", "null", "none", "-", "--", "–", "—", ".", "..", "?"]
 
 
 class Row(NamedTuple):

@@ -61,15 +61,15 @@ def _numeric_columns(
 
 
 def _as_written(cells: Cells, options: Options) -> pd.Series:
-    """Return the cells as text in which a word such as NA is no gap, unless the user said so."""
+    """Return the cells as text in which a mark such as N/A is no gap, unless the user said so."""
     return with_gaps_as_null(pc.utf8_ltrim(cells, LITERAL), options, marks=[""]).to_pandas()
 
 
 def _as_booleans_or_text(cells: Cells, options: Options) -> pd.Series:
-    cells = with_gaps_as_null(pc.utf8_ltrim(cells, LITERAL), options, GAPS_AMONG_TEXT)
-    lower_case = pc.ascii_lower(cells)
+    cells = pc.utf8_ltrim(cells, LITERAL)
+    lower_case = pc.ascii_lower(with_gaps_as_null(cells, options))
     is_boolean = pc.is_in(lower_case.drop_null(), pa.array(["true", "false"]))
     if not pc.all(is_boolean).as_py():
-        return cells.to_pandas()
-    dtype = "boolean" if cells.null_count else "bool"
+        return with_gaps_as_null(cells, options, GAPS_AMONG_TEXT).to_pandas()
+    dtype = "boolean" if lower_case.null_count else "bool"
     return pc.equal(lower_case, "true").to_pandas().astype(dtype)
