@@ -117,7 +117,9 @@ def test_the_copy_of_a_table_goes_with_a_killed_process(write, wait_until):
         ("p\n4\n2\n3\n", {}, "No column holds dates"),
         ("p\n3\n2\n4\n", {"newest_first": True}, "taken as newest first"),
         ("date,p\n1/2/2024,4\n1/2/2024,2\n,3\n", {"newest_first": False}, "taken as oldest first"),
-        ("v,ADJ Close\n1,4\nhalted,2\n3,3\n", {"column": "adj_close"}, "1 other column dropped. 0 gaps"),
+        ("v,ADJ Close\n1,4\nhalted,2\n3,3\n", {"column": "adj_close", "newest_first": False}, "1 other column dropped"),
+        ("FY,ticker,open,p\n2019,A,3.5,4\n2020,A,1.5,2\n2021,A,2.5,3\n", {"column": "p"}, "taken as oldest first"),
+        ("As of,p\n20240201,3\n20240131,2\n20240130,4\n", {"date_column": "As of"}, "were newest first"),
     ],
 )
 def test_prices_come_oldest_first(write, text, options, finding):
@@ -147,6 +149,28 @@ def test_prices_come_oldest_first(write, text, options, finding):
 def test_a_series_that_would_mislead_is_refused(write, text, options, message):
     with pytest.raises(UsageError, match=message):
         prices(write(text), **options)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        "Q1 2021|Q4 2020|Q3 2020",
+        "2021Q1|2020Q4|2020Q3",
+        "März|Februar|Januar",
+        "16:00|12:00|09:30",
+        "2021|2020|2019",
+        "2021|2020|2020",
+        "TTM|2020|2019",
+        "2021.0|2020.75|2020.5",
+        "20240201|20240131|20240130",
+        "1022024|31012024|30012024",
+    ],
+)
+def test_times_that_are_not_read_as_dates_need_the_order_stated(write, times):
+    path = write("As of,p\n{},3\n{},2\n{},4\n".format(*times.split("|")))
+    with pytest.raises(UsageError, match=r"'As of' may hold times in another form; set newest_first=true if"):
+        prices(path, "p")
+    assert prices(path, "p", newest_first=True)[0] == [4, 2, 3]
 
 
 def test_a_price_that_marks_a_gap_stays_one(write):

@@ -53,6 +53,7 @@ def order_rows(table: Table, date_column: str, newest_first: bool | None, prices
         return RowOrder(file_order, "The rows are taken as oldest first.")
     dates = _find_dates(table, date_column, prices_position)
     if dates is None:
+        _refuse_unread_times(table, prices_position)
         advice = "No column holds dates to confirm that; if it is not so, set newest_first=true."
         return RowOrder(file_order, f"The rows are taken as oldest first. {advice}")
 
@@ -95,6 +96,35 @@ def _find_dates(table: Table, date_column: str, prices_position: int) -> DateCol
         raise UsageError(f"set date_column to the one that orders the rows: {listed(names)}")
     position, values = candidates.popitem()
     return DateColumn(position, table.names[position], values, written=table.frame.iloc[:, position])
+
+
+def _refuse_unread_times(table: Table, prices_position: int) -> None:
+    """Raise if a column that was not read as dates may show that the rows are not oldest first.
+
+    Times have no end of names and spellings, so every column counts unless its values rule it out.
+    """
+    others = [column for position, (_, column) in enumerate(table.frame.items()) if position != prices_position]
+    doubtful = [column for column in others if _may_contradict_file_order(column.dropna())]
+    if not doubtful:
+        return
+    names = [str(column.name) for column in doubtful]
+    remedies = ["newest_first=true if the first row is the newest", "newest_first=false if it is the oldest"]
+    if any(map(holds_numbers, doubtful)):
+        remedies.append("date_column to sort by a column of numbers")
+    raise UsageError(
+        f"the order of the rows is unknown, since no column holds dates that opstudy knows, and {listed(names)} may "
+        f"hold times in another form; {any_of(remedies)}"
+    )
+
+
+def _may_contradict_file_order(values: pd.Series) -> bool:
+    """Return whether a column's values may be times that do not rise from row to row."""
+    if not holds_numbers(values):
+        return values.astype(str).nunique() > 1
+    if values.dtype.kind == "b" or values.is_monotonic_increasing:
+        return False
+    # Whole numbers such as 31012024 are times even if they jump about. Fractions that do so are measurements.
+    return values.is_monotonic_decreasing or values.round().equals(values)
 
 
 def _require_distinct_dates(table: Table, dates: DateColumn) -> None:
