@@ -141,6 +141,7 @@ def test_npy_may_be_one_column_or_have_fields(write):
         ("a  b\n 1.5   2\n-3.5  40\n", {"a": [1.5, -3.5], "b": [2, 40]}),
         ('a,b\n1,"x\n2,y"\n3,"""z"""\n', {"a": [1, 3], "b": ["x\n2,y", '"z"']}),
         ('a,b\n12.5%,"1,23,456"\n', {"a": [0.125], "b": [123456]}),
+        ("a,b\n5 %,1\n0,2\n(9%),3\n-,4\n", {"a": [0.05, 0, -0.09, None], "b": [1, 2, 3, 4]}),
         ("a,b\n9007199254740993,1\n,2\n", {"a": [9007199254740993, None], "b": [1, 2]}),
         ("a,b\n18446744073709551615,18446744073709551617\n", {"a": [2**64 - 1], "b": ["18446744073709551617"]}),
         ("a,b\nTRUE,none\nfalse,n/a\n,some\n", {"a": [True, False, None], "b": ["none", None, "some"]}),
@@ -210,6 +211,8 @@ SUMS = "a,b\n1,10\n2,20\n4,40\n7,70\n"
         ("a,b\n1,x\nnot yet,x\n", "line 3, column 'a': 'not yet'", "missing=['not yet']", [1, None]),
         ("a,b\n1,x\n2,x\nu,x\nu,x\nu,x\n", "line 4", "missing=['u']", [1, 2, None, None, None]),
         ("a,b\n007,1\nSW1,2\n", "line 3, column 'a': 'SW1'", "text_columns=['a']", ["007", "SW1"]),
+        ("a\n5%\n7\n9%\n", "line 3, column 'a': '7' has no percent sign", "text_columns=['a']", ["5%", "7", "9%"]),
+        ("a\n$5\n7%\n", "line 2, column 'a': '$5' has no percent sign", "text_columns=['a']", ["$5", "7%"]),
         ("a,b\nkg,m\n1,2\n3,4\n", "line 2, column 'a': 'kg'", "skip_lines=[2]", [1, 3]),
         ("a,b\n\nkg,m\n1,2\n3,4\n", "line 3, column 'a': 'kg'", "skip_lines=[3]", [1, 3]),
         ("a,b,c\n\n[ft],USD,count\n1,2,3\n", "line 3, column 'a': '[ft]'", "skip_lines=[3]", [1]),
@@ -340,6 +343,18 @@ def test_a_formula_whose_result_is_empty_text_is_a_gap(write, tmp_path):
         for name in source.namelist():
             target.writestr(name, source.read(name).replace(b'<c r="B3">', b'<c r="B3" t="str">'))
     same(read_table(tmp_path / "saved"), pd.DataFrame({"a": [1, 2], "b": [1e20, np.nan]}))
+
+
+def test_a_sheets_percentages_are_exact_and_do_not_mix_with_plain_numbers(tmp_path):
+    path = tmp_path / "t.xlsx"
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.write(0, 0, "a")
+        sheet.write_column(1, 0, [0.07, -1.234567e-9, 1], book.add_format({"num_format": "0.0%"}))
+        sheet.write(4, 0, 7, book.add_format({"num_format": '0"%"'}))
+    with pytest.raises(UsageError, match=r"line 5, column 'a': '7' has no percent sign, but line 2, .*'7%' has one"):
+        read_table(path)
+    assert read_table(path, last_line=4).a.tolist() == [0.07, -1.234567e-9, 1]
 
 
 def test_a_sheet_is_judged_by_its_farthest_value_and_not_by_its_formatting(tmp_path):

@@ -30,12 +30,11 @@ def convert(
         numbers = None
         if position in numeric:
             column = numeric.pop(position)
-            stray_row = first_true(pc.invert(column.fits[decimal]))
-            if stray_row is None:
+            error = _unlike_cell_error(column, decimal, written, position, locator)
+            if error is None:
                 numbers = _numbers.parse(column.cells, decimal)
             else:
-                value = written[stray_row].as_py()
-                errors[position] = locator.stray_cell_error(stray_row, position, value, "a number like the others")
+                errors[position] = error
 
         if numbers is not None:
             converted.append(numbers)
@@ -58,6 +57,31 @@ def _numeric_columns(
         if column is not None:
             numeric[position] = column
     return numeric
+
+
+def _unlike_cell_error(
+    column: _numbers.NumericColumn, decimal: str, written: Cells, position: int, locator: Locator
+) -> UsageError | None:
+    """Return the error for a cell that is no number, or that is on another scale than the rest. Else return None."""
+    stray_row = first_true(pc.invert(column.fits[decimal]))
+    if stray_row is not None:
+        return locator.stray_cell_error(stray_row, position, written[stray_row].as_py(), "a number like the others")
+
+    is_percentage = pc.ends_with(column.cells, "%")
+    percentage_row = first_true(is_percentage)
+    if percentage_row is None:
+        return None
+    is_nonzero = pc.match_substring_regex(column.cells, "[1-9]")  # zero is the same on both scales
+    plain_row = first_true(pc.and_not(is_nonzero, is_percentage))
+    if plain_row is None:
+        return None
+    plain = locator.describe_cell(plain_row, position, written[plain_row].as_py())
+    percentage = locator.describe_cell(percentage_row, position, written[percentage_row].as_py())
+    as_text = locator.options.setting_with("text_columns", locator.names[position])
+    return UsageError(
+        f"{plain} has no percent sign, but {percentage} has one; write all of the column's numbers in one way, or set "
+        f"{as_text} to keep them as text"
+    )
 
 
 def _as_written(cells: Cells, options: Options) -> pd.Series:

@@ -4,6 +4,7 @@ import datetime
 import re
 import warnings
 import zipfile
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +22,7 @@ from opstudy.tables._wording import listed
 _XML_BYTES_PER_CELL = 45
 _BYTES_PER_EMPTY_CELL = 32
 _ROWS_TO_JUDGE_A_SHEET_BY = 1000
+_PERCENT_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[^"\\])*%')  # a sign that is quoted or escaped scales nothing
 
 # openpyxl's letters for the type of a cell.
 _FORMULA, _ERROR, _NUMBER_OR_EMPTY = "f", "e", "n"
@@ -161,6 +163,8 @@ def _as_text(cell: Any) -> str:
     if value is None:
         return ""
     if type(value) in (int, float):  # and not bool
+        if _PERCENT_FORMAT.match(cell.number_format):
+            return f"{LITERAL}{Decimal(repr(value)).scaleb(2):f}%"
         if abs(value) < 2**63 and value == int(value):
             return str(int(value))
         return f"{LITERAL}{float(value)!r}"

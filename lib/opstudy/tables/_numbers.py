@@ -121,8 +121,8 @@ def _respell_plainly(cells: Cells, decimal: str) -> Cells:
     """Return the numbers as Arrow can parse them: ungrouped, with a decimal point, and with no percent sign."""
     plain = pc.replace_substring_regex(cells, f"[{_OTHER_MARK[decimal]}{_GROUPING}]", "")
     plain = pc.replace_substring(plain, ",", ".")
-    plain = pc.replace_substring(plain, "%", "e-2")
-    return pc.if_else(pc.starts_with(cells, LITERAL), pc.utf8_ltrim(cells, LITERAL), plain)
+    plain = pc.if_else(pc.starts_with(cells, LITERAL), pc.utf8_ltrim(cells, LITERAL), plain)
+    return pc.replace_substring(plain, "%", "e-2")
 
 
 def as_series(values: pa.ChunkedArray) -> pd.Series:
