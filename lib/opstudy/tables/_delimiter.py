@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from opstudy.errors import UsageError
 from opstudy.tables import _numbers
-from opstudy.tables._header import is_value
+from opstudy.tables._profiles import is_value
 from opstudy.tables._wording import quoted
 
 SINGLE_COLUMN = "\x1f"  # the csv module needs a delimiter, so a file of one column gets one that no text holds

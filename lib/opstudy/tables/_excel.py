@@ -14,8 +14,8 @@ import openpyxl
 from opstudy.errors import UsageError
 from opstudy.tables import _grid, _layout
 from opstudy.tables._cells import LITERAL, Row
-from opstudy.tables._header import is_value
 from opstudy.tables._options import Budget, Options
+from opstudy.tables._profiles import is_value
 from opstudy.tables._table import Table, matching_positions
 from opstudy.tables._wording import listed
 

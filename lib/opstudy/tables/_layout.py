@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from opstudy.errors import UsageError
 from opstudy.tables import _header
 from opstudy.tables._cells import GAPS_AMONG_VALUES, Row
-from opstudy.tables._header import is_value
 from opstudy.tables._options import Options
+from opstudy.tables._profiles import is_value
 from opstudy.tables._wording import quoted
 
 SAMPLE_ROWS = 200
