@@ -149,6 +149,11 @@ def test_npy_may_be_one_column_or_have_fields(write):
         ("a,b\n1.2.3,0x10\n1.2.4,0x11\n", {"a": ["1.2.3", "1.2.4"], "b": ["0x10", "0x11"]}),
         ("a,b\n1,2\n2,4\n3,6\n", {"a": [1, 2, 3], "b": [2, 4, 6]}),
         ("a,,c\nx,y,1\n", {"a": ["x"], "1": ["y"], "c": [1]}),
+        ("a,b\nx,2000\ny,7\n", {"a": ["x", "y"], "b": [2000, 7]}),
+        ("a,b\n1990,2000\n1995,2005\n", {"a": [1990, 1995], "b": [2000, 2005]}),
+        ("Least,0,0,\na,b,c,d\nx,1,2,3\n", {"a": ["x"], "b": [1], "c": [2], "d": [3]}),
+        ("a,Sales,Sales\n,2023,2024\nx,1,2\n", {"a": ["x"], "Sales 2023": [1], "Sales 2024": [2]}),
+        (",AAA,AAA\n,Close,Open\n0,1.5,2.5\n", {"Close": [1.5], "Open": [2.5]}),
         ("BZh9,b\n1,2\n", {"BZh9": [1], "b": [2]}),
         ("Title\n\nt\n1\n", {"t": [1]}),
         ("a,b\n1,2\nNA,NA\n,\n\n3,4", {"a": [1, None, 3], "b": [2, None, 4]}),
@@ -219,7 +224,13 @@ SUMS = "a,b\n1,10\n2,20\n4,40\n7,70\n"
         ("a,b\n\ncrates,crates\n1,2\n3,4\n", "line 3, column 'a': 'crates'", "skip_lines=[3]", [1, 3]),
         ({"s": [["a", "b"], [], ["s", "m"], [1, 2]]}, "line 3, column 'a': 's'", "skip_lines=[3]", [1]),
         ("Title\nSubtitle\na\n1\n2\n3\n", "line 2", "skip_lines=[2]", [1, 2, 3]),
-        ("size,size\na,b\n1,2\n3,4\n", "line 2", "header_line=2", [1, 3]),
+        ("size,shape\na,b\n1,2\n3,4\n", "line 2", "header_line=2", [1, 3]),
+        ("a,Sales,,Cost,\n,Q1,Q2,Q1,Q2\nx,1,2,3,4\n", "line 1 may be part of a header", "header_line=2", ["x"]),
+        (",2023,,2024,\na,Q1,Q2,Q1,Q2\nx,1,2,3,4\n", "line 1 may be part of a header", "header_line=2", ["x"]),
+        ("a,Sales,,Cost,\n,1,2,1,2\nx,5,6,7,8\n", "line 2 may be part of a header", "header_line=2", ["x"]),
+        (",Sales,\na,2023,2024\nx,1,2\ny,3,4\n", "line 2 may be part of a header", "header_line=2", ["x", "y"]),
+        ({"s": [["a", "GDP"], [None, 2020], ["x", 1]]}, "line 2 may be part of a header", "header_line=2", ["x"]),
+        ("a,b\n2000,1990\n1,2\n", "line 2 may be part of a header", "header_line=1", [2000, 1]),
         ("1.5,2\n3.5,4\n", "line 1 looks like data", "header_line=0", [1.5, 3.5]),
         (";2\n3;4\n5;6\n", "line 1 looks like data", "header_line=0", [None, 3, 5]),
         ("a,2023,2024\nx,1,2\ny,3,4\n", "line 1 looks like data", "header_line=1", ["x", "y"]),
@@ -279,6 +290,48 @@ def test_two_levels_of_columns_as_pandas_writes_them(tmp_path, suffix, level_nam
     frame.to_csv(path) if suffix == "csv" else frame.to_excel(path)
     for options in ({}, {"header_line": 1}):
         same(read_table(path, **options), pd.DataFrame(values, days, names).reset_index())
+
+
+def merged_sheet(folder, text, ranges):
+    """Write rows such as "a,b|1,2" as a sheet in which these ranges are merged."""
+    book = openpyxl.Workbook()
+    for line in text.split("|"):
+        book.active.append([int(cell) if cell.isdigit() else cell or None for cell in line.split(",")])
+    for cells in ranges.split():
+        book.active.merge_cells(cells)
+    book.save(folder / "merged.xlsx")
+    return folder / "merged.xlsx"
+
+
+@pytest.mark.parametrize(
+    ("header", "ranges", "names"),
+    [
+        ("Region,Sales,,Cost|,Q1,Q2,Q1,Q2", "A1:A2 B1:C1 D1:E1", "Sales Q1,Sales Q2,Cost Q1,Cost Q2"),
+        (",Sales,,Cost|Region,home,away,rent,pay", "B1:C1 D1:E1", "Sales home,Sales away,Cost rent,Cost pay"),
+        ("Region,Sales,,Cost|,2023,2024,2023,2024", "B1:C1 D1:E1", "Sales 2023,Sales 2024,Cost 2023,Cost 2024"),
+        ("Region,2023,,2024|,Q1,Q2,Q1,Q2", "A1:A2 B1:C1 D1:E1", "2023 Q1,2023 Q2,2024 Q1,2024 Q2"),
+        ("Region,Trial,,Age,Pay|,1,2", "A1:A2 B1:C1 D1:D2 E1:E2", "Trial 1,Trial 2,Age,Pay"),
+        ("Region,Pay|,2023,,2024|,a,b,a,b", "A1:A3 B1:E1 B2:C2 D2:E2", "Pay 2023 a,Pay 2023 b,Pay 2024 a,Pay 2024 b"),
+        ("Title|Region,Sales,,Cost|,Q1,Q2,Q1,Q2", "A1:E1 B2:C2 D2:E2", "Sales Q1,Sales Q2,Cost Q1,Cost Q2"),
+        ("Title||Region,a,b,c,d|", "A1:C2 A3:A4 B3:B4 C3:C4 D3:D4 E3:E4", "a,b,c,d"),
+    ],
+)
+def test_merged_names_are_joined(tmp_path, header, ranges, names):
+    table = read_table(merged_sheet(tmp_path, header + "|North,1,2,3,4|South,5,6,7,8", ranges))
+    assert list(table) == ["Region", *names.split(",")]
+    assert table.to_numpy().tolist() == [["North", 1, 2, 3, 4], ["South", 5, 6, 7, 8]]
+
+
+def test_a_merged_cell_gives_its_value_to_each_cell_that_it_covers(tmp_path):
+    path = merged_sheet(tmp_path, "a,b,c|x,1,2|,,3|,4|y,,5", "A2:A4 B2:B3 B4:C4")
+    expected = pd.DataFrame({"a": list("xxxy"), "b": [1, 1, 4, np.nan], "c": [2, 3, 4, 5]})
+    same(read_table(path), expected)
+    same(read_table(path, skip_lines=[2]), expected[1:].reset_index(drop=True))
+
+
+def test_a_merge_that_only_makes_a_cell_larger_adds_no_row_or_column(tmp_path):
+    path = merged_sheet(tmp_path, "a,,b|x,,1||y,,2", "A1:B1 A2:B3 C2:C3 A4:B4")
+    assert read_table(path).to_dict("list") == {"a": ["x", "y"], "b": [1, 2]}
 
 
 def test_days_with_an_offset_stay_the_days_that_were_written(write):

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import openpyxl
 
 from opstudy.errors import UsageError
-from opstudy.tables import _grid, _layout
+from opstudy.tables import _grid, _layout, _merged
 from opstudy.tables._cells import LITERAL, Row
 from opstudy.tables._options import Budget, Options
 from opstudy.tables._profiles import is_value
@@ -117,16 +117,19 @@ def _read_sheet(formulas: Any, values: Any, options: Options, budget: Budget) ->
     formula_results = []
     width = 0
     skipped = set(options.skip_lines)
+    merged_ranges = _merged.find_ranges(values)
+    top_lines = {merged.min_row for merged in merged_ranges}
+    top_rows = {}
     row_pairs = islice(zip(formulas.rows, values.rows, strict=True), options.last_line)
     for line, (formula_cells, value_cells) in enumerate(row_pairs, 1):
+        texts = _row_as_text(value_cells)
+        if line in top_lines:
+            top_rows[line] = texts
         if line < options.first_line or line in skipped:
             continue
         for formula_cell, value_cell in zip(formula_cells, value_cells, strict=True):
             if formula_cell.data_type == _FORMULA:
                 formula_results.append(value_cell)
-        texts = [_as_text(cell) for cell in value_cells]
-        while texts and not texts[-1].strip():
-            texts.pop()
         if not texts:
             continue
         rows.append(Row(line, texts))
@@ -136,7 +139,16 @@ def _read_sheet(formulas: Any, values: Any, options: Options, budget: Budget) ->
                 f"the sheet's cells reach to row {line:,} and column {width:,}, which is over the memory budget; clear "
                 "those that lie outside the table, or raise memory_gib"
             )
+    _merged.spread(merged_ranges, top_rows, rows)
     return rows, formula_results
+
+
+def _row_as_text(cells: tuple[Any, ...]) -> list[str]:
+    """Return a row up to its last filled cell."""
+    texts = [_as_text(cell) for cell in cells]
+    while texts and not texts[-1].strip():
+        texts.pop()
+    return texts
 
 
 def _refuse_uncalculated(formula_results: list[Any], awaits_calculation: bool, options: Options) -> None:

@@ -38,7 +38,7 @@ def find(sample: list[Row], options: Options) -> Header:
         return Header(names=[], data_start=0)
     rows = [profile(row) for row in sample]
     usual = usual_row(rows[len(rows) // 2 :])  # the lower half of the sample is taken to be data
-    first_data_row = next((index for index, row in enumerate(rows) if usual.resembles(row)), None)
+    first_data_row = _first_data_row(rows, usual)
 
     if first_data_row is not None:
         header = _levels.as_pandas_writes(sample[:first_data_row], usual, options)
@@ -50,7 +50,15 @@ def find(sample: list[Row], options: Options) -> Header:
         index = _wide_rows(rows, usual)[0]
     else:
         index = _likeliest_header(rows, first_data_row, usual, options)
-    return Header(sample[index].cells, data_start=index + 1)
+    return _levels.around(rows, index, usual, options)
+
+
+def _first_data_row(rows: list[Profile], usual: UsualRow) -> int | None:
+    """Return the position of the first row that looks like data, other than a level of years above the names."""
+    for index, row in enumerate(rows):
+        if usual.resembles(row) and not _levels.groups_the_next_row(rows, index, usual):
+            return index
+    return None
 
 
 def _named_columns(row: Profile) -> set[int]:

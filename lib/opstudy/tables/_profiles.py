@@ -25,11 +25,16 @@ class Profile:
     values: set[int]
     words: set[int]
 
+    def cell(self, column: int) -> str:
+        """Return a cell, which is empty beyond the row's end."""
+        return self.cells[column] if column in self.filled else ""
+
 
 @dataclass(frozen=True)
 class UsualRow:
     """What a row of data looks like."""
 
+    columns: list[int]  # those that hold anything, from left to right
     value_columns: set[int]
     filled_count: int
 
@@ -58,4 +63,5 @@ def usual_row(data: list[Profile]) -> UsualRow:
         word_count = sum(column in row.words for row in data)
         if value_count >= word_count:
             value_columns.add(column)
-    return UsualRow(value_columns, statistics.median_low(len(row.filled) for row in data))
+    columns = sorted({column for row in data for column in row.filled})
+    return UsualRow(columns, value_columns, statistics.median_low(len(row.filled) for row in data))
