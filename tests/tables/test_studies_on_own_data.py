@@ -173,6 +173,14 @@ def test_times_that_are_not_read_as_dates_need_the_order_stated(write, times):
     assert prices(path, "p", newest_first=True)[0] == [4, 2, 3]
 
 
+def test_times_in_an_unnamed_index_need_the_order_stated_too(write):
+    quarters = pd.period_range("2020Q3", periods=3, freq="Q")
+    frame = pd.DataFrame({"p": [4, 2, 3]}, quarters.astype(str))
+    with pytest.raises(UsageError, match="the order of the rows is unknown"):
+        prices(write(frame[::-1]))
+    assert prices(write(frame.set_axis([0, 2, 7]), "filtered"))[0] == [4, 2, 3]
+
+
 def test_a_price_that_marks_a_gap_stays_one(write):
     values, said = prices(write("p\n4\n0.00\n3\n"), missing=["0"])
     assert np.isnan(values).tolist() == [False, True, False]

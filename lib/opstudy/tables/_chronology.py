@@ -104,16 +104,14 @@ def _refuse_unread_times(table: Table, prices_position: int) -> None:
     Times have no end of names and spellings, so every column counts unless its values rule it out.
     """
     others = [column for position, (_, column) in enumerate(table.frame.items()) if position != prices_position]
-    doubtful = [column for column in others if _may_contradict_file_order(column.dropna())]
+    doubtful = [column for column in others + table.row_labels if _may_contradict_file_order(column.dropna())]
     if not doubtful:
         return
     names = [str(column.name) for column in doubtful]
-    remedies = ["newest_first=true if the first row is the newest", "newest_first=false if it is the oldest"]
-    if any(map(holds_numbers, doubtful)):
-        remedies.append("date_column to sort by a column of numbers")
     raise UsageError(
         f"the order of the rows is unknown, since no column holds dates that opstudy knows, and {listed(names)} may "
-        f"hold times in another form; {any_of(remedies)}"
+        "hold times in another form; set newest_first=true if the first row is the newest, or newest_first=false if it "
+        "is the oldest, or date_column if a column of numbers gives the order"
     )
 
 

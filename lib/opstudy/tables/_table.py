@@ -76,6 +76,8 @@ class Table:
     locator: Locator
     # Why each column that is mostly numbers stayed text, by position. It matters only if that column is used.
     column_errors: dict[int, UsageError] = field(default_factory=dict)
+    # The levels of a parquet file's unnamed index. They are no data, but may show the order of the rows.
+    row_labels: list[pd.Series] = field(default_factory=list)
 
     @property
     def names(self) -> list[str]:

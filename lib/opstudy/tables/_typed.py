@@ -17,16 +17,17 @@ _UNNAMED_INDEX = "__index_level_"  # how pandas starts the name under which it s
 
 
 def read_parquet(path: Path, options: Options, budget: Budget) -> Table:
-    names, columns = [], []
+    names, columns, row_labels = [], [], []
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
         _require_room_for_parquet(file, budget)
         for name in dict.fromkeys(file.schema_arrow.names):  # one name at a time, so that no table is held twice
             for column in file.read([name]).columns:
                 if name.startswith(_UNNAMED_INDEX) and not pa.types.is_temporal(column.type):
-                    continue  # in an unnamed index, only dates are data
+                    row_labels.append(_as_series(column).rename(name))  # in an unnamed index, only dates are data
+                    continue
                 names.append(name)
                 columns.append(_as_series(column))
-    return Table(as_frame(names, columns), Locator(names, options))
+    return Table(as_frame(names, columns), Locator(names, options), row_labels=row_labels)
 
 
 def _require_room_for_parquet(file: pq.ParquetFile, budget: Budget) -> None:
