@@ -174,7 +174,7 @@ def _join_levels(levels: list[list[str]]) -> list[str]:
 
 
 def _with_merged_labels(level: list[str], width: int) -> list[str]:
-    """Return `width` labels, with each empty one taken from its left. pandas leaves no other label empty."""
+    """Return `width` labels, with each empty one taken from its left. An empty one here was a merged cell."""
     labels = level + [""] * (width - len(level))
     for column in range(1, width):
         if not labels[column]:
