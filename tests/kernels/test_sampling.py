@@ -18,7 +18,7 @@ FLOATS = [
 OPTIONS = [
     {},
     *({"top_p": p} for p in (0, 0.03, 0.5, 0.9, 0.999, 1)),
-    *({"top_k": k} for k in (1, 3, 50, 700, 10**30)),
+    *({"top_k": k} for k in (0, 1, 3, 50, 700, 10**30)),
     *({"min_p": p} for p in (0, 0.05, 1)),
     {"temperature": 0.7, "top_k": 40, "top_p": 0.8},
     {"temperature": 3.0, "top_p": 0.6, "min_p": 0.5},
@@ -143,7 +143,7 @@ def test_a_row_that_has_no_distribution(options, route):
 def test_bad_arguments(function):
     bad = {
         "temperature": [0, -1, inf, nan, None, "1"],
-        "top_k": [0, -1, 2.5, True],
+        "top_k": [-1, 2.5, True, False],
         "top_p": [-0.1, 1.1, nan],
         "min_p": [2],
     }
@@ -178,7 +178,8 @@ def test_it_keeps_what_hugging_face_keeps():
         for options in settings:
             x = scores = rows_of_every_kind(length)[[0, 1, 4, 5, 6, 7, 8, 9]]  # among equals, rounding sets the limit
             for name, value in options.items():
-                scores = warpers[name](value)(None, scores)
+                if (name, value) != ("top_k", 0):  # for which `generate` builds no warper
+                    scores = warpers[name](value)(None, scores)
             # Its sort is not stable, so it may keep other tokens of a tie.
             ours, theirs = (
                 x.where(p > 0, -inf).sort().values for p in (truncated_softmax(x, **options), scores.softmax(1))

@@ -33,6 +33,7 @@ def truncated_softmax(
 
     `top_k` and `min_p` keep every token that ties with one that they keep. `top_p` keeps as many of the tied tokens
     as it needs, the last ones first. As in `safe_softmax`, a row of -inf gives zeros, and one with NaN or +inf NaN.
+    A `top_k` of 0 is no limit, as None is.
 
     >>> truncated_softmax(torch.tensor([0.1, 0.6, 0.1, 0.2]).log(), top_p=0.7)
     tensor([0.0000, 0.7500, 0.0000, 0.2500])
@@ -99,8 +100,8 @@ def _as_limits(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: 
         raise ValueError(f"logits need a last dim with at least one token, but have the shape {tuple(logits.shape)}")
     if not (_is_number(temperature) and 0 < temperature < math.inf):
         raise ValueError(f"temperature must be a finite number above 0, not {temperature!r}; top_k=1 is greedy")
-    if top_k is not None and not (_is_number(top_k) and isinstance(top_k, int | Integral) and int(top_k) > 0):
-        raise ValueError(f"top_k must be a whole number above 0, or None for no limit, not {top_k!r}")
+    if top_k is not None and not (_is_number(top_k) and isinstance(top_k, int | Integral) and int(top_k) >= 0):
+        raise ValueError(f"top_k must be a whole number above 0, or 0 or None for no limit, not {top_k!r}")
     for name, value in ("top_p", top_p), ("min_p", min_p):
         if value is not None and not (_is_number(value) and 0 <= value <= 1):
             raise ValueError(f"{name} must be a number from 0 to 1, or None for no limit, not {value!r}")
