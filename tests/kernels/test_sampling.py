@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 from torch.testing import assert_close
 
-from opstudy.kernels import SamplingProcessor, _sampling, sample, truncated_softmax
+from opstudy.kernels import _sampling, sample, truncated_softmax
 
 pytestmark = pytest.mark.slow
 
@@ -185,17 +185,3 @@ def test_it_keeps_what_hugging_face_keeps():
                 x.where(p > 0, -inf).sort().values for p in (truncated_softmax(x, **options), scores.softmax(1))
             )
             assert (ours != theirs).sum(1).max() <= length // 100_000, (length, options)
-
-
-@pytest.mark.extras
-def test_the_processor_in_generate():
-    transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1)).eval()
-
-    def generate(*processors):
-        prompt = torch.ones(4, 1, dtype=torch.int64)
-        return model.generate(prompt, max_new_tokens=6, do_sample=False, logits_processor=list(processors))
-
-    assert torch.equal(generate(SamplingProcessor(top_k=1)), generate())
-    assert len(generate(SamplingProcessor(top_p=0.9)).unique(dim=0)) == 4

@@ -6,8 +6,9 @@ takes as long as the work, so those functions spell out conditions that would ot
 """
 
 from ._cummax import cummax, cummax_values
-from ._sampling import SamplingProcessor, sample, truncated_softmax
+from ._generation import generate
+from ._sampling import sample, truncated_softmax
 from ._softmax import safe_softmax
 from ._take import take_rows
 
-__all__ = ["SamplingProcessor", "cummax", "cummax_values", "safe_softmax", "sample", "take_rows", "truncated_softmax"]
+__all__ = ["cummax", "cummax_values", "generate", "safe_softmax", "sample", "take_rows", "truncated_softmax"]

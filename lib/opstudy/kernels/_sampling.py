@@ -1,4 +1,4 @@
-"""Sample tokens from truncated logits: the public functions, and a logits processor for `generate`."""
+"""Sample tokens from truncated logits: the public functions."""
 
 import math
 from array import array
@@ -73,23 +73,6 @@ def sample(
     if can_read_values:  # on a bad row, `multinomial` would leave a GPU unusable
         _require_tokens(torch.where(rows.sum(-1) > 0, 0, _NO_TOKEN).tolist())
     return torch.multinomial(rows, 1, generator=generator).view(logits.shape[:-1])
-
-
-class SamplingProcessor:
-    """A logits processor that draws with `sample`, and leaves only that token for greedy decoding to pick.
-
-    Use it as `model.generate(ids, do_sample=False, logits_processor=[SamplingProcessor(top_p=0.9)])`.
-
-    >>> SamplingProcessor(top_k=1)(None, torch.tensor([[1.0, 3.0, 2.0]]))
-    tensor([[-inf, 0., -inf]])
-    """
-
-    def __init__(self, **options: Any) -> None:
-        self.options = options
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        tokens = sample(scores, **self.options)
-        return torch.full_like(scores, -math.inf).scatter_(-1, tokens.unsqueeze(-1), 0.0)
 
 
 def _as_limits(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> _Limits:
