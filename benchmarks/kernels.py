@@ -26,6 +26,7 @@ from opstudy.system.processes import guarded
 
 THREADS = 2
 TOP_P = 0.9
+TOP_K = 50  # the default of transformers' `generate`
 OURS = "opstudy"  # the baseline of every comparison, so that each rival is timed directly against it
 SMALL_PAGES = "opstudy, small pages"
 
@@ -372,18 +373,49 @@ def drop_tail(logits: Tensor, top_p: float = TOP_P) -> Tensor:
     return logits.masked_fill(dropped.scatter(-1, order, dropped), -math.inf).softmax(-1)
 
 
+def keep_top_k(logits: Tensor) -> Tensor:
+    """Return the probabilities, by the steps that Hugging Face takes by default."""
+    return logits.masked_fill(logits < logits.topk(TOP_K).values[:, -1:], -math.inf).softmax(-1)
+
+
+def draw_among_top_k(logits: Tensor) -> Tensor:
+    ranked, order = logits.topk(TOP_K)
+    return order.gather(1, torch.multinomial(ranked.softmax(-1), 1))[:, 0]
+
+
+def are_possible(tokens: Tensor, probabilities: Tensor) -> bool:
+    return bool(probabilities.gather(1, tokens[:, None]).all())
+
+
+def sampling_shapes(nearby: bool) -> list[str]:
+    return ["2×64000", "12×128256"] if nearby else ["1×50257", "16×50257", "1×151936", "16×151936"]
+
+
+def top_k(preset: str, nearby: bool) -> list[Figure]:
+    """Time the draw that `generate` makes by default, beside its own steps and the quickest stock ones."""
+    variants = {
+        OURS: lambda x: opstudy.kernels.sample(x, top_k=TOP_K),
+        "mask and multinomial": lambda x: torch.multinomial(keep_top_k(x), 1)[:, 0],
+        "multinomial among the top k": draw_among_top_k,
+    }
+    inputs = {
+        "setup": lambda shape: (torch.randn(shaped(shape)),),
+        "cases": opstudy.grid(shape=sampling_shapes(nearby)),
+    }
+    work = f"sample, top_k={TOP_K}"
+    results = measure(work, variants, preset, **inputs, reference=keep_top_k, check=are_possible)
+    return [speedup(results, work, rival) for rival in list(variants)[1:]]
+
+
 def sampling(preset: str, nearby: bool) -> list[Figure]:
     """Time top-p on normal logits, where the nucleus holds most tokens. Rounding may move its edge by a token."""
-    shapes = ["2×64000", "12×128256"] if nearby else ["1×50257", "16×50257", "1×151936", "16×151936"]
+    shapes = sampling_shapes(nearby)
     variants = {
         OURS: lambda x: opstudy.kernels.sample(x, top_p=TOP_P),
         "sort and multinomial": lambda x: torch.multinomial(drop_tail(x), 1)[:, 0],
     }
     inputs = {"setup": lambda shape: (torch.randn(shaped(shape)),), "cases": opstudy.grid(shape=shapes)}
-    in_nucleus = {
-        "reference": lambda x: drop_tail(x, TOP_P + 1e-4),
-        "check": lambda tokens, probabilities: bool(probabilities.gather(1, tokens[:, None]).all()),
-    }
+    in_nucleus = {"reference": lambda x: drop_tail(x, TOP_P + 1e-4), "check": are_possible}
     results = measure("sample", variants, preset, **inputs, **in_nucleus)
     copies = [
         in_copies(name, torch.randn(shaped(shape)), top_p=TOP_P)
@@ -404,15 +436,24 @@ def generate(preset: str, nearby: bool) -> list[Figure]:
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     except (ImportError, OSError) as error:
         return [Figure(work, f"it needs transformers and the model ({error!r:.100})", math.nan)]
-    model.generation_config = transformers.GenerationConfig(max_new_tokens=16)
-    figures, processor = [], opstudy.kernels.SamplingProcessor(top_p=TOP_P)
-    batches = (2, 12) if nearby else (1, 16)
-    for batch in batches:
-        write = partial(model.generate, torch.randint(1000, (batch, 8)))
-        ours = partial(write, do_sample=False, logits_processor=[processor])
-        stock = partial(write, do_sample=True, top_k=0, top_p=TOP_P)
-        ratios = take_turns(ours, stock, {"smoke": 2, "quick": 5, "full": 15}[preset], 0)
-        figures.append(over_turns(f"{work}, batch {batch}", "speed-up over Hugging Face's warpers", ratios))
+    model.generation_config.update(max_new_tokens=16, eos_token_id=None)  # so that every call does the same work
+    settings = {
+        f"defaults (top_k={TOP_K})": {},
+        f"top_p={TOP_P}, default top_k": {"top_p": TOP_P},
+        f"top_p={TOP_P}, top_k=0": {"top_p": TOP_P, "top_k": 0},
+    }
+    turns = {"smoke": 2, "quick": 5, "full": 15}[preset]
+    figures = []
+    for batch in (2, 12) if nearby else (1, 16):
+        prompts = torch.randint(1000, (batch, 8))
+        ours = partial(opstudy.kernels.generate, model, prompts, do_sample=True)
+        stock = partial(model.generate, prompts, do_sample=True)
+        for name, options in settings.items():
+            ratios = take_turns(partial(ours, **options), partial(stock, **options), turns, 0)
+            figures.append(over_turns(f"{work}, {name}, batch {batch}", "speed-up over model.generate", ratios))
+        # Greedy decoding draws nothing, so this shows how much any sampler could still gain.
+        ratios = take_turns(ours, partial(model.generate, prompts, do_sample=False), turns, 0)
+        figures.append(over_turns(f"{work}, defaults, batch {batch}", "speed-up over greedy decoding", ratios))
     return figures
 
 
@@ -447,6 +488,7 @@ SECTIONS = {
         small_inputs,
         busy_core,
         other_inputs,
+        top_k,
         sampling,
         generate,
     )

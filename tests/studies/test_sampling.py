@@ -35,7 +35,14 @@ def test_it_finds_the_wrong_ways(has_model, tmp_path):
         ("Gumbel", "every token masked"),
         ("Gumbel", "NaN"),
     }
-    assert list(results.summary.query("variant in ['sort', 'opstudy']").status) == ["ok"] * (4 if has_model else 2)
+    summary = results.summary
+    assert list(summary.query("experiment == 'top-p' and variant in ['sort', 'opstudy']").status) == ["ok"] * 2
+    assert list(summary.query("experiment == 'top-k'").status) == ["ok"] * 3
+    generated = summary.query("experiment == 'generate'")
+    assert list(generated.status) == ["ok"] * (6 if has_model else 0)
+    if has_model:
+        assert set(generated.case_settings) == {"defaults", "top_p=0.9", "top_p=0.9, top_k=0"}
+        assert results.answer.startswith("This is the gain in distilbert/distilgpt2's generate")
     page = Path("reports/r/sampling.html").read_text()
     assert "Code for opstudy" in page or "opstudy_sample" in page
     assert ("writing 2 tokens for each prompt" in page) == has_model
