@@ -38,9 +38,9 @@ test-device: $(if $(PYTHON),,install)
 	@echo "For a bug report, paste everything from here on."
 	@$(python) -m opstudy doctor
 	@DEVICE="$${DEVICE:-cuda}" $(python) -m pytest -q --tb=short --continue-on-collection-errors \
-		$(addprefix tests/devices/test_,hardware.py cuda.py triton_variants.py) $(wildcard tests/kernels/test_gpu.py)
+		$(addprefix tests/devices/test_,hardware.py cuda.py tf32.py triton_variants.py) $(wildcard tests/kernels/test_gpu.py)
 
-# The slowest tests, and those that install more: studies' libraries, real models, Dask, Triton and Python 3.10.
+# The slowest tests, and those that install more: studies' libraries, real models, Dask, Triton and other Pythons.
 # Triton goes in a folder of its own, since a CUDA build of torch pins another version.
 test-extras: install
 	@$(python) -m pip install --quiet $$(grep -E '^(distributed|polars|transformers)==' constraints.txt)

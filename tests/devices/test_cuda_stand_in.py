@@ -251,27 +251,18 @@ def test_an_eviction_rewrites_twice_what_the_caches_hold(monkeypatch):
 
 
 @pytest.mark.slow
-def test_workers_record_the_card_and_keep_tf32_from_leaking(monkeypatch, tmp_path):
+def test_workers_record_the_card(monkeypatch, tmp_path):
     def launches():
         torch.cuda.kernel()
         return 1.0
 
-    def rounds_to_tf32():
-        return launches() + 1e-3 * torch.backends.cudnn.allow_tf32
-
-    def allow_tf32():
-        torch.backends.cuda.matmul.allow_tf32 = True
-
     monkeypatch.syspath_prepend(STAND_IN)
     monkeypatch.delenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", raising=False)
     monkeypatch.setattr(devices, "require", devices.require.__wrapped__)  # so that no later test remembers this card
-    variants = {"plain": launches, "sets TF32": opstudy.Variant(launches, prepare=allow_tf32), "cuDNN": rounds_to_tf32}
-    results = opstudy.compare(variants, reference=lambda: 1.0, device="cuda", preset="smoke")
+    results = opstudy.compare({"plain": launches}, reference=lambda: 1.0, device="cuda", preset="smoke")
 
-    plain, leaky, rounded = results.summary.itertuples()
+    (plain,) = results.summary.itertuples()
     assert (plain.device_seconds, plain.launch_bound) == (pytest.approx(card.WARM), True)
-    assert "it ran apart from the others, since it changes the TF32 settings" in leaky.message
-    assert "It is right with TF32 off" in rounded.message
     assert results.tables["outcomes"].gpu_throttled.all()
     assert results.experiments[0].facts["memory_budget"] == 0.6 * 2**30
     page = results.to_html(tmp_path / "page.html").read_text()
