@@ -5,7 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import filelock
 import nbformat
@@ -220,13 +223,17 @@ if not os.path.exists("stalling"):
     arguments = ["report", notebook("first", saving), notebook("second", measure, saving), "--run", "r"]
     # A shell starts background jobs with SIGINT ignored, and the command would inherit that.
     script = "import signal; signal.signal(2, signal.default_int_handler); import opstudy.__main__"
-    with subprocess.Popen([sys.executable, "-c", script, *arguments], stderr=subprocess.PIPE) as command:
+    temporary = Path("temporary").absolute()
+    temporary.mkdir()
+    options = {"stderr": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(temporary)}}
+    with subprocess.Popen([sys.executable, "-c", script, *arguments], **options) as command:
         wait_until(Path("stalling").exists)
         family = psutil.Process(command.pid).children(recursive=True)
         command.send_signal(stop)
         assert b"Traceback" not in command.communicate()[1]
     assert command.returncode == (130 if stop == signal.SIGINT else -stop)
     wait_until(lambda: all(map(has_ended, family)), 30)
+    assert list(temporary.iterdir()) == []
     run = Path("data/results/r")
     assert sorted(path.name for path in run.iterdir() if path.name != store.LOCK) == ["first", "second.failed"]
 
@@ -234,6 +241,21 @@ if not os.path.exists("stalling"):
     assert cli.main(arguments) == 0
     assert sorted(path.name for path in run.iterdir() if path.name != store.LOCK) == ["first", "second"]
     assert (run / "first" / "samples.parquet").stat().st_mtime_ns == written
+
+
+def test_unnamed_reports_of_one_second_are_separate_runs(notebook, monkeypatch):
+    def run_studies(folder, studies, reused, variables):
+        started.append((folder.name, reused))
+        if len(started) == 1:  # the second command starts while the first is at work
+            assert cli.main(command) == 0
+        return []
+
+    started, command = [], ["report", notebook("mine", "1")]
+    monkeypatch.setattr(runs, "datetime", SimpleNamespace(now=lambda: datetime(2026, 1, 2, 3, 4, 5)))
+    monkeypatch.setattr(runs.secrets, "token_hex", Mock(side_effect=["aaaa", "bbbb"]))
+    monkeypatch.setattr(runs, "_run_studies", run_studies)
+    assert cli.main(command) == 0
+    assert started == [("20260102-030405-aaaa-quick", None), ("20260102-030405-bbbb-quick", None)]
 
 
 @pytest.mark.slow

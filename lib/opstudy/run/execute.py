@@ -1,6 +1,7 @@
 """The process that runs one notebook through papermill. If the notebook fails, it prints why.
 
-Its arguments are NOTEBOOK SCRATCH VALUES TURN. The last is the descriptor of a socket, on which it waits for its turn.
+Its arguments are NOTEBOOK SCRATCH TEMPORARY VALUES TURN. TEMPORARY is a folder that the command removes, however
+it ends. TURN is the descriptor of a socket, on which it waits for its turn.
 """
 
 import ast
@@ -8,6 +9,7 @@ import json
 import os
 import socket
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +127,8 @@ def _early_exit(executed: Any) -> str:
     return ""
 
 
-def main(path: str, scratch: str, values: str, turn: str) -> int:
+def main(path: str, scratch: str, temporary: str, values: str, turn: str) -> int:
+    tempfile.tempdir = temporary  # for the kernel's connection file, which a killed process would leave behind
     # The kernel inherits standard output, so a failure goes through a copy that the kernel does not get.
     with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace") as to_command:
         os.dup2(2, 1)

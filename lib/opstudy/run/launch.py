@@ -15,7 +15,7 @@ import psutil
 
 from opstudy.run import notebooks, parameters
 from opstudy.system import files, progress
-from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command
+from opstudy.system.processes import describe_exit, guarded, inherited_environment, module_command, scratch_folder
 
 _PROGRESS = "progress"
 _REFRESH_SECONDS = 0.5
@@ -66,13 +66,15 @@ def launch(
     value_sources = json.dumps({name: parameters.as_source(value) for name, value in values.items()})
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(files.staging(run)).resolve()
+        # Not in `scratch`: Jupyter will not write a kernel's key where files cannot be private, as on a mounted drive.
+        temporary = stack.enter_context(scratch_folder())
         failure = stack.enter_context(tempfile.TemporaryFile())
         log = stack.enter_context(tempfile.TemporaryFile())
         turn, childs_end = map(stack.enter_context, socket.socketpair())
 
         environment = {**inherited_environment(), **variables, progress.PROGRESS_FILE: str(scratch / _PROGRESS)}
         environment["PYTHONPATH"] = os.pathsep.join([str(path.parent), environment["PYTHONPATH"]])
-        command = module_command("opstudy.run.execute", path, scratch, value_sources, childs_end.fileno())
+        command = module_command("opstudy.run.execute", path, scratch, temporary, value_sources, childs_end.fileno())
         streams: dict[str, Any] = {"stdout": failure, "stderr": log, "pass_fds": [childs_end.fileno()]}
         child = stack.enter_context(guarded(command, scratch=scratch, cwd=notebook.folder, env=environment, **streams))
         childs_end.close()

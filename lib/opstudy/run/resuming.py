@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+import filelock
 import pandas as pd
 
 from opstudy import store
@@ -22,7 +23,16 @@ _UNFINISHED = ".unfinished"  # in a run: a digest of the command that has yet to
 def left_unfinished(command: str) -> list[Path]:
     """Return the runs that the command with this digest left unfinished. The latest is last."""
     markers = store.RESULTS.glob(f"*/{_UNFINISHED}")
-    return sorted(marker.parent for marker in markers if marker.read_bytes() == command.encode())
+    runs = [marker.parent for marker in markers if marker.read_bytes() == command.encode()]
+    return sorted(run for run in runs if not _is_being_written(run))
+
+
+def _is_being_written(run: Path) -> bool:
+    try:
+        with filelock.FileLock(run / store.LOCK).acquire(blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
 
 
 def mark_unfinished(run: Path, command: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import secrets
 import time
 from collections.abc import Iterator
 from datetime import datetime
@@ -28,10 +29,11 @@ _STARTED_TOGETHER = 2  # notebooks. More would start sooner, but each holds abou
 
 
 def checked_name(run: str | None, preset: str, device: str) -> str:
-    """Return the run's name, which by default is the time. Raise UsageError for a bad name, preset or device."""
+    """Return the run's name, which by default is a new one. Raise UsageError for a bad name, preset or device."""
     require_choice("preset", preset, PRESETS)
     devices.parse(device)
-    run = run or f"{datetime.now():%Y%m%d-%H%M%S}-{preset}"
+    if not run:  # the random part tells apart commands that start in the same second, on any machine
+        run = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}-{preset}"
     files.require_name("run", run)
     return run
 
