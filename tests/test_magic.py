@@ -38,6 +38,11 @@ def test_each_line_is_a_function_of_the_arrays_that_the_lines_use(planned, shell
     assert shell.user_ns["count"] == 2 and not {"e", "y", "variant"} & set(shell.user_ns)
 
 
+def test_an_annotation_is_not_evaluated(planned):
+    variants, arguments, _ = planned("y: NotImported = x + x")
+    assert variants["y: NotImported = x + x"].function(*arguments).tolist() == [0, 2, 4, 6]
+
+
 def test_an_array_stays_as_it_is_if_a_function_holds_it_or_only_one_line_has_its_gradient(planned, shell):
     shell.run_cell("def scaled(x):\n    return x * w")
     for cell, options in [("x * w\nscaled(x)", ""), ("x * w\nx", "--backward")]:

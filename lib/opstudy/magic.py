@@ -141,14 +141,23 @@ def _statements_by_line(source: str) -> list[list[ast.stmt]]:
 def _read_line(source: str, statements: list[ast.stmt], notebook: dict[str, Any]) -> _Line:
     """Find the names that a variant's statements read and assign. Raise UsageError if one is not defined."""
     text = "; ".join(ast.get_source_segment(source, statement) or "" for statement in statements)
+    statements = [_without_annotation(statement) for statement in statements]
+    code = compile(ast.Module(statements, []), "<cell>", "exec")
     assigned_names: set[str] = set()
     notebook_names = []
-    for name in dict.fromkeys(_names_read(compile(text, "<cell>", "exec"), assigned_names)):
+    for name in dict.fromkeys(_names_read(code, assigned_names)):
         if name in notebook:
             notebook_names.append(name)
         elif not hasattr(builtins, name):
             raise UsageError(f"line {statements[0].lineno}: name {name!r} is not defined")
     return _Line(text, statements, notebook_names, assigned_names)
+
+
+def _without_annotation(statement: ast.stmt) -> ast.stmt:
+    """Turn `y: Tensor = x` into `y = x`. The line becomes a function's body, where no annotation is evaluated."""
+    if isinstance(statement, ast.AnnAssign) and statement.value:
+        return ast.copy_location(ast.Assign([statement.target], statement.value), statement)
+    return statement
 
 
 def _names_read(code: CodeType, assigned: set[str]) -> Iterator[str]:
@@ -210,11 +219,7 @@ def _with_return(statements: list[ast.stmt]) -> list[ast.stmt]:
     match last:
         case ast.Expr(value=value):
             return [*earlier, ast.copy_location(ast.Return(value), last)]
-        case (
-            ast.Assign(targets=[ast.Name(name), *_])
-            | ast.AugAssign(target=ast.Name(name))
-            | ast.AnnAssign(target=ast.Name(name))
-        ):
+        case ast.Assign(targets=[ast.Name(name), *_]) | ast.AugAssign(target=ast.Name(name)):
             return [*statements, ast.copy_location(ast.Return(ast.Name(name, ast.Load())), last)]
         case _:
             return statements
