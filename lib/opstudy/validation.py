@@ -13,6 +13,7 @@ import numpy as np
 from opstudy.errors import UsageError, require_choice, require_flag, require_whole_number
 from opstudy.job import Task
 from opstudy.request import Options, Request
+from opstudy.sending import annotations
 from opstudy.spec import (
     CACHES,
     CONTROL,
@@ -299,7 +300,7 @@ def _as_edge_cases(given: Mapping[str, Any], backward: bool) -> dict[str, EdgeCa
 
 def _require_call(complaint: str, function: Function, arguments: tuple, keywords: Mapping[str, Any]) -> None:
     try:
-        inspect.signature(function).bind(*arguments, **keywords)
+        annotations.signature(function).bind(*arguments, **keywords)
     except TypeError as error:
         raise UsageError(f"{complaint}: {error}") from None
     except ValueError:  # a built-in without a signature

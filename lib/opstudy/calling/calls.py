@@ -1,7 +1,6 @@
 """How a variant is called: on which arguments, on which device, and in which mode."""
 
 import contextlib
-import inspect
 import itertools
 import random
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opstudy.calling import arrays, trees
+from opstudy.sending import annotations
 from opstudy.spec import Function, Pool
 from opstudy.system.devices import Device
 
@@ -65,7 +65,8 @@ def with_pools(arguments: tuple, like: tuple) -> tuple:
 
 def argument_name(function: Any, position: int) -> str:
     with contextlib.suppress(TypeError, ValueError, IndexError):  # a built-in has no signature
-        parameter = list(inspect.signature(getattr(function, "forward", function)).parameters.values())[position]
+        signature = annotations.signature(getattr(function, "forward", function))
+        parameter = list(signature.parameters.values())[position]
         if parameter.kind < parameter.VAR_POSITIONAL:
             return parameter.name
     return f"argument {position + 1}"

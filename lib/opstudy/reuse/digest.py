@@ -84,8 +84,7 @@ class _RepeatablePickler(Pickler):
             return tuple, (_tensor_parts(value),)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple):
-            constructor, arguments, *rest = reduced
-            return constructor, tuple(argument for argument in arguments if not _is_class_id(argument)), *rest
+            return _without_id_and_line(reduced)
         return reduced
 
     def _meaning_of(self, text: str) -> object:
@@ -112,6 +111,15 @@ def _tensor_parts(tensor: Any) -> list[Any]:
     memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().cpu()).numpy()
     view = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg())
     return [type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, view, vars(tensor), memory]
+
+
+def _without_id_and_line(reduced_class: tuple) -> tuple:
+    """Return how to pickle a class, less its random id and the number of its first line."""
+    constructor, arguments, *rest = reduced_class
+    if rest:  # it is sent whole
+        attributes, _ = rest[0]
+        attributes.pop("__firstlineno__", None)  # from Python 3.13 on
+    return constructor, tuple(argument for argument in arguments if not _is_class_id(argument)), *rest
 
 
 def _is_class_id(argument: object) -> bool:

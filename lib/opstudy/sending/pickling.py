@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from opstudy.errors import UsageError
-from opstudy.sending import bulk, triton_kernels
+from opstudy.sending import annotations, bulk, triton_kernels
 
 Reduce = Callable[[Any], tuple | None]  # says how to pickle an object, or None to leave that to the pickler
 
@@ -54,7 +54,7 @@ class Pickler(cloudpickle.Pickler):
         reduced = self._reduce(value) if self._reduce else None
         if not reduced and self._data:
             reduced = self._data.reduce(value, holder=self._identity)
-        reduced = reduced or _reduce_module(value) or _reduce_library_object(value)
+        reduced = reduced or _reduce_module(value) or _reduce_library_object(value) or annotations.reduce_to_name(value)
         if reduced:
             return reduced
         if type(value) is CodeType:
@@ -69,7 +69,8 @@ class Pickler(cloudpickle.Pickler):
     def _reduce_function(self, function: FunctionType) -> Any:
         _require_imports_from_its_copy(function)
         self._send_by_value_if_needed(function.__module__)
-        reduced = super().reducer_override(function)
+        with annotations.made_readable(function):
+            reduced = super().reducer_override(function)
         if isinstance(reduced, tuple):
             # Its globals are a copy. Under their module's name, dynamo would look for them in a module that lacks them.
             function_globals = reduced[1][1]
