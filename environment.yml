@@ -7,9 +7,9 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.10,<3.14
+  - python>=3.10,<3.15
   - pytorch-cpu>=2.5  # pytorch-gpu for CUDA
-  - cloudpickle>=3
+  - cloudpickle>=3.1.2
   - filelock
   - ipykernel
   - jinja2

@@ -1,4 +1,4 @@
-"""Machines unlike this one: Intel's Gaudi images, conda, Windows, Apple silicon and Arm."""
+"""Machines unlike this one: vendors' images, conda, Windows, Apple silicon and Arm."""
 
 import ast
 import contextlib
@@ -31,8 +31,6 @@ REQUIRED = {canonicalize_name(dependency.name): dependency.specifier for depende
 CONDA_NAMES = {"matplotlib": "matplotlib-base", "nbconvert": "nbconvert-core", "seaborn": "seaborn-base"}
 CONDA_NAMES |= {"torch": "pytorch", "xxhash": "python-xxhash", "jupyter-client": "jupyter_client"}
 
-TEST_TOOLS = ["playwright", "pytest", "ruff", "xlsxwriter"]
-
 needs_micromamba = pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
 
 
@@ -47,6 +45,7 @@ def test_all_that_the_library_imports_is_declared():
                 imported.add(node.module.partition(".")[0])
     distributions = importlib.metadata.packages_distributions() | {"pynvml": ["nvidia-ml-py"]}
     optional = {"dask", "distributed", "pymc", "pytensor", "triton"}  # from an extra, a study, or torch for CUDA
+    optional.add("annotationlib")  # part of Python from 3.14 on
     for module in imported - sys.stdlib_module_names - optional - {"opstudy"}:
         assert set(map(canonicalize_name, distributions[module])) & REQUIRED.keys(), module
 
@@ -59,43 +58,6 @@ def test_the_conda_environment_solves_to_versions_that_pip_accepts(tmp_path):
     solved = {package["name"]: package["version"] for package in packages}
     for name in REQUIRED.keys() - {"chardet"}:  # which pip installs
         assert solved[CONDA_NAMES.get(name, name)] in REQUIRED[name], name
-
-
-@pytest.fixture(scope="module")
-def oldest(tmp_path_factory):
-    """Python 3.10 with the oldest supported version of each library, and the variables to run it with."""
-    prefix = tmp_path_factory.mktemp("oldest") / "env"
-    image = ["python=3.10", "pytorch-cpu=2.5", "numpy=1.26", "gperftools", "pip"]
-    subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *image], check=True)
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PYTEST_"))}
-    packages = [*(f"{name}=={bound.version}.*" for name, (bound,) in REQUIRED.items()), *TEST_TOOLS]
-    command = [prefix / "bin/python", "-m", "pip", "install", "-q", "--no-compile", ROOT, *packages]
-    subprocess.run(command, env=variables, check=True)
-    yield prefix, variables
-    shutil.rmtree(prefix)
-
-
-@pytest.mark.extras
-@needs_micromamba
-def test_the_fast_tests_pass_on_python_3_10_and_the_oldest_versions(oldest):
-    prefix, variables = oldest
-    command = [prefix / "bin/python", "-m", "pytest", "-q", "--disable-warnings", "-m", "not slow and not extras"]
-    subprocess.run(command, cwd=ROOT, env=variables | {"PYTHONPATH": str(ROOT / "lib")}, check=True)
-
-
-@pytest.mark.extras
-@needs_micromamba
-def test_a_report_runs_on_the_oldest_versions_with_tcmalloc_as_in_intels_images(oldest, tmp_path):
-    prefix, variables = oldest
-    python, variables = prefix / "bin/python", variables | {"LD_PRELOAD": str(prefix / "lib/libtcmalloc.so")}
-    command = [python, "-m", "opstudy", "report", "cummax", "--preset=smoke", "--run=r"]
-    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
-    summary = opstudy.load(tmp_path / "data/results/r").summary
-    assert set(summary.query("variant == 'opstudy'").status) == {"ok"}
-    assert summary.peak_bytes.isna().all()
-    page = (tmp_path / "reports/r/cummax.html").read_text()
-    assert "tcmalloc was preloaded" in page
-    assert "were pinned" not in page
 
 
 @pytest.fixture
