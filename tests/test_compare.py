@@ -1,7 +1,6 @@
 """`compare` with real workers. Each costs seconds to start, so one comparison serves many tests."""
 
 import ctypes
-import itertools
 import os
 import re
 import signal
@@ -37,7 +36,7 @@ def raising(error):
 
 
 def right_at_first(afterwards):
-    calls = itertools.count()
+    calls = iter(range(sys.maxsize))  # from Python 3.14 on, itertools.count cannot be pickled
     return lambda x: afterwards(x) if next(calls) else softmax(x)
 
 
@@ -354,6 +353,7 @@ def test_bad_arguments_are_refused(options, message):
         compare(**{"variants": {"a": abs}, **options})
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="there it can be sent, and a worker compiles it")
 def test_a_compiled_function_is_refused_with_the_remedy():
     with pytest.raises(UsageError, match=r"variant 'fast'.*opstudy.compiled"):
         compare({"fast": torch.compile(lambda x: x + 1, backend="eager")})

@@ -1,6 +1,5 @@
 """Variants are checked first, in processes that time nothing, and `opstudy.check` is that stage alone."""
 
-import itertools
 import os
 import sys
 import time
@@ -84,7 +83,7 @@ def test_a_worker_neither_runs_the_reference_nor_calls_what_failed(tmp_path):
 
 @pytest.mark.parametrize("reference", [np.sort, None], ids=["with a reference", "without"])
 def test_a_variant_that_goes_wrong_only_while_it_is_timed_is_caught(reference):
-    calls = itertools.count()
+    calls = iter(range(sys.maxsize))  # from Python 3.14 on, itertools.count cannot be pickled
     variants = {"tires": lambda x: np.sort(x) if next(calls) < 100 else x}
     options = {"setup": lambda: np.random.rand(9), "reference": reference}
     assert list(opstudy.check(variants, **options).summary.status) == ["ok"]

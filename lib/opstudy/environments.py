@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import filelock
 
+from opstudy.sending.pickling import pack
 from opstudy.spec import Function, Variant
 from opstudy.system import files
 from opstudy.system.privacy import scrub
@@ -71,7 +71,7 @@ class Environment:
         """
         with scratch_folder() as folder:
             file = folder / "call"
-            file.write_bytes(cloudpickle.dumps((function, arguments)))
+            file.write_bytes(pack((function, arguments), "the call"))
             self.run(_CALL_SCRIPT, file)
             return pickle.loads(file.read_bytes())
 
