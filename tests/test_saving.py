@@ -1,5 +1,7 @@
 """A notebook never loses or mixes results. The cells run in a real kernel, and are named as JupyterLab names them."""
 
+import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -41,9 +43,10 @@ def run_cell(tmp_path_factory):
     client.start_channels()
     client.wait_for_ready(120)
 
-    def run(cell, source):
+    def run(cell, source, colab=False):
+        metadata = {"colab": {"cell_id": cell}} if colab else {"cellId": cell}
         request = client.session.msg("execute_request", {"code": source, "silent": False, "stop_on_error": False})
-        client.shell_channel.send(request | {"metadata": {"cellId": cell}})
+        client.shell_channel.send(request | {"metadata": metadata})
         while (reply := client.get_shell_msg(timeout=120))["parent_header"]["msg_id"] != request["msg_id"]:
             pass
         return reply["content"].get("evalue", "")
@@ -97,7 +100,9 @@ def test_an_experiment_on_disk_is_never_dropped_unasked(run_cell, tmp_path):
     assert stored(tmp_path) == ["a", "bb"]
 
 
-def test_a_renamed_experiment_or_claim_replaces_the_stored_one_only_when_asked(run_cell, tmp_path):
+@pytest.mark.parametrize("colab", [False, True])
+def test_a_renamed_experiment_or_claim_replaces_the_stored_one_only_when_asked(run_cell, tmp_path, colab):
+    run_cell = functools.partial(run_cell, colab=colab)
     assert not run_cell("first", first_cell(tmp_path)) + run_cell("make", MAKE)
     for name in ("old", "newer"):
         assert not run_cell("measure", measure(name))
@@ -116,40 +121,49 @@ def test_a_study_that_another_process_stored_is_never_replaced(run_cell, tmp_pat
     assert "already stored" in run_cell("save", "study.save(replace=True)")
 
 
+def test_a_module_that_autoreload_has_patched_is_measured(run_cell, tmp_path):
+    check = "assert opstudy.check({{'it': edited.step}}, reference=lambda: {}).summary.status[0] == 'ok'"
+    for value in (1, 2, 3):
+        (tmp_path / "edited.py").write_text(f"import math\ndef step(): return math.floor({value}.5)")
+        os.utime(tmp_path / "edited.py", (value, value))
+        if value == 1:
+            start = f"%load_ext autoreload\n%autoreload 2\nimport sys; sys.path.append({str(tmp_path)!r})"
+            assert not run_cell("start", start) + run_cell("import", "import opstudy, edited")
+        assert not run_cell("check", check.format(value))
+    assert not run_cell("stop", "%autoreload 0")
+    (tmp_path / "edited.py").write_text("def step(): return 4")
+    assert "differs from its source" in run_cell("check", check.format(4))
+
+
 def test_a_mark_that_cannot_take_effect_is_refused_in_a_kernel(run_cell):
     assert not run_cell("first", first_cell("")) + run_cell("make", MAKE) + run_cell("wage", "w = int(5)  # private")
     assert "cannot make anything private" in run_cell("measure", measure("a"))
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_an_interrupt_at_any_line_leaves_the_old_study_or_the_new_one(tmp_path, made_up, is_killed):
+def test_an_interrupt_at_any_moment_leaves_the_old_study_or_the_new_one(tmp_path, made_up, monkeypatch, is_killed):
     old, new = (made_up({size: {"base": [1.0]}}).tables for size in (1, 2))
     found = set()
 
-    def look(run):
-        found.add(opstudy.load(run).summary.case_n[0])
+    def interrupted(function, run, steps, stop):
+        def call(*arguments, **options):
+            if is_killed:  # nothing more would run, so what is on disk now is what stays
+                found.add(opstudy.load(run).summary.case_n[0])
+            elif next(steps) == stop:
+                raise KeyboardInterrupt
+            return function(*arguments, **options)
+
+        return call
 
     for stop in itertools.count():
-        run, lines = tmp_path / str(stop), itertools.count()
+        run, steps = tmp_path / str(stop), itertools.count()
         store.write_study(run, "study", old)
-
-        def trace(frame, event, _, run=run, lines=lines, stop=stop):
-            if frame.f_code.co_name not in ("write_study", "_settle_replacement"):
-                return None
-            if event == "line" and is_killed:  # nothing more would run, so what is on disk now is what stays
-                look(run)
-            elif event == "line" and not sys.exc_info()[0] and next(lines) == stop:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
-        try:
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            for name in ("mkdir", "rename", "rmdir", "unlink"):
+                patch.setattr(os, name, interrupted(getattr(os, name), run, steps, stop))
             store.write_study(run, "study", new, replace=True)
             break
-        except KeyboardInterrupt:
-            look(run)
-        finally:
-            sys.settrace(None)
+        found.add(opstudy.load(run).summary.case_n[0])
     assert found == {1, 2}
 
 

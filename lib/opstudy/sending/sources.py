@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from opstudy.errors import UsageError
-from opstudy.system import modules
+from opstudy.system import cells, modules
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,26 @@ def _require_same_module(name: str, module: ModuleType, worker_file: str) -> Non
 def _first_difference(module: ModuleType, file: str) -> str:
     """Name a part of the module that differs from its file, or return "" if none does."""
     tree = ast.parse(Path(file).read_bytes(), file)
-    changed = _changed_function(module, tree, file) or _changed_variable(module, tree, file)
+    is_autoreloaded = _is_autoreloaded(module, file)
+    if is_autoreloaded:  # it is patched in place, with code that is compiled piece by piece and so cannot be compared
+        _snapshots.pop(module.__name__, None)
+    changed = "" if is_autoreloaded else _changed_function(module, tree, file)
+    changed = changed or _changed_variable(module, tree, file)
     if changed:
         return f"{module.__name__}.{changed}"
     if _was_edited(module, tree):
         return f"The module {module.__name__}"
     return ""
+
+
+def _is_autoreloaded(module: ModuleType, file: str) -> bool:
+    """Return whether IPython's %autoreload has taken in the module's file as it is now."""
+    try:
+        reloader = cells.shell().magics_manager.registry["AutoreloadMagics"]._reloader
+        has_seen_file = reloader.modules_mtimes[module.__name__] == Path(file).stat().st_mtime
+        return bool(reloader.enabled and has_seen_file and file not in reloader.failed)
+    except (AttributeError, KeyError):
+        return False
 
 
 def _changed_function(module: ModuleType, tree: ast.Module, file: str) -> str:

@@ -39,11 +39,12 @@ def executed() -> list[str]:
 def running() -> tuple[str | None, int]:
     """Return the id of the cell that is running, and the number of cells in the history.
 
-    The id is None unless the front end sends one, as JupyterLab and VS Code do.
+    The id is None unless the front end sends one, as JupyterLab, VS Code and Colab do.
     """
     ipython = shell()
     request = ipython.get_parent() if hasattr(ipython, "get_parent") else {}
-    return request.get("metadata", {}).get("cellId"), len(executed())
+    metadata = request.get("metadata", {})
+    return metadata.get("cellId") or metadata.get("colab", {}).get("cell_id"), len(executed())
 
 
 @functools.cache
