@@ -67,7 +67,7 @@ SIGNATURES = {
     "Study.conclude": "self, sentence, *more",
     "Study.pick": "self, *, smoke, quick, full",
     "Study.plan": "self, op, cases",
-    "Study.save": "self, *, replace=False",
+    "Study.save": "self, run_dir=None, *, replace=False",
     "environments.with_packages": "name, requirements, *, inherit=True",
     "environments.from_conda": "name, packages",
     "environments.unavailable": "reason",
@@ -94,8 +94,7 @@ SIGNATURES = {
     "kernels.take_rows": "table, indices",
     "kernels.truncated_softmax": "logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None",
     "kernels.sample": "logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, generator=None",
-    "kernels.SamplingProcessor": "**options",
-    "kernels.SamplingProcessor.__call__": "self, input_ids, scores",
+    "kernels.generate": "model, /, *args, **kwargs",
 }
 
 ATTRIBUTES = {
