@@ -195,6 +195,25 @@ def test_code_that_has_moved_is_found_where_it_was(repository, use):
     assert old_value(use(repository, "shop", "src").step) == "old"
 
 
+def test_a_name_that_has_been_pointed_at_another_function_is_not_guessed(repository, use):
+    files = {f"shop/{name}.py": f"def step(): return {name!r}" for name in ("slow", "fast")}
+    repository.commit(files | {"shop/__init__.py": "from .slow import step"})
+    repository.write(
+        {"shop/__init__.py": "from .fast import step", "new.py": "import shop\ndef step(): return shop.step()"}
+    )
+    results = checked(use(repository, "shop").step)
+    assert "shop.fast.step and shop.step are one thing today, but were two at HEAD" in results.summary.message[0]
+    assert old_value(use(repository, "new").step) == "slow"
+
+
+def test_a_wrapper_that_the_caller_adds_is_kept(repository, use):
+    shop = "import torch\ndef step(): return f'{} {{torch.is_grad_enabled()}}'"
+    repository.commit({"shop.py": shop.format("old")})
+    repository.write({"shop.py": shop.format("newer")})
+    shop = use(repository, "shop")
+    assert old_value(shop.torch.no_grad()(shop.step)) == "old False"
+
+
 def test_a_new_setup_in_an_old_file_builds_the_old_class(repository, use):
     step = "\ndef step(model, x): return model(x)"
     repository.commit({"model.py": model("GELU") + step})

@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from opstudy.errors import UsageError
 from opstudy.revisions import old_tree
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
@@ -57,11 +58,20 @@ class Named:
 
 
 def _load(places: Sequence[tuple[str | Script, str]]) -> Any:
+    """Return the value at the first place that has one. Raise if another name for it in that package differed then."""
     (home, name), *others = places
     module = _run(home) if isinstance(home, Script) else importlib.import_module(home)
-    if others and not hasattr(module, name):
+    if others and not hasattr(module, name.partition(".")[0]):
         return _load(others)
-    return operator.attrgetter(name)(module)
+    value = operator.attrgetter(name)(module)
+    for other_home, other_name in others:
+        is_in_package = isinstance(other_home, str) and other_home.split(".")[0] == module.__name__.split(".")[0]
+        if is_in_package and getattr(importlib.import_module(str(other_home)), other_name, value) is not value:
+            raise UsageError(
+                f"{module.__name__}.{name} and {other_home}.{other_name} are one thing today, but were two at "
+                f"{old_tree.entered[-1].revision}. Compare a function that calls the one that you mean by its full name"
+            )
+    return value
 
 
 def _run(script: Script) -> ModuleType:

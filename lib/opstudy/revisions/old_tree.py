@@ -63,7 +63,7 @@ class OldTree:
         place = contents.get("__file__")
         if place is None and type(contents.get("__path__")).__name__ == "_NamespacePath":
             place = next(iter(contents["__path__"]), None)
-        if not isinstance(place, str) or modules.is_installed(place):
+        if not isinstance(place, str) or not Path(place).is_absolute() or modules.is_installed(place):
             return False
         return self.layout.today(_today(Path(place).resolve())).is_relative_to(self.repository)
 

@@ -43,6 +43,9 @@ class Substitutes:
         """Return what stands for a variant's function, which may be decorated. Raise UsageError if it did not exist."""
         function, revision = inspect.unwrap(wrapped), self._tree.revision
         module, name = self._modules[function.__module__], function.__qualname__
+        if wrapped is not function and id(wrapped) not in self._names and "." not in name:
+            self.of_variant(function)  # the caller wrapped it, so pickling the wrapper will reach it
+            return wrapped
         if "<" in name:
             if module.has_changed:
                 raise UsageError(
@@ -59,7 +62,7 @@ class Substitutes:
                 )
         if not module.existed and not places:
             self._tree.new_functions[name] = self._tree.repository / module.path
-        return wrapped if "<" in name else Named((*places, (module.home, name)))
+        return wrapped if "<" in name else Named(tuple(places) or ((module.home, name),))
 
     def reduce(self, value: Any) -> tuple | None:
         """Return how to pickle a value, or None for the usual way. Raise UsageError if it can only be today's."""
@@ -126,11 +129,12 @@ class Substitutes:
     def _global(self, namespace: dict[str, Any], name: str) -> Any:
         """Return what stands for a global. Arrays stay as they are, since making them again may give other values."""
         value = namespace[name]
+        places = []
         for holder, its_name in self._names.get(id(value), ()):
             is_imported = its_name == name and holder.contents is not namespace and isinstance(holder.home, str)
-            if is_imported and holder.existed and holder.offers(name) and not _holds_arrays(value):
-                return Named(((holder.home, name),))
-        return value
+            if is_imported and holder.existed and holder.offers(name):
+                places.append((holder.home, name))
+        return Named(tuple(places)) if places and not _holds_arrays(value) else value
 
     def _require_same_class(self, kind: type, module: "_Module") -> None:
         if module.has_changed and module.definition(kind.__name__) != module.definition(kind.__name__, then=True):
