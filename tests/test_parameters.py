@@ -90,7 +90,7 @@ def test_spaces_inside_brackets_do_not_split_a_setting():
 def test_collections_reach_the_notebook_and_the_run_resumes(notebook):
     cells = [
         "assert (shape, shapes, tags) == ((8, 16), [[1, 2], [3, 4]], {'c', 'd'})",
-        "import opstudy\nopstudy.Study('mine', run_dir).save()",
+        "import opstudy\nstudy = opstudy.Study('mine', run_dir)\nstudy.conclude('Done.')\nstudy.save()",
     ]
     declared = "shape = (1, 2)\nshapes = [[1]]\ntags = {'a'}\nkept = {'b', 'a'}\nodd = {1: b'x', (2, 3): 1j}"
     command = ["report", notebook("mine", *cells, parameters=declared), "--run", "r"]

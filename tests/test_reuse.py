@@ -172,8 +172,10 @@ def test_a_study_stored_by_hand_can_be_saved_again_rendered_and_reused(notebook,
     by_hand = map(nbformat.v4.new_code_cell, ['run_dir, preset = "data/results/lab", "smoke"', *cells])
     NotebookClient(nbformat.v4.new_notebook(cells=[*by_hand]), kernel_manager_class=ThisInterpreter).execute()
     assert "Adding works." in rendering.render("lab").read_text()
+    other = opstudy.Study("mine", "data/results/lab")
+    other.conclude("It does not.")
     with pytest.raises(opstudy.UsageError, match="already stored"):
-        opstudy.Study("mine", "data/results/lab").save()
+        other.save()
 
     Path("measured.second").unlink()
     assert cli.main(["report", notebook("mine", *cells), "--preset", "smoke", "--reuse", "lab"]) == 0

@@ -111,7 +111,8 @@ def test_a_diff_compares_their_statuses(capsys):
 
 
 def test_a_diff_with_a_timed_run_compares_no_times(made_up, capsys):
-    made_up({size: {"base": [1.0] * 4, "mine": [1.0] * 4} for size in (1, 2)}).save("timed")
+    checks = [{"edge_case": "empty", "variant": name, "status": "ok", "checked_against": "reference"} for name in RIGHT]
+    made_up({size: {"base": [1.0] * 4, "mine": [1.0] * 4} for size in (1, 2)}, checks=checks).save("timed")
     checked(RIGHT).save("checked")
     for pair in [("timed", "checked"), ("checked", "timed")]:
         document = json.loads(diff(capsys, *pair, "--json", "--fail-on=wrong,slower:10%")[1])

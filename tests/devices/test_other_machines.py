@@ -45,6 +45,7 @@ def test_all_that_the_library_imports_is_declared():
                 imported.add(node.module.partition(".")[0])
     distributions = importlib.metadata.packages_distributions() | {"pynvml": ["nvidia-ml-py"]}
     optional = {"dask", "distributed", "pymc", "pytensor", "triton"}  # from an extra, a study, or torch for CUDA
+    optional.add("transformers")  # whoever calls kernels.generate has it
     optional.add("annotationlib")  # part of Python from 3.14 on
     for module in imported - sys.stdlib_module_names - optional - {"opstudy"}:
         assert set(map(canonicalize_name, distributions[module])) & REQUIRED.keys(), module
