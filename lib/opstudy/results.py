@@ -310,8 +310,7 @@ class Results:
         >>> results.save("data/results/monday")
         """
         for study in self.studies.values():
-            if study.is_empty:
-                raise UsageError(f"the study {study.name} has no results yet, so nothing was stored")
+            study.require_something_to_store()
             store.require_unused(Path(folder) / study.name)
         for name in self.studies:
             store.write_study(Path(folder), name, self.tables)

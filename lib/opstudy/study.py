@@ -275,8 +275,7 @@ class Study:
                 f"saving would remove {', '.join(lost)} from {run / self._name}. Run the cells that measure them "
                 "again, choose another run_dir, or call save(replace=True)"
             )
-        if results.studies[self._name].is_empty:
-            raise UsageError(f"the study {self._name} has no results yet, so nothing was stored")
+        results.studies[self._name].require_something_to_store()
         store.write_study(run, self._name, results.tables, replace=saved is not None)
         _explored.pop(self._name, None)
 
@@ -290,7 +289,11 @@ class Study:
         """Return run_dir. If it came from the first cell, it follows that cell, since no result depends on it."""
         if "run_dir" not in self._from_first_cell:
             return self._run_dir
-        return _first_cell_values(cells.executed()[self._cells_before :]).get("run_dir", self._run_dir)
+        return self._later_first_cell_values().get("run_dir", self._run_dir)
+
+    def _later_first_cell_values(self) -> dict[str, Any]:
+        """Return what the first cell has set, if it has run again since the study was made."""
+        return _first_cell_values(cells.executed()[self._cells_before :])
 
     def _note_origin(self, name: str) -> None:
         """Record that the running cell gave this experiment or claim, and drop what its earlier executions gave.
@@ -308,7 +311,7 @@ class Study:
 
     def _require_same_parameters(self) -> None:
         """Raise UsageError if the first cell has run again, with another value than the study was made with."""
-        latest = _first_cell_values(cells.executed()[self._cells_before :])
+        latest = self._later_first_cell_values()
         for name, value in self._from_first_cell.items():
             if name != "run_dir" and name in latest and latest[name] != value:
                 raise UsageError(

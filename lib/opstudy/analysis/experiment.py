@@ -10,7 +10,7 @@ import pandas as pd
 
 from opstudy.analysis.frame import FAULTS, JUDGED, Comparisons
 from opstudy.analysis.provenance import Process, Provenance, StudyProvenance
-from opstudy.errors import require_choice
+from opstudy.errors import UsageError, require_choice
 from opstudy.spec import NOT_CHECKED, as_label
 from opstudy.system.privacy import is_label_of
 
@@ -149,9 +149,9 @@ class StudyRecord:
     def provenance(self) -> StudyProvenance:
         return StudyProvenance.read(self.facts)
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.experiments or self.facts.get("claims") or self.facts.get("conclusion"))
+    def require_something_to_store(self) -> None:
+        if not (self.experiments or self.facts.get("claims") or self.facts.get("conclusion")):
+            raise UsageError(f"the study {self.name} has no results yet, so nothing was stored")
 
 
 @dataclass(frozen=True)

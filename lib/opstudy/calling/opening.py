@@ -106,7 +106,7 @@ def _children_of_function(function: FunctionType) -> Children:
     code = function.__code__
     variables = _defaults(function) | _closure(function)
     if not modules.is_installed(code.co_filename):
-        names = _names_in(code)
+        names = names_in(code)
         variables |= _look_up(names, function.__globals__)
         variables |= _members_of_users_modules(names, variables)
     return [(Attribute(name), value) for name, value in variables.items()]
@@ -129,12 +129,12 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return variables
 
 
-def _names_in(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
     """Return the globals and attributes that the code names, including in its inner functions."""
     names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            names += _names_in(constant)
+            names += names_in(constant)
     return names
 
 

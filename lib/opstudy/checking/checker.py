@@ -42,11 +42,12 @@ class Checker:
         """Take the answers from what the baseline returned in another process."""
         self._uses_saved_answers = True
         saved = saved_answers.load(self._job, self.case.task, _FIRST_INPUT)
-        if not saved or not saved.is_for_data_of(self.case.inputs.on_host):
-            self._lacks_saved_answer = True
-        else:
+        marks = saved_answers.Marks.of(self.case.inputs.on_host)
+        if saved and saved.marks.match_in_data(marks):
             self.judge.accept(self._job.baseline, saved.result)
-            self._answer_is_for_other_inputs = not saved.is_for(self.case.inputs.on_host)
+            self._answer_is_for_other_inputs = not saved.marks.match(marks)
+        else:
+            self._lacks_saved_answer = True
 
     def build(self, name: str) -> None:
         """Make a variant ready to call. Raise InputChanged if preparing or compiling it changes the inputs."""
@@ -143,5 +144,5 @@ class Checker:
 
     def _load_answer(self, judge: Judge, input_name: str, arguments: tuple) -> None:
         saved = saved_answers.load(self._job, self.case.task, input_name)
-        if saved and saved.is_for(arguments):
+        if saved and saved.marks.match(saved_answers.Marks.of(arguments)):
             judge.accept(self._job.baseline, saved.result)

@@ -50,9 +50,14 @@ def _stand_in_for_reference(checker: Checker, names: Sequence[str], baseline_fai
     return []
 
 
-def can_call_baseline_beside(job: Job, name: str) -> bool:
-    """In another environment the baseline would prove nothing, and one that changes the process would do harm."""
+def can_call_baseline_beside(job: Job, name: str, *, visits_revision: bool = False) -> bool:
+    """In another environment the baseline would prove nothing, and one that changes the process would do harm.
+
+    `visits_revision` is for a process that can enter the baseline's revision for each call.
+    """
     baseline = job.variants[job.baseline]
+    if visits_revision and baseline.revision:
+        baseline = replace(baseline, revision=job.variants[name].revision)
     return job.variants[name].environment == baseline.environment and not baseline.changed_state
 
 

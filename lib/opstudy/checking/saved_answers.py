@@ -14,22 +14,42 @@ from opstudy.job import Job, Task
 
 
 @dataclass(frozen=True)
+class Marks:
+    """Hashes of a call's arguments. Of a module only the weights count: all else is code, which may differ."""
+
+    everything: frozenset  # data, settings and weights
+    data: frozenset  # the arrays, without any module's
+
+    @classmethod
+    def of(cls, arguments: tuple) -> "Marks":
+        everything: set[object] = set()
+        data = set()
+        for path, leaf in trees.flatten(arguments, closed=callable).items():
+            if callable(leaf):
+                everything.update(map(trees.leaf_hash, filter(arrays.is_array, trees.leaves(leaf))))
+                continue
+            mark = trees.leaf_hash(leaf)
+            everything.add((ascii(path), mark))
+            if arrays.is_array(leaf):
+                data.add(mark)
+        return cls(frozenset(everything), frozenset(data))
+
+    def match(self, other: "Marks") -> bool:
+        return _one_holds_the_other(self.everything, other.everything)
+
+    def match_in_data(self, other: "Marks") -> bool:
+        return _one_holds_the_other(self.data, other.data)
+
+
+@dataclass(frozen=True)
 class SavedAnswer:
     result: Result
-    marks: frozenset  # of the arguments that it is the result for
-    data_marks: frozenset  # of the arrays among them, without any module's
-
-    def is_for(self, arguments: tuple) -> bool:
-        """Return whether these hold the same data, settings and weights."""
-        return _one_holds_the_other(self.marks, _marks(arguments))
-
-    def is_for_data_of(self, arguments: tuple) -> bool:
-        return _one_holds_the_other(self.data_marks, _data_marks(arguments))
+    marks: Marks  # of the arguments that it is the result for
 
 
 def save(job: Job, task: Task, input_name: str, arguments: tuple, result: Result) -> None:
     with contextlib.suppress(Exception):  # whoever looks for it will say that it is missing
-        saved = SavedAnswer(result, _marks(arguments), _data_marks(arguments))
+        saved = SavedAnswer(result, Marks.of(arguments))
         _file(job, task, input_name).write_bytes(cloudpickle.dumps(saved))
 
 
@@ -39,21 +59,6 @@ def load(job: Job, task: Task, input_name: str) -> SavedAnswer | None:
         with contextlib.suppress(Exception):
             return pickle.loads(_file(job, task, input_name).read_bytes())
     return None
-
-
-def _marks(arguments: tuple) -> frozenset:
-    """Return hashes of the data and of the modules' weights. All else about a module is code, which may differ."""
-    marks: set[object] = set()
-    for path, leaf in trees.flatten(arguments, closed=callable).items():
-        if callable(leaf):
-            marks.update(map(trees.leaf_hash, filter(arrays.is_array, trees.leaves(leaf))))
-        else:
-            marks.add((ascii(path), trees.leaf_hash(leaf)))
-    return frozenset(marks)
-
-
-def _data_marks(arguments: tuple) -> frozenset:
-    return frozenset(map(trees.leaf_hash, filter(arrays.is_array, trees.leaves(arguments, closed=callable))))
 
 
 def _one_holds_the_other(first: frozenset, second: frozenset) -> bool:

@@ -17,7 +17,7 @@ Outcome = Literal["broken", "regression", "too noisy", "passed"]
 
 @dataclass(frozen=True)
 class Ruling:
-    """The worst outcome that applies to a diff, and everything that kept it from passing."""
+    """The worst outcome that applies to a diff, and all that kept it from passing besides `Diff.broken`."""
 
     outcome: Outcome
     sentences: list[str]
@@ -87,8 +87,7 @@ class Gate:
             outcome = "too noisy"
         else:
             outcome = "passed"
-        sentences = diff.broken + nothing_is_right + too_little_evidence
-        return Ruling(outcome, sentences, failures + unchecked, slower + unclear)
+        return Ruling(outcome, nothing_is_right + too_little_evidence, failures + unchecked, slower + unclear)
 
 
 def _percent(word: str) -> float:

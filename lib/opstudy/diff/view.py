@@ -41,9 +41,10 @@ class DiffView:
         self.gate = gate or Gate.default_for(diff)
         ruling = self.gate.apply(diff)
         self.outcome = ruling.outcome
-        self.reasons = _reasons(ruling)
-        # The summary has said what is broken, and a page or a terminal need not say it twice.
-        self.other_reasons = self.reasons[len(diff.broken) :]
+        self.other_reasons = _reasons(ruling)
+        self.reasons = [*map(scrub, diff.broken), *self.other_reasons]  # one may name a damaged file
+        # It is said before anything else, since the summary leaves out whatever is missing.
+        self.incomplete = scrub(" ".join(f"{text.rstrip('.')}." for text in diff.broken))
 
         self.conditions_table = tabulate.conditions_table(diff.differences, diff.names)
         self.changed_statuses = [row for row in diff.statuses if row.before != row.after or row.newly_unchecked]
@@ -76,11 +77,8 @@ class DiffView:
 
     @property
     def summary(self) -> dict[str, str]:
-        """The answers to a reader's three questions. Whatever is missing comes first, since they leave it out."""
-        answers = {"What differs": self._what_differs(), "Correctness": self._correctness(), "Speed": self._speed()}
-        if self.diff.broken:
-            return {"Incomplete": scrub(" ".join(f"{text.rstrip('.')}." for text in self.diff.broken))} | answers
-        return answers
+        """The answers to a reader's three questions."""
+        return {"What differs": self._what_differs(), "Correctness": self._correctness(), "Speed": self._speed()}
 
     def _what_differs(self) -> str:
         if self.diff.digest_keys_differ and self.diff.differences:
@@ -111,17 +109,21 @@ class DiffView:
             "Now right": [row for row in changed if row.before in FAULTS and row.after == "ok"],
         }
         sentences = []
-        if not any(row.before and row.after == "ok" for row in self.diff.statuses) and not became_wrong:
-            sentences.append("No row was shown to be still right.")
-        elif not became_wrong and (self.diff.broken or self.diff.newly_unchecked):
-            sentences.append("Nothing that both runs checked became wrong.")
-        elif not became_wrong:
-            sentences.append("Nothing became wrong.")
+        if not became_wrong:
+            sentences.append(self._nothing_became_wrong())
         for heading, rows in rows_by_heading.items():
             if rows:
                 names = wording.named(row.variant for row in rows)
                 sentences.append(f"{heading}: {names}, on {wording.counted(len(rows), 'input')}.")
         return " ".join(sentences)
+
+    def _nothing_became_wrong(self) -> str:
+        """Claim no more than the runs show."""
+        if not any(row.before and row.after == "ok" for row in self.diff.statuses):
+            return "No row was shown to be still right."
+        if self.diff.broken or self.diff.newly_unchecked:
+            return "Nothing that both runs checked became wrong."
+        return "Nothing became wrong."
 
     def _speed(self) -> str:
         if self.diff.has_only_checks:
@@ -145,7 +147,10 @@ class DiffView:
 
     def as_text(self) -> str:
         """Return the diff for a terminal. It has only the cases that add to their means; the page has every case."""
-        paragraphs = ["\n".join(f"{question}: {answer}" for question, answer in self.summary.items())]
+        first_lines = [f"{question}: {answer}" for question, answer in self.summary.items()]
+        if self.incomplete:
+            first_lines.insert(0, f"Incomplete: {self.incomplete}")
+        paragraphs = ["\n".join(first_lines)]
         for table in (self.conditions_table, self.status_table):
             if table.rows:
                 paragraphs.append(table.text(most=_MOST_PRINTED_ROWS))
@@ -191,7 +196,7 @@ def _reasons(ruling: Ruling) -> list[str]:
     for change in ruling.changes:
         where = "" if change.is_mean else f" at {wording.case_label(change.case)}"
         sentences.append(f"{_subject(change)}{where} {_explanation(change)}")
-    return [scrub(sentence) for sentence in sentences]  # one may name a damaged file
+    return [scrub(sentence) for sentence in sentences]
 
 
 def _new_status(row: Status) -> str:

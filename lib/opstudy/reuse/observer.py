@@ -6,7 +6,6 @@ An audit hook cannot be removed, and slows Python a little. That is harmless her
 # The hook runs on every open, and pathlib is slow.
 # ruff: noqa: PTH100, PTH116, PTH117, PTH119
 import contextlib
-import importlib.util
 import os
 import re
 import resource
@@ -106,7 +105,7 @@ class Observer:
         if flags & (os.O_TRUNC | os.O_EXCL):  # whatever is read from it later was computed here
             self._written.add(path)
         elif not flags & os.O_WRONLY:
-            self._note_file(_source_of(path), self._library_files if _is_librarys_business() else self._files)
+            self._note_file(modules.source_of(path), self._library_files if _is_librarys_business() else self._files)
 
     def _note_program(self, executable: Any) -> None:
         if _is_librarys_business():
@@ -154,14 +153,6 @@ def _is_librarys_business() -> bool:
 
 def _is_installed_code(file: str) -> bool:
     return file.startswith("<frozen ") or modules.is_installed(file)
-
-
-def _source_of(path: str) -> str:
-    """Return the source of a cached module, which an import does not open, and any other path as it is."""
-    if path.endswith(".pyc"):
-        with contextlib.suppress(ValueError):
-            return importlib.util.source_from_cache(path)
-    return path
 
 
 def _trace_of_children() -> tuple[int, set[int]]:

@@ -80,14 +80,15 @@ def _run(script: Script) -> ModuleType:
     name = f"{script.package}._opstudy_{script.file.stem}".removeprefix(".")
     if name in sys.modules:
         return sys.modules[name]
-    statements = script.statements((file if file.exists() else script.file).read_bytes())
+    source = file if file.exists() else script.file
+    statements = script.statements(source.read_bytes())
     module = importlib.util.module_from_spec(ModuleSpec(name, None))
     module.__file__ = str(file if file.parent.exists() else script.file)
     sys.modules[name] = module
     cloudpickle.register_pickle_by_value(module)  # a result may hold one of its classes
     sys.argv = list(script.arguments)
     try:
-        exec(compile(ast.Module(statements, []), file if file.exists() else script.file, "exec"), vars(module))
+        exec(compile(ast.Module(statements, []), source, "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
         raise

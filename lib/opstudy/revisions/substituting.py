@@ -12,10 +12,10 @@ import inspect
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from opstudy.calling import arrays, trees
+from opstudy.calling import arrays, opening, trees
 from opstudy.errors import UsageError
 from opstudy.revisions.loading import Named, Script
 from opstudy.revisions.old_tree import OldTree
@@ -116,7 +116,7 @@ class Substitutes:
         """Return a copy, which is pickled whole, and which takes what its file imported from the old modules."""
         if function not in self._copies:
             namespace = self._globals.setdefault(id(function.__globals__), dict(function.__globals__))
-            for name in _global_names(function.__code__):
+            for name in opening.names_in(function.__code__):
                 if name in namespace:
                     namespace[name] = self._global(function.__globals__, name)
             copy = FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
@@ -203,13 +203,6 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
     if not is_main_block and not isinstance(node, ast.FunctionDef):
         for child in ast.iter_child_nodes(node):
             yield from _bound_by(child)
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
 
 
 def _static_module_name(value: Any) -> str:

@@ -1,8 +1,6 @@
 """In a checking process of an old tree: fetch the files that it opens, and notice if it reaches today's instead."""
 
-import contextlib
 import filecmp
-import importlib.util
 import os
 import re
 import sys
@@ -43,6 +41,8 @@ class Watch:
         """Say why what has run so far does not stand for the revision. Return "" if it does."""
         if self._problems:
             return f"revision={self._revision!r} cannot be run as it was: {self._problems[0]}"
+        if not self._new_functions:
+            return ""
         used = {self._layout.today(file) for file in self._seen if self._is_old(file) and file.exists()}
         for name, file in self._new_functions.items():
             imported_on_the_way = {folder / "__init__.py" for folder in file.parents} - self._layout.changed
@@ -57,7 +57,7 @@ class Watch:
         if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | bytes | os.PathLike):
             is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)
             if not is_written and not self._is_comparing_files and not _is_for_a_traceback():
-                self._note_read(_source_of(os.fsdecode(arguments[0])))
+                self._note_read(Path(modules.source_of(os.fsdecode(arguments[0]))))
         elif event == "import" and arguments[1]:  # only a compiled extension comes with its file
             self._note_library(Path(arguments[1]), package=arguments[0].partition(".")[0])
         elif event == "ctypes.dlopen" and arguments[0]:
@@ -131,10 +131,3 @@ class Watch:
 def _is_for_a_traceback() -> bool:
     """Return whether a file is being opened for its lines to be shown, as for a warning. `linecache` does that."""
     return sys._getframe(2).f_globals.get("__name__") == "tokenize"
-
-
-def _source_of(path: str) -> Path:
-    """Return the source of a cached module, which an import does not open, and any other path as it is."""
-    with contextlib.suppress(ValueError):
-        return Path(importlib.util.source_from_cache(path))
-    return Path(path)

@@ -94,11 +94,9 @@ def _with_values(notebook: notebooks.Notebook, values: dict[str, str]) -> Any:
         if not notebooks.tagged(cell, INJECTED_TAG):
             cells.append(cell)
         if cell is first_parameters or notebooks.tagged(cell, notebooks.MORE_PARAMETERS):
-            assignments = "".join(f"{name} = {value}\n" for name, value in notebook.given_to(cell, values).items())
-            if assignments:
-                cells.append(
-                    nbformat.v4.new_code_cell(privacy.INJECTED_HEADING + assignments, metadata={"tags": [INJECTED_TAG]})
-                )
+            given = notebook.given_to(cell, values)
+            if given:
+                cells.append(nbformat.v4.new_code_cell(privacy.injected_cell(given), metadata={"tags": [INJECTED_TAG]}))
     document.cells = cells
     return document
 

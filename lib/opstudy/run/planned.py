@@ -64,8 +64,5 @@ def _provenance(notebook: Notebook, values: dict[str, Any], command: list[str]) 
 
 def _code_with_values(notebook: Notebook, values: dict[str, Any]) -> list[str]:
     """Return the code cells, which say what is private, and one more with the values that the command gave."""
-    assignments = "".join(f"{name} = {parameters.as_source(value)}\n" for name, value in values.items())
-    return [
-        *(cell.source for cell in notebook.cells if cell.cell_type == "code"),
-        privacy.INJECTED_HEADING + assignments,
-    ]
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    return [*code, privacy.injected_cell({name: parameters.as_source(value) for name, value in values.items()})]

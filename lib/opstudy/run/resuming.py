@@ -1,6 +1,7 @@
 """Carry on with a run: find one that was left unfinished, and refuse one whose studies are out of date."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,11 +28,22 @@ def left_unfinished(command: str) -> list[Path]:
     return sorted(run for run in runs if not _is_being_written(run))
 
 
+@contextlib.contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Keep other commands from writing a run. Raise UsageError if one is at it."""
+    try:
+        lock = filelock.FileLock(run / store.LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"another command is writing {run}; wait for it") from None
+    with lock:
+        yield
+
+
 def _is_being_written(run: Path) -> bool:
     try:
-        with filelock.FileLock(run / store.LOCK).acquire(blocking=False):
+        with locked(run):
             return False
-    except filelock.Timeout:
+    except UsageError:
         return True
 
 

@@ -5,14 +5,11 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-import filelock
-
 from opstudy import store
-from opstudy.errors import UsageError, require_choice
+from opstudy.errors import require_choice
 from opstudy.results import load_any
 from opstudy.reuse import offers
 from opstudy.run import forecast, plan, rendering, resuming, saved
@@ -50,7 +47,7 @@ def report(
     with contextlib.ExitStack() as stack:
         variables = stack.enter_context(plan.sharing_tables())
         planned = plan_studies(studies, preset, device, settings, variables)
-        stack.enter_context(_locked(folder))
+        stack.enter_context(resuming.locked(folder))
         files.clear_staging(folder)
         with handover.between_notebooks() as interpreter_variables:
             variables |= interpreter_variables
@@ -74,16 +71,6 @@ def _run_to_reuse(name: str | None, unfinished: list[Path]) -> Path | None:
         load_any(folder)  # a damaged run is refused now, and not in the middle of a notebook
         return folder
     return unfinished[-1] if unfinished else None
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        lock = filelock.FileLock(folder / store.LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise UsageError(f"another command is writing {folder}; wait for it") from None
-    with lock:
-        yield
 
 
 def _missing_studies(folder: Path, planned: list[PlannedStudy], variables: dict[str, str]) -> list[PlannedStudy]:

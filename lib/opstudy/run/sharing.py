@@ -21,7 +21,7 @@ def make_shareable(notebook: Any) -> None:
     for position, cell in enumerate(code_cells):
         with privacy.after_cells(sources[: position + 1]):  # no output can hold a value that is set later
             cell.outputs = _shareable_outputs(cell.outputs)
-    private_names = _private_names(sources)
+    private_names = private_marks.private_names(sources)
     with privacy.after_cells(sources):
         for cell in notebook.cells:
             cell.source = _shareable_source(cell, private_names)
@@ -32,10 +32,6 @@ def _drop_metadata(notebook: Any) -> None:
     notebook.metadata = {key: value for key, value in notebook.metadata.items() if key == "kernelspec"}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.get("tags", [])}
-
-
-def _private_names(sources: list[str]) -> set[str]:
-    return {literal.name for source in sources for literal in private_marks.read(source).literals if literal.is_marked}
 
 
 def _shareable_source(cell: Any, private_names: Collection[str]) -> str:

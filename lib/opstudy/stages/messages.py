@@ -16,7 +16,11 @@ class Assignment:
     threads: int
     failed_baselines: frozenset[int]  # the tasks on which the baseline must not be called
     is_forked: bool  # whether another process is cheap to start
-    tree: SourceTree | None  # the files of its variants' revision, if they have one
+
+    @property
+    def tree(self) -> SourceTree | None:
+        """The files of its variants' revision, if they have one."""
+        return self.job.tree_of(self.steps[0].variants[0])
 
 
 @dataclass(frozen=True)

@@ -89,10 +89,10 @@ class Runner:
 
     def _run_process(self, log: Log, group: Group, number: int, waiting: list[Step]) -> Generator[int, None, None]:
         """Run one process, and take each step that it answers out of `waiting`."""
-        job, tree = log.job.seen_by(group.variants[0]), log.job.tree_of(group.variants[0])
+        job = log.job.seen_by(group.variants[0])
         interpreter = self.pool.ready(group.environment, number)
         failed_baselines = frozenset(task for task, name in log.failed if name == job.baseline)
-        assignment = Assignment(job, tuple(waiting), group.threads, failed_baselines, interpreter.can_fork, tree)
+        assignment = Assignment(job, tuple(waiting), group.threads, failed_baselines, interpreter.can_fork)
         work = process.Work(log.program(assignment), list(job.variants), job.timeout)
         with contextlib.closing(process.run(work, interpreter, self._data, log.poll_seconds)) as polls:
             for reports in polls:

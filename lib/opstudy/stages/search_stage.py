@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opstudy.analysis.frame import FAULTS
-from opstudy.checking.varying.caller import can_reach_baseline
+from opstudy.checking.first_call import can_call_baseline_beside
 from opstudy.checking.varying.sizes import sizes_in
 from opstudy.job import Job, Step, Task
 from opstudy.records import Check, Outcome, Trying, Varied
@@ -100,7 +100,8 @@ def run(job: Job, checks: Checks, runner: Runner, job_groups: list[Group], check
     job = replace(job, timeout=min(job.timeout, max(_LEAST_TIMEOUT, round(_TIMEOUT_IN_CHECKS * checking_seconds))))
     chosen = {name: _tasks_for(job, checks, name) for name in job.variants} if job.vary else {}
     for name, tasks in chosen.items():
-        if not job.reference and name != job.baseline and not can_reach_baseline(job, name):
+        reaches_baseline = name == job.baseline or can_call_baseline_beside(job, name, visits_revision=True)
+        if not job.reference and not reaches_baseline:
             reason = "the baseline cannot run in its process; give a reference"
             found |= {(task, name): _left_out(name, job.vary, reason) for task in tasks}
             tasks.clear()

@@ -54,7 +54,7 @@ def settings(source: str) -> list[Setting] | None:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError):
         return None
-    private_names = {literal.name for literal in private_marks.read(source).literals if literal.is_marked}
+    private_names = private_marks.private_names([source])
     assignments = []
     for statement in statements:
         annotation: ast.expr | None

@@ -1,6 +1,8 @@
 """Tell the user's code from the installed libraries."""
 
+import contextlib
 import functools
+import importlib.util
 import re
 import sysconfig
 from pathlib import Path
@@ -21,3 +23,11 @@ def is_installed(file: str | Path) -> bool:
     if path.startswith(_BUILT_IN_NOTEBOOKS):
         return False
     return path.startswith(_STDLIB_AND_OPSTUDY) or bool(IN_LIBRARY_FOLDER.match(str(file)))
+
+
+def source_of(path: str) -> str:
+    """Return the source of a cached module, which an import does not open, and any other path as it is."""
+    if path.endswith(".pyc"):
+        with contextlib.suppress(ValueError):
+            return importlib.util.source_from_cache(path)
+    return path

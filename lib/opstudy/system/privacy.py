@@ -13,7 +13,7 @@ import os
 import re
 import socket
 import string
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,7 +23,7 @@ from opstudy.system import cells, private_marks
 from opstudy.system.secret import keyed_digest
 
 HIDDEN = "(private)"
-INJECTED_HEADING = "# Parameters\n"  # starts a cell whose values replace the defaults before it
+_INJECTED_HEADING = "# Parameters\n"
 
 _SECRET_NAME = re.compile("SECRET|PASSW|CREDENTIAL|(API|ACCESS|AUTH)_?KEY|TOKEN$", re.IGNORECASE)
 # Under these names, a plain word is a setting, as in SORT_KEY=timestamp. TOKENIZER and KEYBOARD are not among them.
@@ -187,14 +187,20 @@ def require_effective_marks() -> None:
     global _cells_with_checked_marks
     executed = cells.executed()
     new_cells, _cells_with_checked_marks = executed[_cells_with_checked_marks:], len(executed)
-    for reason in filter(None, map(private_marks.refusal, new_cells)):
-        raise UsageError(reason)
+    for source in new_cells:
+        if reason := private_marks.refusal(source):
+            raise UsageError(reason)
 
 
 def secret_variables() -> dict[str, str]:
     """Return this process's environment variables that hold a secret."""
     variables = {name: os.environ[name] for name in _candidate_names(tuple(os.environ))}
     return {name: value for name, value in variables.items() if _is_secret(name, value)}
+
+
+def injected_cell(values: Mapping[str, str]) -> str:
+    """Return a cell whose values, which are Python source, replace the defaults before it as the private ones."""
+    return _INJECTED_HEADING + "".join(f"{name} = {value}\n" for name, value in values.items())
 
 
 @contextlib.contextmanager
@@ -211,17 +217,15 @@ def after_cells(sources: Sequence[str]) -> Iterator[None]:
 def _private_values_in(sources: tuple[str, ...]) -> tuple[Any, ...]:
     """Return the parts of each value that these cells give to a name which one of them marks as private."""
     values: dict[str, list[Any]] = {}
-    private_names = set()
     reveal = False
     for source in sources:
         for literal in private_marks.read(source).literals:
-            earlier = [] if source.startswith(INJECTED_HEADING) else values.get(literal.name, [])
+            earlier = [] if source.startswith(_INJECTED_HEADING) else values.get(literal.name, [])
             values[literal.name] = [*earlier, literal.value]
-            if literal.is_marked:
-                private_names.add(literal.name)
         reveal = {setting.name: setting.value for setting in cells.settings_if_any(source)}.get("reveal", reveal)
     if reveal is True:
         return ()
+    private_names = private_marks.private_names(sources)
     private = [given for name, given in values.items() if name in private_names]
     return tuple(dict.fromkeys(cells.texts_and_numbers(private)))
 

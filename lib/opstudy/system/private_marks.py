@@ -5,7 +5,7 @@ import functools
 import io
 import re
 import tokenize
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,12 +57,18 @@ def read(source: str) -> Marks:
 
 def refusal(source: str) -> str:
     """Say why one of a cell's marks cannot take effect. Return "" if they all do."""
-    for number in read(source).ineffective_lines:
-        return (
-            f"the comment in the line {source.splitlines()[number - 1].strip()!r} cannot make anything private. Assign "
-            "the plain number or text in a line of its own, as in `wage = 85000  # private`, or reword the comment"
-        )
-    return ""
+    numbers = read(source).ineffective_lines
+    if not numbers:
+        return ""
+    return (
+        f"the comment in the line {source.splitlines()[numbers[0] - 1].strip()!r} cannot make anything private. Assign "
+        "the plain number or text in a line of its own, as in `wage = 85000  # private`, or reword the comment"
+    )
+
+
+def private_names(sources: Iterable[str]) -> set[str]:
+    """Return the names that any of these cells marks."""
+    return {literal.name for source in sources for literal in read(source).literals if literal.is_marked}
 
 
 def with_values_replaced(source: str, names: Collection[str], replacement: str) -> str:

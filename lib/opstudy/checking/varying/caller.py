@@ -11,24 +11,15 @@ from opstudy.calling.case import BuiltCase
 from opstudy.calling.effects import Result
 from opstudy.calling.inputs import Context, Style
 from opstudy.calling.trees import Change
-from opstudy.checking.first_call import can_call_baseline_beside
 from opstudy.checking.judge import REFERENCE
 from opstudy.checking.perturbing import with_changed_weights
 from opstudy.checking.varying import strides, weights
 from opstudy.checking.varying.data import Data
 from opstudy.checking.varying.variation import Variation
-from opstudy.job import Activity, Job, PackedVariant, Task
+from opstudy.job import Activity, PackedVariant, Task
 from opstudy.spec import Case
 from opstudy.system import clock
 from opstudy.system.devices import HOST, Device
-
-
-def can_reach_baseline(job: Job, name: str) -> bool:
-    """Return whether a variant's searching process can call the baseline, if need be by visiting its revision."""
-    baseline = job.variants[job.baseline]
-    if baseline.revision:
-        baseline = replace(baseline, revision=job.variants[name].revision)
-    return can_call_baseline_beside(replace(job, variants=job.variants | {job.baseline: baseline}), name)
 
 
 class Caller:
