@@ -62,6 +62,7 @@ bench: install
 
 calibrate: install
 	@$(python) benchmarks/calibration.py
+	@$(python) benchmarks/real_loops.py
 
 install:
 	@[ -n "$$PYTHON" ] || [ -x .venv/bin/pip ] || { \

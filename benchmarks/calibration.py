@@ -1,11 +1,12 @@
 """How often are verdicts right? Compare functions whose true ratio is known.
 
-Each comparison times a workload done several times against an identical twin, and against the same done once more.
+Each comparison times a workload done ten times against an identical twin, and against the same done more often.
 """
 
 import argparse
 import contextlib
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,30 @@ WORKLOADS = {
 }
 SIZES = [4, 32, 256, 1024, 4096]
 VERDICTS = ["faster", "slower", "same", "unclear"]
+TIMES = 10
+
+
+class Condition(NamedTuple):
+    title: str
+    busy_processes: int
+    threads: int | None
+    times: tuple[int, ...]  # that the variants do the workload
+    calls: int  # of compare
+
+
+CONDITIONS = {
+    "quiet": Condition("A quiet machine", 0, None, (10, 11), 4),
+    "threaded": Condition("One busy process, every core in use", 1, None, (10, 11), 1),
+    "busy": Condition("Five busy processes, threads=1", 5, 1, (10, 12, 20), 4),
+}
+
+
+@contextlib.contextmanager
+def busy_processes(count, code="while True: pass"):
+    with contextlib.ExitStack() as cleanup:
+        for _ in range(count):
+            cleanup.enter_context(guarded([sys.executable, "-c", code]))
+        yield
 
 
 def repeated(times):
@@ -39,16 +64,23 @@ def setup(workload, size):
     return work, make(size)
 
 
-def measure(calls, threads, preset, times):
-    variants = {"baseline": repeated(times), "identical": repeated(times), "more work": repeated(times + 1)}
+def name_of(times):
+    return "identical" if times == TIMES else f"{times / TIMES:g} times the work"
+
+
+def measure(condition, preset):
+    variants = {"baseline": repeated(TIMES)} | {name_of(times): repeated(times) for times in condition.times}
     cases = opstudy.grid(workload=WORKLOADS, size=SIZES)
-    options = {"setup": setup, "cases": cases, "threads": threads, "preset": preset}
-    runs = [opstudy.compare(variants, seed=seed, **options) for seed in range(calls)]
+    options = {"setup": setup, "cases": cases, "threads": condition.threads, "preset": preset}
+    with busy_processes(condition.busy_processes):
+        runs = [opstudy.compare(variants, seed=seed, **options) for seed in range(condition.calls)]
     return pd.concat([run.summary for run in runs], ignore_index=True)
 
 
-def describe(rows, times):
-    for variant, true_speedup in {"identical": 1.0, "more work": times / (times + 1)}.items():
+def describe(rows, condition):
+    print(condition.title)
+    for times in condition.times:
+        variant, true_speedup = name_of(times), TIMES / times
         compared = rows[rows.variant == variant]
         counts = ", ".join(f"{verdict} {(compared.verdict == verdict).sum()}" for verdict in VERDICTS)
         covered = ((compared.speedup_low <= true_speedup) & (true_speedup <= compared.speedup_high)).mean()
@@ -57,27 +89,24 @@ def describe(rows, times):
         print(f"  {variant}, {len(compared)} comparisons: {counts}")
         print(f"    the interval holds the true ratio in {covered:.0%}, and excludes 1 in {excludes:.0%}; ", end="")
         print(f"the estimate is off by {error.median():.1%} at the median and {error.max():.1%} at worst")
-    print(f"  flagged busy: {rows.busy.mean():.0%}; calls of {rows.seconds.min():.1e} to {rows.seconds.max():.1e} s")
+    print(
+        f"  withheld: {rows.reason_withheld.ne('').mean():.0%}; with a timing note: {rows.timing_note.ne('').sum()} rows"
+    )
+    print(f"  calls of {rows.seconds.min():.1e} to {rows.seconds.max():.1e} s")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=4, help="calls of compare, of 25 comparisons each")
+    parser.add_argument("--calls", type=int, help="calls of compare, of 25 comparisons each")
     parser.add_argument("--preset", default="quick")
-    parser.add_argument("--times", type=int, default=10, help="10 gives 10%% more work, and 20 gives 5%%")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--only", choices=["quiet", "busy"])
+    parser.add_argument("--only", choices=CONDITIONS)
     parser.add_argument("--csv", help="also write each comparison's row to this file")
     arguments = parser.parse_args()
     measured = {}
-    conditions = [arguments.only] if arguments.only else ["quiet", "busy"]
-    for condition in conditions:
-        with contextlib.ExitStack() as cleanup:
-            if condition == "busy":
-                cleanup.enter_context(guarded([sys.executable, "-c", "while True: pass"]))
-            measured[condition] = measure(arguments.calls, arguments.threads, arguments.preset, arguments.times)
-        print({"quiet": "Quiet machine", "busy": "One core busy"}[condition])
-        describe(measured[condition], arguments.times)
+    for name in [arguments.only] if arguments.only else CONDITIONS:
+        condition = CONDITIONS[name]._replace(calls=arguments.calls or CONDITIONS[name].calls)
+        measured[name] = measure(condition, arguments.preset)
+        describe(measured[name], condition)
     if arguments.csv:
         pd.concat(measured, names=["condition"]).to_csv(arguments.csv)
 

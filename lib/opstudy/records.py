@@ -57,6 +57,7 @@ class Check:
     outcome: Outcome
     fingerprint: int | None = None  # of its result; None if it raised, or if part of the result cannot be read
     needs_observing: bool = False  # it leaves a cache on its input, which must be found and undone in each process
+    keeps_input: bool = False  # its prepare step keeps the input, so its function ignores any other
     max_error: float | None = None
     metrics: str = ""  # a JSON object
     fallback: str = ""  # the operations that the device ran on the CPU
@@ -124,7 +125,50 @@ class Sample:
     page_faults: float | None
     device_seconds: float | None = None
     round: int = 0
-    discarded: bool = False  # something disturbed it, and the case was timed again
+    discarded: bool = False  # the case was timed again: something disturbed it, or it needed another method
+    lost_seconds: float | None = None  # the part of `seconds` in which something else had the core, if that is known
+
+    @property
+    def net_seconds(self) -> float:
+        return self.seconds - (self.lost_seconds or 0)
+
+
+@dataclass(frozen=True)
+class Series:
+    """What the consecutive blocks of a sustained run showed. Times are for one call, in the last three quarters."""
+
+    calls: int
+    usual_seconds: float  # the median block
+    mean_seconds: float
+    early_calls: int = 0  # at the start, which had another speed
+    early_ratio: float = 1.0  # their time over the usual time
+    warm_up_calls: int = 0  # up to the last of those, or to a stall that never came again
+    trend: float = 1.0  # the time in the last quarter over that in the second
+    stall_period: float | None = None  # the calls from one stall to the next, if there were enough to tell
+
+
+@dataclass(frozen=True)
+class SustainedRun:
+    series: Series
+    collections: int  # of garbage
+    input_count: int
+    cost_of_other_inputs: float  # a call's time on those inputs in turn, over its time on one; 1 if within noise
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a variant is timed on one case. The defaults are short blocks on one input."""
+
+    warm_up_calls: int = 0
+    block_calls: int = 0  # if not 0, each pass times one block of this many calls
+    input_count: int = 1
+    pays_for_pages: bool = False
+    note: str = ""  # what this variant does that calls for the method
+    is_unsettled: bool = False  # no method gives it a steady time
+
+    @property
+    def is_usual(self) -> bool:
+        return not (self.warm_up_calls or self.block_calls or self.input_count > 1 or self.pays_for_pages)
 
 
 @dataclass(frozen=True)
@@ -145,8 +189,9 @@ class Conditions:
 
     threads: int
     other_cpu: float  # the cores that other processes used
-    busy: bool  # whether that left too few
+    busy: bool  # whether that left too few, and the blocks could not tell how much time they lost by it
     card: CardConditions = CardConditions()
+    threads_at_work: int = 1
 
     @property
     def are_disturbed(self) -> bool:
@@ -174,7 +219,10 @@ class Timing:
     call_seconds: float | None = None  # its fastest call, from which the next pass sizes its blocks
     pass_seconds: float = 0.0  # what one more pass would cost
     traffic: Traffic | None = None
+    input_seconds: float = 0.0  # what building one more input would cost
     peak_bytes: int | None = None
+    leaves_pages_unwritten: bool = False
+    threads_used: int | None = None  # known only if it had its process to itself
     reading: Any = None  # what its probe returned
 
 

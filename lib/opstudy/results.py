@@ -72,6 +72,8 @@ _SUMMARY = [
     "ran_eagerly",
     "max_error",
     "reason_withheld",
+    "sustained_seconds",
+    "timing_note",
 ]
 _AGAINST = [
     "case",

@@ -28,6 +28,7 @@ SCHEMAS = {
         seconds=_FLOAT,
         page_faults=_FLOAT,
         device_seconds=_FLOAT,
+        lost_seconds=_FLOAT,
         discarded=_FLAG,
     ),
     "outcomes": _schema(
@@ -41,6 +42,7 @@ SCHEMAS = {
         gpu_limits=TEXT,
         graph_break_reasons=TEXT,
         metrics=TEXT,
+        timing_note=TEXT,
         worker=_INTEGER,
         group=_INTEGER,
         prepare_seconds=_FLOAT,
@@ -50,6 +52,8 @@ SCHEMAS = {
         copy_seconds=_FLOAT,
         other_cpu=_FLOAT,
         threads=_FLOAT,
+        threads_used=_FLOAT,
+        sustained_seconds=_FLOAT,
         gpu_mhz=_FLOAT,
         other_gpu=_FLOAT,
         other_gpu_processes=_FLOAT,
@@ -62,6 +66,7 @@ SCHEMAS = {
         gpu_throttled=_FLAG,
         records_graph=_FLAG,
         ran_eagerly=_FLAG,
+        unsettled=_FLAG,
     ),
     "checks": _schema(
         edge_case=TEXT,
@@ -103,7 +108,7 @@ OPTIONAL_TABLES = ("profile", "variations")  # stored only if they have rows
 
 # Older runs lack these, and read as if they were blank.
 ADDED_COLUMNS = {
-    "samples": {"pass_number", "device_seconds"},
+    "samples": {"pass_number", "device_seconds", "lost_seconds"},
     "outcomes": {
         "traceback",
         "gpu_limits",
@@ -120,6 +125,10 @@ ADDED_COLUMNS = {
         "gpu_throttled",
         "records_graph",
         "ran_eagerly",
+        "timing_note",
+        "threads_used",
+        "sustained_seconds",
+        "unsettled",
     },
     "checks": {"traceback", "expected", "actual", "variation", "script"},
 }

@@ -203,6 +203,7 @@ class Preset:
     more_workers: int = 0  # the extra ones, for cases whose verdict is still open
     allowance: float = 0  # the seconds that a variant may cost on one case, in all of a worker's later passes
     slow_seconds: float = 0.015  # what a variant gets in each pass, if one call outlasts a block
+    sustained_seconds: float = 0  # what a comparison spends on sustained runs, unless they find something
 
     @property
     def seconds(self) -> float:
@@ -241,6 +242,7 @@ PRESETS = {
         block_seconds=0.001,
         allowance=0.05,
         slow_seconds=0.004,
+        sustained_seconds=1,
         retries=2,
         memory_gib=2.5,
     ),
@@ -252,6 +254,7 @@ PRESETS = {
         least_rounds=3,
         block_seconds=0.002,
         allowance=0.4,
+        sustained_seconds=10,
         retries=2,
         memory_gib=8,
     ),

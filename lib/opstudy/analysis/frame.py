@@ -77,7 +77,7 @@ class Comparisons:
         outcomes = self._grid.numbered(outcomes)
         self._reported = reported_columns(outcomes, self._grid.row_count)
 
-        reasons = disturbances(outcomes) if provenance.timed else {}
+        reasons = disturbances(outcomes, provenance.device) if provenance.timed else {}
         self._disturbance = np.array([reasons.get(case, "") for case in self._grid.cases], object)
         self._on_virtual_cores = self._find_virtual_cores()
         self._wall_clock = self._read_clock(samples, "seconds", self._on_virtual_cores)
@@ -127,6 +127,7 @@ class Comparisons:
         if self._device_clock:
             device_seconds = self._device_clock.timings.seconds(depends_on_placement=False)
         worker_logs = self._wall_clock.timings.worker_logs
+        kept = samples[~samples.discarded.to_numpy(bool)]
         bytes_moved = self._reported["bytes"]
         return {
             "case": self._grid.cases,
@@ -138,7 +139,7 @@ class Comparisons:
             **device_seconds.columns("device_seconds"),
             "worker_log_seconds": list(worker_logs),
             "workers": np.isfinite(worker_logs).sum(1),
-            "page_faults": samples.groupby("row").page_faults.median().reindex(range(row_count)).to_numpy(),
+            "page_faults": kept.groupby("row").page_faults.median().reindex(range(row_count)).to_numpy(),
             "bytes_per_second": bytes_moved / seconds.value,
             "bytes_per_second_low": bytes_moved / seconds.high,
             "bytes_per_second_high": bytes_moved / seconds.low,

@@ -15,6 +15,8 @@ from opstudy.spec import NOT_CHECKED
 
 _MEDIAN_OF_WORKERS = [
     "threads",
+    "threads_used",
+    "sustained_seconds",
     "prepare_seconds",
     "first_call_seconds",
     "peak_bytes",
@@ -24,9 +26,9 @@ _MEDIAN_OF_WORKERS = [
 ]
 # Compiling is given at its slowest, since later workers find the compiler's cache on disk.
 _LARGEST_OF_WORKERS = ["max_error", "compile_seconds", "graph_breaks", "recompiles"]
-_TRUE_IN_ANY_WORKER = ["busy", "records_graph", "ran_eagerly"]
+_TRUE_IN_ANY_WORKER = ["busy", "records_graph", "ran_eagerly", "unsettled"]
 _TEXT_OF_FIRST_FAILURE = ["status", "message", "checked_against", "traceback"]
-_TEXT_OF_ANY_WORKER = ["fallback", "graph_break_reasons"]
+_TEXT_OF_ANY_WORKER = ["fallback", "graph_break_reasons", "timing_note"]
 
 
 @allowing_gaps()
@@ -39,6 +41,8 @@ def reported_columns(outcomes: pd.DataFrame, row_count: int) -> Columns:
     columns = {name: np.nanmedian(by_worker(name), 1) for name in _MEDIAN_OF_WORKERS}
     columns |= {name: np.nanmax(by_worker(name), 1) for name in _LARGEST_OF_WORKERS}
     columns |= {name: (by_worker(name) == 1).any(1) for name in _TRUE_IN_ANY_WORKER}
+    columns["threads_allowed"] = columns["threads"]
+    columns["threads"] = np.fmax(columns["threads"], np.floor(columns.pop("threads_used")))
     reports = _first_failure_last(outcomes)
     return columns | _text_columns(reports, row_count) | _metric_columns(reports, row_count)
 
@@ -73,19 +77,32 @@ def _metric_columns(reports: list[Any], row_count: int) -> Columns:
     return columns
 
 
-def disturbances(outcomes: pd.DataFrame) -> dict[str, str]:
+def disturbances(outcomes: pd.DataFrame, device: str) -> dict[str, str]:
     """Return, by case, the reason why none of its verdicts can be trusted. Of several reasons, the last is given."""
     if outcomes.worker.nunique() == 1:
         return dict.fromkeys(outcomes["case"], "not evidence: one worker gives no interval; use the quick preset")
     reasons = {}
+    for row in outcomes[outcomes.unsettled.eq(True)].itertuples():
+        reasons[row.case] = f"{row.variant} has no steady time, since {row.timing_note}"
     for case, rows in _flagged_by_several_workers(outcomes, "gpu_throttled").items():
         clock = f"{rows.gpu_mhz.median():.0f} MHz ({rows.gpu_limits.iloc[0]})"
         reasons[case] = f"the card was throttled to {clock}: let it cool, or lock its clock lower"
     for case, rows in _flagged_by_several_workers(outcomes, "gpu_busy").items():
         reasons[case] = f"other processes kept the card busy {rows.other_gpu.mean():.0%} of the time: stop them"
-    for case, rows in _flagged_by_several_workers(outcomes, "busy").items():
-        reasons[case] = f"other processes used {rows.other_cpu.mean():.1f} cores: stop them, or ask for fewer threads"
+    busy_cases = _flagged_by_several_workers(outcomes, "busy")
+    for case, rows in busy_cases.items():
+        cores = outcomes.other_cpu[outcomes.busy.eq(True)].mean()  # of all cases, so that they share one sentence
+        reasons[case] = f"other processes used {cores:.1f} cores{_harm_and_remedy(rows, device)}"
     return reasons
+
+
+def _harm_and_remedy(rows: pd.DataFrame, device: str) -> str:
+    """Say why other processes mattered to a case. Calls that keep to one thread can be timed beside them."""
+    if device != "cpu":
+        return ", which left none to launch the work: stop them"
+    if rows.threads.max() > 1:
+        return ", which changes the times of threaded calls: stop them, or give threads=1"
+    return ", which changes the times of calls that wait, or that have threads of their own: stop them"
 
 
 def _flagged_by_several_workers(outcomes: pd.DataFrame, flag: str) -> dict[Any, pd.DataFrame]:

@@ -30,6 +30,7 @@ class Outcome(Enum):
     SMOKE = auto()
     ONLY_ONE_PASSED = auto()
     DISTURBED = auto()  # most of the cases have no verdict
+    UNSETTLED = auto()  # the same, because a variant has no steady time
     NO_CLEAR_WINNER = auto()
     SHARED_LEAD = auto()  # the choice clearly beats what a reader would otherwise use, but not every other rival
     WINNER = auto()
@@ -171,20 +172,16 @@ class Recommendation:
         if not self.others:
             return Outcome.ONLY_ONE_PASSED
         gain = self.gain
-        most_are_withheld = 2 * len(self.reasons_withheld) > len(self.cases)
+        most_are_withheld = 2 * sum(bool(rows[0].reason_withheld) for rows in self.cases.values()) > len(self.cases)
         if most_are_withheld or any(row.reason_withheld for row in gain.rows.values()):
-            return Outcome.DISTURBED
+            is_unsettled = any(row.unsettled for rows in self.cases.values() for row in rows)
+            return Outcome.UNSETTLED if is_unsettled else Outcome.DISTURBED
         if not gain.typical or gain.typical.verdict != "faster" or gain.mean.verdict != "faster":
             return Outcome.NO_CLEAR_WINNER
         against_contenders = [standing.result for standing in self._standing_against(self.contenders).values()]
         if self.rivals_by_case("won") or "won" in against_contenders:
             return Outcome.WINNER
         return Outcome.SHARED_LEAD
-
-    @property
-    def reasons_withheld(self) -> list[str]:
-        """The reason for each case whose verdicts are withheld."""
-        return [rows[0].reason_withheld for rows in self.cases.values() if rows[0].reason_withheld]
 
     @cached_property
     def gain(self) -> Gain:

@@ -100,7 +100,9 @@ def _blocks(samples: pd.DataFrame, clock: str) -> pd.DataFrame:
     columns = {name: samples[name].to_numpy()[counts] for name in ("row", "worker", "group", "round")}
     columns["case"] = pd.factorize(samples["case"])[0][counts]
     columns["pass_number"] = np.nan_to_num(samples.pass_number.to_numpy(float))[counts].astype(int)
-    columns["log"] = np.log(samples[clock].to_numpy(float)[counts])
+    seconds = samples[clock].to_numpy(float)[counts]
+    lost_seconds = np.nan_to_num(samples.lost_seconds.to_numpy(float))[counts]
+    columns["log"] = np.log(seconds - lost_seconds)
     return pd.DataFrame(columns)
 
 

@@ -78,6 +78,9 @@ def refuse_other_devices(tensors: list[Any], what: str, device: Device) -> None:
         kind = tensor.device.type
         if kind not in (HOST, "meta", device.kind):
             raise UsageError(f"{what} is on {kind}, but the device is {device.kind}: give device={kind!r}")
+        if kind == device.kind and device.index is not None and tensor.device.index not in (None, device.index):
+            card = str(tensor.device)
+            raise UsageError(f"{what} is on {card}, but the device is {kind}:{device.index}: give device={card!r}")
 
 
 def narrowing_note(tensors: list[Any], device: Device) -> str:

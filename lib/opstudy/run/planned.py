@@ -24,6 +24,11 @@ class PlannedStudy:
         return self.notebook.name
 
     @property
+    def most_threads(self) -> int:
+        threads = (self.notebook.defaults | self.values).get("threads")
+        return threads if isinstance(threads, int) else machine.default_threads()
+
+    @property
     def has_private_values(self) -> bool:
         with privacy.after_cells(_code_with_values(self.notebook, self.values)):
             return bool(privacy.private_values() or self.notebook.private(self.notebook.defaults | self.values))

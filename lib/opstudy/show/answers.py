@@ -115,8 +115,9 @@ def _parts(studies: Sequence[StudyRecord]) -> Iterator[list[str] | markup.Table]
 def _note_lines(experiment: Experiment) -> list[str]:
     """Return a line for each distinct note, which names the variants and the cases that it applies to."""
     rows_by_note: dict[str, list] = {}
-    for row in experiment.rows[experiment.rows.status == "ok"].itertuples():
-        for note in tabulate.notes(experiment, row):
+    for row in experiment.rows.itertuples():
+        notes = tabulate.notes if row.status == "ok" else tabulate.notes_on_timing  # faults have their own lines
+        for note in notes(experiment, row):
             rows_by_note.setdefault(note, []).append(row)
 
     labels = wording.case_labels(experiment.cases)

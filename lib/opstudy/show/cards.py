@@ -28,6 +28,7 @@ _HEADLINES_WITHOUT_ADVICE = {
     Outcome.NOTHING_CHECKED: "No advice: the outputs could not be checked",
     Outcome.SMOKE: "No advice on speed: this was a smoke run",
     Outcome.DISTURBED: "No advice on speed: the run was disturbed",
+    Outcome.UNSETTLED: "No advice on speed: a variant has no steady time",
 }
 
 
@@ -155,8 +156,6 @@ class Card:
                 if fault.status == NOT_CHECKED:
                     return wording.sentence(fault.example.message)
             return "Give a reference, or a baseline that works in every case."
-        if decision.outcome is Outcome.DISTURBED:
-            return wording.sentence(decision.reasons_withheld[0])
         if decision.outcome is Outcome.NO_CLEAR_WINNER:
             return self.mean
         return ""

@@ -103,7 +103,7 @@ def _remark_on_verdict(experiment: Experiment, row: Any) -> str:
     if row.verdict != "unclear":
         return ""
     if row.reason_withheld:
-        return f"A {'smoke' if experiment.provenance.is_smoke else 'disturbed'} run gives no verdict."
+        return f"{'A smoke' if experiment.provenance.is_smoke else 'This'} run gives no verdict."
     return "This run cannot tell which is faster."
 
 

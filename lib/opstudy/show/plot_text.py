@@ -80,7 +80,7 @@ def _notes_on_evidence(experiment: Experiment, rows: pd.DataFrame) -> list[str]:
         notes.append("Bars are 95% intervals.")
     reasons = rows[rows.reason_withheld > ""].drop_duplicates("case").reason_withheld
     if len(reasons) and not is_smoke:
-        notes.append(f"Timing was disturbed in {wording.counted(len(reasons), 'case')}: {reasons.iloc[0]}.")
+        notes.append(f"There is no verdict in {wording.counted(len(reasons), 'case')}: {reasons.iloc[0]}.")
     if rows.value[rows.status == "wrong"].notna().any():
         notes.append("A cross marks the time of a wrong answer.")
     return notes

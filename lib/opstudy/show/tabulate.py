@@ -1,6 +1,7 @@
 """An experiment's table, and what a reader must know beside it."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -14,6 +15,7 @@ from opstudy.analysis.provenance import Provenance
 from opstudy.show import variations, wording
 from opstudy.show.markup import Cell, Row, Table
 
+_MOST_REASONS = 3
 UNSTABLE_VERDICT_NOTE = (
     f"With several threads on a virtual machine, a verdict within {CLOSE_CALL}× can change between runs. "
     "Repeat the run, or use threads=1."
@@ -120,17 +122,30 @@ def speedup(row: Any, column: str = "speedup") -> str:
 def notes(experiment: Experiment, row: Any) -> list[str]:
     """Return the remarks to show beside a row."""
     if row.status != "ok":
-        return [row.message] if row.message else []
+        return [remark for remark in (row.message, *notes_on_timing(experiment, row)) if remark]
     remarks = []
     if row.variant in experiment.failed_variants:
         remarks.append("✗ fails on another input")
     remarks.append(experiment.note(row.case, row.variant))
     remarks += _notes_on_execution(row)
     remarks.append("; ".join(part for part in row.message.split("; ") if part not in _SAID_ELSEWHERE))
-    if not experiment.provenance.is_smoke:  # a smoke run says so once, above the table
-        remarks.append(row.advice)
-    if row.busy and not row.advice:
-        remarks.append("another process disturbed a worker")
+    return [remark for remark in remarks if remark] + notes_on_timing(experiment, row)
+
+
+def notes_on_timing(experiment: Experiment, row: Any) -> list[str]:
+    """Return remarks on how a row was timed. Why a verdict is withheld is said once, among the cautions."""
+    remarks = []
+    if row.timing_note and not row.unsettled:
+        remarks.append(row.timing_note)
+    if row.threads > row.threads_allowed:
+        remarks.append(
+            f"it used {row.threads:.0f} threads, though it was given {row.threads_allowed:.0f}: set the count in its "
+            "own library, as with ONNX Runtime’s intra_op_num_threads"
+        )
+    if not row.reason_withheld:
+        remarks.append(row.advice or ("another process disturbed a worker" if row.busy else ""))
+    elif row.advice and not experiment.provenance.is_smoke:
+        remarks.append("no verdict, for the reason given above")
     return [remark for remark in remarks if remark]
 
 
@@ -174,9 +189,12 @@ def _verdict_cautions(timed: list[Experiment]) -> list[str]:
         if not experiment.provenance.is_smoke:
             reason_by_case.extend(experiment.rows.drop_duplicates("case").reason_withheld)
     reasons = [reason for reason in reason_by_case if reason]
-    if not reasons:
-        return []
-    return [f"{len(reasons)} of {len(reason_by_case)} timed cases have no verdict. In the first, {reasons[0]}."]
+    counts = dict(Counter(reasons).most_common(_MOST_REASONS))
+    all_cases = wording.counted(len(reason_by_case), "case")
+    sentences = [f"There is no verdict in {count} of {all_cases}: {reason}." for reason, count in counts.items()]
+    if others := len(reasons) - sum(counts.values()):
+        sentences.append(f"For {wording.counted(others, 'more case')}, Results.summary has the reasons.")
+    return sentences
 
 
 def _launch_cautions(timed: list[Experiment]) -> list[str]:
@@ -191,13 +209,16 @@ def _launch_cautions(timed: list[Experiment]) -> list[str]:
 
 
 def _thread_pool_cautions(timed: list[Experiment]) -> list[str]:
-    names = [experiment.name for experiment in timed if experiment.provenance.isolated_for_thread_pools]
-    if not names:
-        return []
-    return [
-        f"In {wording.listed(names)}, two thread pools competed, so each variant ran in separate workers. "
-        "That widens the intervals."
-    ]
+    sentences = []
+    for experiment in timed:
+        if experiment.provenance.isolated_for_thread_pools:
+            rows = experiment.rows
+            names = rows.variant[rows.threads > rows.threads_allowed]
+            cause = f"{wording.named(names)} used extra threads" if len(names) else "two thread pools competed"
+            sentences.append(
+                f"In {experiment.name}, {cause}, so each variant ran in separate workers. That widens the intervals."
+            )
+    return sentences
 
 
 def how_it_ran(experiment: Experiment) -> str:

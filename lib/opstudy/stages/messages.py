@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, SourceTree, Step
-from opstudy.records import Check, OperatorTime, Row, Sample, Timing, Trying, Varied
+from opstudy.records import Check, Method, OperatorTime, Outcome, Row, Sample, SustainedRun, Timing, Trying, Varied
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,13 @@ class History:
     check: Check
     call_seconds: float = 0  # its fastest call
     pass_seconds: float = 0  # what one more pass would take
+    method: Method = field(default_factory=Method)
 
     def after(self, timing: Timing) -> "History":
         check = self.check
         if timing.output_varies:  # later passes then go straight to the checker
             check = replace(check, fingerprint=None)
-        return History(check, timing.call_seconds or self.call_seconds, timing.pass_seconds)
+        return History(check, timing.call_seconds or self.call_seconds, timing.pass_seconds, self.method)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,13 @@ class TimingReport:
 
 
 @dataclass(frozen=True)
+class SustainedReport:
+    """The answer to one step of a process that makes sustained runs. A variant that failed has an outcome instead."""
+
+    runs: dict[str, SustainedRun | Outcome]
+
+
+@dataclass(frozen=True)
 class ProfileReport:
     """The answer to one step of a profiling process."""
 
@@ -99,5 +107,5 @@ class Refusal:
     message: str
 
 
-StepReport = CheckReport | SearchReport | TimingReport | ProfileReport
+StepReport = CheckReport | SearchReport | TimingReport | SustainedReport | ProfileReport
 Report = StepReport | Imports | ProcessSummary | Refusal | Trying | Varied

@@ -76,7 +76,7 @@ def _outcome_rows(checked: Checked, log: TimingLog) -> list[Row]:
             passes_by_place |= {(Place(index, 0, group_numbers[name]), name): [] for name in job.variants}
     passes_by_place |= log.timings
     return [
-        _outcome_row(job, place, name, checked.checks[place.task, name], passes)
+        _outcome_row(job, place, name, checked.checks[place.task, name], passes) | _method_columns(log, place, name)
         for (place, name), passes in passes_by_place.items()
     ]
 
@@ -96,6 +96,12 @@ def _outcome_row(job: Job, place: Place, name: str, check: Check, passes: list[T
     return row
 
 
+def _method_columns(log: TimingLog, place: Place, name: str) -> Row:
+    method = log.histories[place.task, name].method
+    sustained_seconds = log.sustained_seconds.get((place.task, name))
+    return {"timing_note": method.note, "unsettled": method.is_unsettled, "sustained_seconds": sustained_seconds}
+
+
 def _severity(outcome: Outcome) -> tuple[bool, bool, bool]:
     return not outcome.may_be_timed, outcome.status == "wrong", outcome.status != "ok"
 
@@ -112,6 +118,9 @@ def _timing_columns(passes: list[Timing]) -> Row:
         columns |= asdict(first.traffic)
     if first.compilation:
         columns |= asdict(first.compilation)
+    threads_used = [timing.threads_used for timing in passes if timing.threads_used]
+    if threads_used:
+        columns["threads_used"] = statistics.median_low(threads_used)
     conditions = [timing.conditions for timing in passes if timing.conditions]
     if conditions:
         columns |= asdict(conditions[0].card)

@@ -1,16 +1,17 @@
 """Gather what the timing processes report."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
-from opstudy.records import Checked, OperatorTime, Outcome, Row, Sample, Timing
+from opstudy.records import Checked, Method, OperatorTime, Outcome, Row, Sample, Timing
 from opstudy.stages import profiling_process, timing_process
 from opstudy.stages.groups import Group
 from opstudy.stages.messages import Assignment, History, ProcessSummary, ProfileReport, Report, TimingPlan, TimingReport
 from opstudy.stages.runner import MustIsolate, Program
 
-_POLL_SECONDS = 0.1  # each poll takes a core from the process for a moment
+POLL_SECONDS = 0.1  # each poll takes a core from the process for a moment
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class TimingLog:
     timings: dict[tuple[Place, str], list[Timing]] = field(default_factory=dict)  # one for each pass
     samples: dict[tuple[Place, int], list[Sample]] = field(default_factory=dict)  # by place and pass
     processes: dict[int, Row] = field(default_factory=dict)  # by group
+    sustained_seconds: dict[tuple[int, str], float] = field(default_factory=dict)  # by task and variant
     worker: int = 0  # the one that is running
-    poll_seconds: float = _POLL_SECONDS
+    poll_seconds: float = POLL_SECONDS
 
     @classmethod
     def after(cls, checked: Checked, job: Job) -> "TimingLog":
@@ -56,7 +58,23 @@ class TimingLog:
 
     def add_lost(self, group: Group, step: Step, outcome: Outcome) -> None:
         for name in step.variants:
-            self._add_timing(Place(step.task, self.worker, group.number), name, Timing(outcome))
+            self.add_failure(Place(step.task, self.worker, group.number), name, outcome)
+
+    def add_failure(self, place: Place, name: str, outcome: Outcome) -> None:
+        self._add_timing(place, name, Timing(outcome))
+
+    def adopt(self, methods: Mapping[tuple[int, str], Method]) -> None:
+        for key, method in methods.items():
+            self.histories[key] = replace(self.histories[key], method=method)
+
+    def discard(self, tasks: Collection[int]) -> None:
+        """Set aside what was measured on these cases, so that they can be timed again. Failures stand."""
+        for (place, _), samples in self.samples.items():
+            if place.task in tasks:
+                samples[:] = [replace(sample, discarded=True) for sample in samples]
+        for place, name in list(self.timings):
+            if place.task in tasks and (place.task, name) not in self.failed:
+                del self.timings[place, name]
 
     def _add_timing(self, place: Place, name: str, timing: Timing) -> None:
         key = place.task, name
@@ -73,7 +91,7 @@ class ProfileLog:
     job: Job
     failed: set[tuple[int, str]]
     operators: dict[tuple[int, str], list[OperatorTime]] = field(default_factory=dict)
-    poll_seconds: float = _POLL_SECONDS
+    poll_seconds: float = POLL_SECONDS
 
     def program(self, assignment: Assignment) -> Program:
         return functools.partial(profiling_process.run, assignment)

@@ -15,7 +15,7 @@ from opstudy.records import Timing
 from opstudy.stages import confirming, in_process
 from opstudy.stages.confirming import Confirmed
 from opstudy.stages.messages import Assignment, ProcessSummary, Refusal, Report, TimingPlan, TimingReport
-from opstudy.timing import readings, schedule
+from opstudy.timing import in_turn, readings, schedule
 from opstudy.timing.case import time_case
 from opstudy.timing.disturbances import DisturbanceWatch
 
@@ -77,9 +77,12 @@ class TimingProcess:
 
     def _build_and_time(self, step: Step) -> TimingReport:
         is_very_first = _is_very_first_pass(self._plan, step)
+        task = self._job.tasks[step.task]
+        input_count = max(self._histories[step.task, name].method.input_count for name in step.variants)
+        other_inputs = in_turn.other_inputs(self._context, task, input_count - 1)
         confirmed = confirming.build_and_confirm(
             self._context,
-            self._job.tasks[step.task],
+            task,
             {name: self._histories[step.task, name].check for name in step.variants},
             baseline_failed=step.task in self._failed_baselines,
             will_confirm_again=is_very_first,
@@ -87,7 +90,7 @@ class TimingProcess:
         case = confirmed.case
         guard = InputGuard(case) if is_very_first else None
         timings = {name: self._before_timing(confirmed, step.task, name) for name in step.variants}
-        report = self._time(confirmed, step, timings)
+        report = self._time(confirmed, step, timings, other_inputs)
 
         changed_inputs = guard.outcome_after_later_calls(len(timings)) if guard else None
         if changed_inputs:
@@ -109,11 +112,14 @@ class TimingProcess:
         return Timing(
             outcome,
             output_varies=check.fingerprint != self._histories[task, name].check.fingerprint,
+            input_seconds=in_turn.seconds_for_one(case, name) if outcome.may_be_timed else 0,
             prepare_seconds=case.prepare_seconds.get(name),
             first_call_seconds=first_call.seconds if first_call else None,
         )
 
-    def _time(self, confirmed: Confirmed, step: Step, timings: dict[str, Timing]) -> TimingReport:
+    def _time(
+        self, confirmed: Confirmed, step: Step, timings: dict[str, Timing], other_inputs: list[tuple]
+    ) -> TimingReport:
         names = [name for name, timing in timings.items() if timing.outcome.may_be_timed]
         if not names:
             return TimingReport(timings)
@@ -122,7 +128,8 @@ class TimingProcess:
         preset = job.preset.for_pass(step.pass_number, statistics.fmean(build_seconds.values()))
         known_seconds = {name: self._histories[step.task, name].call_seconds for name in names}
         shuffler = random.Random(f"{job.seed} {plan.worker} {step.pass_number} {step.task}")
-        times = time_case(confirmed.case, names, preset, known_seconds, shuffler, self._disturbances)
+        methods = {name: self._histories[step.task, name].method for name in names}
+        times = time_case(confirmed.case, methods, other_inputs, preset, known_seconds, shuffler, self._disturbances)
 
         timings = dict(timings)
         for name in names:
@@ -130,6 +137,7 @@ class TimingProcess:
                 timings[name],
                 outcome=times.failures.get(name, timings[name].outcome),
                 conditions=times.rounds.conditions,
+                threads_used=times.rounds.conditions.threads_at_work if job.runs_alone(name) else None,
                 call_seconds=times.call_seconds[name],
                 pass_seconds=build_seconds[name] + times.rounds_seconds[name],
             )
@@ -163,6 +171,8 @@ def _with_readings(confirmed: Confirmed, timings: dict[str, Timing], *, confirms
     for name, timing in timings.items():
         if confirms_again and timing.outcome.may_be_timed:
             timing = _with_last_call(confirmed, name, timing)
+        if confirms_again and timing.outcome.may_be_timed:
+            timing = _with_look_at_pages(confirmed.case, name, timing)
         if timing.outcome.status in ("ok", "not checked"):
             timing = _with_probe(confirmed.case, name, timing)
         updated[name] = replace(timing, traffic=traffic)
@@ -176,6 +186,13 @@ def _with_last_call(confirmed: Confirmed, name: str, timing: Timing) -> Timing:
     except BaseException as error:
         return replace(timing, outcome=confirmed.case.outcome_of_later_error(error))
     return replace(timing, outcome=confirmed.outcome_of_later_result(name, result), peak_bytes=peak_bytes)
+
+
+def _with_look_at_pages(case: BuiltCase, name: str, timing: Timing) -> Timing:
+    try:
+        return replace(timing, leaves_pages_unwritten=readings.leaves_pages_unwritten(case, name, timing.peak_bytes))
+    except BaseException as error:
+        return replace(timing, outcome=case.outcome_of_later_error(error))
 
 
 def _with_probe(case: BuiltCase, name: str, timing: Timing) -> Timing:

@@ -11,6 +11,7 @@ from opstudy.records import Checked, Measurement
 from opstudy.stages import check_stage, groups, open_cases, rows
 from opstudy.stages.groups import Group
 from opstudy.stages.runner import MustIsolate, Runner
+from opstudy.stages.sustained_stage import SustainedRuns
 from opstudy.stages.timing_log import ProfileLog, TimingLog
 from opstudy.system.progress import once_a_second
 from opstudy.timing import schedule
@@ -73,12 +74,26 @@ class _Attempt:
         job, preset = self._job, self._job.preset
         cases = _cases(job)
         first_workers = range(preset.workers)
-        for worker in first_workers:
+        self._run_worker(0, first_workers, cases)
+        if preset.sustained_seconds:
+            self._choose_methods(first_workers)
+        for worker in first_workers[1:]:
             self._run_worker(worker, first_workers, cases)
         if job.profile:
             self._profile(cases)
         if preset.more_workers and cases:
             self._run_extra_workers(open_cases.find(self._checked, self.log))
+
+    def _choose_methods(self, first_workers: range) -> None:
+        """Hold sustained runs against the first worker's blocks. It times again any case that needs another method."""
+        runs = SustainedRuns(self.log, self._runner, self._groups)
+        methods = runs.choose_methods()
+        self.log.adopt(methods)
+        self.log.sustained_seconds = runs.mean_seconds()
+        changed_cases = {task for (task, _), method in methods.items() if not method.is_usual}
+        if changed_cases:
+            self.log.discard(changed_cases)
+            self._run_worker(0, first_workers, changed_cases)
 
     def _run_extra_workers(self, cases: Collection[int]) -> None:
         """Time the open cases further. The clock alone ends a budget, so the results are not looked at again."""

@@ -1,11 +1,13 @@
 """The clock that times calls. It is saved before any of the user's code runs, which may replace `time.perf_counter`."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Iterable
 
 _saved_clock = [time.perf_counter]  # in a list, since freezegun replaces every module variable that holds it
+thread_seconds = functools.partial(time.thread_time)  # the CPU time that this thread has used
 
 
 def save() -> None:
@@ -15,6 +17,13 @@ def save() -> None:
 
 def now() -> float:
     return _saved_clock[0]()
+
+
+@functools.cache
+def has_fine_thread_clock() -> bool:
+    """Return whether a thread's CPU time is exact. Some sandboxes count it only in ticks of 10 ms."""
+    readings = [thread_seconds() for _ in range(20)]
+    return len(set(readings)) > len(readings) / 2
 
 
 def cpu_seconds(threads: Iterable[int]) -> float:

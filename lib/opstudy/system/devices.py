@@ -181,6 +181,7 @@ class Device:
     kind: str
     backend: Any = None  # a module such as torch.cuda; None on the CPU
     card: nvml.Card | None = None
+    index: int | None = None  # the one that its tensors have, where a process can use several cards
 
     @property
     def is_accelerator(self) -> bool:
@@ -310,7 +311,7 @@ def _acquire(name: str, backend: Any) -> Device:
     if kind == "cuda":
         card = nvml.find(backend.get_device_properties(index).uuid)
     backend.synchronize()
-    return Device(kind, backend, card)
+    return Device(kind, backend, card, index if kind in ("cuda", "xpu") else None)
 
 
 def import_backend(kind: str) -> Any:

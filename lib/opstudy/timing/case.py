@@ -1,13 +1,14 @@
 """Time the variants of one built case, together with the control."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from opstudy.calling.calls import Call
 from opstudy.calling.case import BuiltCase
-from opstudy.records import Outcome
+from opstudy.records import Method, Outcome
 from opstudy.spec import CONTROL, Preset
-from opstudy.timing import caches
+from opstudy.timing import caches, in_turn, memory, pages
 from opstudy.timing.disturbances import DisturbanceWatch, Rounds
 from opstudy.timing.timer import SLOW_CALL, Timer
 
@@ -22,25 +23,31 @@ class CaseTimes:
 
 def time_case(
     case: BuiltCase,
-    names: Sequence[str],
+    methods: Mapping[str, Method],
+    other_inputs: list[tuple],
     preset: Preset,
     known_call_seconds: Mapping[str, float],
     shuffler: random.Random,
     disturbances: DisturbanceWatch,
 ) -> CaseTimes:
-    """Time variants that have made their first call. `known_call_seconds` is from earlier passes."""
+    """Time the variants that have these methods, after their first calls. `known_call_seconds` is from earlier."""
+    names = list(methods)
+    calls = {name: _call(case, name, methods[name], other_inputs) for name in names}
+    if any(method.block_calls for method in methods.values()):
+        memory.collect_whole_heap_from_now_on()
     baseline = case.job.baseline
     variant_of = {name: name for name in names}  # by the name under which it is timed
     is_baseline_slow = known_call_seconds.get(baseline, 0) >= SLOW_CALL
     if baseline in names and (preset.least_rounds > 1 or not is_baseline_slow):  # a slow one has a control in one pass
         variant_of[CONTROL] = baseline
     timer = Timer(
-        calls={name: case.calls[variant] for name, variant in variant_of.items()},
+        calls={name: calls[variant] for name, variant in variant_of.items()},
         preset=preset,
         device=case.device,
         announce=lambda name: case.announce("call", variant_of[name]),
         evict=evictor(case),
         after_block=lambda name: case.record_changed_settings(variant_of[name]),
+        methods={name: methods[variant] for name, variant in variant_of.items()},
     )
     for name, variant in variant_of.items():
         timer.warm_up(name, case.first_calls[variant].seconds, known_call_seconds.get(variant))
@@ -54,6 +61,11 @@ def time_case(
         call_seconds={name: timer.call_seconds[name] for name in names},
         rounds_seconds={name: timer.cost(name, later_preset) for name in names},
     )
+
+
+def _call(case: BuiltCase, name: str, method: Method, other_inputs: list[tuple]) -> Call:
+    call = in_turn.call_on(case, name, other_inputs)
+    return pages.paying(call) if method.pays_for_pages else call
 
 
 def evictor(case: BuiltCase) -> Callable[[], object] | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from opstudy.records import CardConditions, Conditions, Sample
 from opstudy.system import nvml
 from opstudy.system.devices import Device
-from opstudy.timing import load
+from opstudy.timing import blocks, load
 from opstudy.timing.timer import Timer
 
 
@@ -55,10 +55,20 @@ class DisturbanceWatch:
             self._threads_can_settle = timer.settle()
         card = nvml.CardWatch(self._device.card) if self._device.card else None
         self._load.mark()
-        samples, helper_threads = timer.run_rounds(shuffler, after_round=card.sample if card else lambda: None)
+        thread_watch = load.ThreadWatch()
+        samples = timer.run_rounds(shuffler, after_round=card.sample if card else lambda: None)
+        threads_at_work = thread_watch.threads_at_work()
+        if threads_at_work > 1:  # the others went on while this one waited for its core, or they lost theirs unseen
+            samples = [replace(sample, lost_seconds=None) for sample in samples]
         # An accelerator needs one core, for the thread that launches its work.
-        other_cpu, busy = self._load.read(1 if self._device.is_accelerator else threads)
+        other_cpu, lacked_cores = self._load.read(1 if self._device.is_accelerator else threads)
+        busy = lacked_cores and not _all_know_their_lost_time(samples)
         card_conditions = CardConditions(**card.read()) if card else CardConditions()
         # If more threads are at work than one pool holds, two pools are spinning against each other.
-        pools_compete = helper_threads >= max(threads, self._threads) and not self._device.is_accelerator
-        return Rounds(samples, Conditions(threads, other_cpu, busy, card_conditions), pools_compete)
+        pools_compete = threads_at_work > max(threads, self._threads) and not self._device.is_accelerator
+        return Rounds(samples, Conditions(threads, other_cpu, busy, card_conditions, threads_at_work), pools_compete)
+
+
+def _all_know_their_lost_time(samples: list[Sample]) -> bool:
+    names = {sample.variant for sample in samples}
+    return all(blocks.can_tell_lost_time([sample for sample in samples if sample.variant == name]) for name in names)

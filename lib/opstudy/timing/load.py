@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from opstudy.system import clock, machine
+from opstudy.system.progress import say
 
 _TICK_SECONDS = 0.01  # the resolution of the system's CPU counters
 _SHORTEST_LOAD_SECONDS = 15 * _TICK_SECONDS  # over less time, those counters say too little
@@ -18,6 +19,8 @@ _BUSY_CPU_TIMES = ("user", "nice", "system", "irq", "softirq", "steal")
 _TOLERATED_CORES = 0.2
 _WORKING_SHARE = 0.05  # a thread that runs for more of the time than this is at work
 _STALLED_SHARE = 0.2  # threads that together wait for more of the time than this are stalled
+
+_has_warned = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,24 @@ class LoadWatch:
         return busy_seconds - time.process_time() - this_process.children_user - this_process.children_system
 
 
+def warn_if_busy(threads: int) -> None:
+    """Say that threaded calls will get no verdict, which results could tell only minutes later. It is said once."""
+    if threads == 1 or _has_warned.is_set():
+        return
+    watch = LoadWatch()
+    for seconds in (3 * _TICK_SECONDS, 2 * _SHORTEST_LOAD_SECONDS):  # a quiet machine needs only the short look
+        time.sleep(seconds)
+        cores, is_busy = watch.read(threads)
+        if cores < _TOLERATED_CORES:
+            return
+    if is_busy:
+        _has_warned.set()
+        say(
+            f"Other processes are using {cores:.1f} cores. While they do, calls that use several threads get no "
+            "verdict. Stop them, or give threads=1."
+        )
+
+
 @functools.cache
 def _cores_per_logical_cpu() -> float:
     return (psutil.cpu_count(logical=False) or 1) / (psutil.cpu_count() or 1)
@@ -83,18 +104,30 @@ class ThreadWatch:
 
     def __init__(self) -> None:
         self._at_start = _seconds_by_thread()
+        self._process_seconds_at_start = time.process_time()
         self._start = clock.now()
 
-    def other_threads_at_work(self) -> int:
-        """Count the threads besides this one that have used the CPU."""
-        least_seconds = _WORKING_SHARE * (clock.now() - self._start)
-        working = {thread for thread, seconds in self._since_start().items() if seconds.running > least_seconds}
-        return len(working - {threading.get_native_id()})
+    def threads_at_work(self) -> int:
+        """Count this thread, and the others that have used the CPU.
+
+        Their share is taken of the time that this one did not wait for a core, so that a busy machine hides none.
+        """
+        by_thread = self._since_start()
+        this_thread = by_thread.pop(threading.get_native_id(), None)
+        if this_thread is None:
+            return 1
+        seconds = clock.now() - self._start
+        least_seconds = _WORKING_SHARE * max(this_thread.running, seconds - this_thread.waiting)
+        others = sum(other.running > least_seconds for other in by_thread.values())
+        # Threads that have ended show only in the process's time.
+        cores = (time.process_time() - self._process_seconds_at_start) / seconds
+        return max(1 + others, math.ceil(cores - _TOLERATED_CORES))
 
     def are_stalled(self) -> bool:
-        """Return whether the threads have spent much of the time waiting for a core."""
-        waiting = sum(seconds.waiting for seconds in self._since_start().values())
-        return waiting > _STALLED_SHARE * (clock.now() - self._start)
+        """Return whether there are several threads, which have spent much of the time waiting for a core."""
+        by_thread = self._since_start()
+        waiting = sum(seconds.waiting for seconds in by_thread.values())
+        return len(by_thread) > 1 and waiting > _STALLED_SHARE * (clock.now() - self._start)
 
     def _since_start(self) -> dict[int, _ThreadSeconds]:
         differences = {}
@@ -120,5 +153,5 @@ def wait_for_idle_threads() -> None:
     for _ in range(25):
         threads = ThreadWatch()
         time.sleep(0.02)
-        if not threads.other_threads_at_work():
+        if threads.threads_at_work() == 1:
             return

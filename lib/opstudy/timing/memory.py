@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import gc
 import os
 import re
+import resource
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,21 @@ def _mallinfo() -> Any:
     if function is not None:
         function.restype = _HeapCounts
     return function
+
+
+def highest_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def collect_whole_heap_from_now_on() -> None:
+    """Let the garbage collector see the libraries' objects again, as it does in a user's process.
+
+    Workers hide them from it, to start sooner. A full collection then takes 2 ms, where it takes 100 ms with torch.
+    """
+    if gc.get_freeze_count():
+        gc.unfreeze()
+        gc.collect()  # the first one copies the pages that a fork shares, which no later one does
 
 
 def peak_bytes(call: Callable[[], object], device: Device) -> int | None:

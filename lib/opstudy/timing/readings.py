@@ -8,7 +8,7 @@ from opstudy.calling import calls, trees
 from opstudy.calling.case import BuiltCase
 from opstudy.calling.effects import Result
 from opstudy.records import Traffic
-from opstudy.timing import caches, memory
+from opstudy.timing import caches, memory, pages
 from opstudy.timing.case import evictor
 
 
@@ -33,6 +33,16 @@ def peak_bytes(case: BuiltCase, name: str) -> tuple[int | None, Result]:
 
     result = case.result_of(name, run)
     return peaks[0], result
+
+
+def leaves_pages_unwritten(case: BuiltCase, name: str, peak_bytes: int | None) -> bool:
+    """Return whether a variant's output has pages that are paid for later. A call that added them all has none."""
+    if case.device.is_accelerator or case.output_bytes < pages.LEAST_BYTES:
+        return False
+    if peak_bytes is None or peak_bytes >= case.output_bytes:
+        return False
+    case.announce("call", name)
+    return pages.are_left_unwritten(case.calls[name])
 
 
 def probe(case: BuiltCase, name: str) -> Any:

@@ -1,0 +1,115 @@
+"""A sustained run: call one variant over and over, as a real loop does, to see what short blocks would miss."""
+
+import gc
+import itertools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from opstudy.calling.calls import Call
+from opstudy.calling.case import BuiltCase
+from opstudy.records import Outcome, Sample, SustainedRun
+from opstudy.system import clock
+from opstudy.timing import blocks, in_turn, memory, pages, series
+from opstudy.timing.case import evictor
+from opstudy.timing.timer import Timer
+
+_GROWTH = 1.3  # of a run that has not settled, before it is looked at again
+_TURNS = 5  # that two kinds of input take when they are compared
+_BLOCKS_IN_A_TURN = 3
+_MEMORY_SHARE = 0.25  # of the budget, which a variant that keeps its outputs may fill before its run is ended
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long a run is, and on how many inputs."""
+
+    least_seconds: float
+    most_seconds: float
+    calls: int  # it goes on for this many, if they fit in `most_seconds`
+    input_count: int
+    pays_for_pages: bool
+    until_settled: bool = False  # and for as long as it has not settled, within the same limit
+
+
+def run(case: BuiltCase, name: str, plan: Plan, others: list[tuple]) -> SustainedRun | Outcome:
+    """Run a variant that has made its first call, on these other inputs too. Return an outcome if it raises."""
+    others = others[: plan.input_count - 1]
+    call = in_turn.call_on(case, name, others)
+    timer = _timer(case, name, pages.paying(call) if plan.pays_for_pages else call)
+    collections_before = _collections()
+    samples = _run_for(timer, name, plan, case.job.memory_budget)
+    if timer.failures:
+        return timer.failures[name]
+    collections = _collections() - collections_before
+    cost_of_other_inputs = _cost_of_other_inputs(case, name, call, len(others)) if others else 1.0
+    return SustainedRun(series.describe(samples), collections, len(others) + 1, cost_of_other_inputs)
+
+
+def _timer(case: BuiltCase, name: str, call: Call) -> Timer:
+    timer = Timer({name: call}, case.job.preset, case.device, lambda _: case.announce("call", name), evictor(case))
+    timer.call_seconds[name] = case.first_calls[name].seconds
+    return timer
+
+
+def _collections() -> int:
+    """Count the collections of the older generations, which the timer's own objects are too few to cause."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
+def _run_for(timer: Timer, name: str, plan: Plan, memory_budget: float) -> list[Sample]:
+    samples = []
+    calls, lost_seconds, next_look = 0, 0.0, plan.least_seconds
+    most_bytes = memory.highest_resident_bytes() + _MEMORY_SHARE * memory_budget
+    start = clock.now()
+    for sample in timer.consecutive_blocks(name):
+        samples.append(sample)
+        calls += sample.calls
+        lost_seconds += sample.calls * (sample.lost_seconds or 0)
+        seconds = clock.now() - start - lost_seconds
+        if memory.highest_resident_bytes() > most_bytes:
+            break
+        if seconds >= plan.most_seconds and len(samples) >= series.LEAST_BLOCKS:
+            break
+        if seconds >= next_look and calls >= plan.calls and len(samples) >= series.LEAST_BLOCKS:
+            if not plan.until_settled or series.has_settled(series.describe(samples)):
+                break
+            next_look = _GROWTH * seconds
+    return samples
+
+
+def _cost_of_other_inputs(case: BuiltCase, name: str, call: Call, count: int) -> float:
+    """Return how many times as long a call takes for having other values each time, or 1 if it is within noise.
+
+    Copies of one input tell that apart from the cost of needing more cache, which the user has not asked about.
+    """
+    on_others = _turn_taker(case, name, call)
+    if _ratio(on_others, _turn_taker(case, name, case.calls[name])) == 1:
+        return 1.0
+    on_copies = in_turn.call_on(case, name, in_turn.copies(case, count))
+    return _ratio(on_others, _turn_taker(case, name, on_copies))
+
+
+def _turn_taker(case: BuiltCase, name: str, call: Call) -> Callable[[], float]:
+    """Return a function that takes one turn, and gives the seconds of a call in it."""
+    timer = _timer(case, name, call)
+
+    def take_turn() -> float:
+        samples = list(itertools.islice(timer.consecutive_blocks(name), _BLOCKS_IN_A_TURN))
+        if timer.failures:
+            raise RuntimeError(timer.failures[name].message)
+        return blocks.joined(samples[1:]).net_seconds  # the CPU learns in the first block
+
+    return take_turn
+
+
+def _ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
+    """Return the ratio of two times, if it is beyond noise and on the same side in all turns but one. Otherwise 1."""
+    ratios = []
+    for _ in range(_TURNS):
+        ratios.append(first() / second())
+        above = sum(ratio > series.NOISE for ratio in ratios)
+        below = sum(ratio < 1 / series.NOISE for ratio in ratios)
+        if len(ratios) - max(above, below) > 1:
+            return 1.0
+    return statistics.median(ratios)
