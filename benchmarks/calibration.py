@@ -89,9 +89,7 @@ def describe(rows, condition):
         print(f"  {variant}, {len(compared)} comparisons: {counts}")
         print(f"    the interval holds the true ratio in {covered:.0%}, and excludes 1 in {excludes:.0%}; ", end="")
         print(f"the estimate is off by {error.median():.1%} at the median and {error.max():.1%} at worst")
-    print(
-        f"  withheld: {rows.reason_withheld.ne('').mean():.0%}; with a timing note: {rows.timing_note.ne('').sum()} rows"
-    )
+    print(f"  withheld: {rows.reason_withheld.ne('').mean():.0%}; timing notes: {rows.timing_note.ne('').sum()}")
     print(f"  calls of {rows.seconds.min():.1e} to {rows.seconds.max():.1e} s")
 
 

@@ -1,14 +1,22 @@
 import ast
 import json
+import pickle
 import time
-from types import ModuleType
+from dataclasses import replace
+from types import ModuleType, SimpleNamespace
 
 import psutil
 import pytest
 
 from opstudy import store
+from opstudy.calling.inputs import Context
 from opstudy.results import Results
+from opstudy.sending import bulk
+from opstudy.stages import check_stage, in_process
+from opstudy.stages.messages import Imports, TimingReport
 from opstudy.system import machine
+from opstudy.system.devices import Device
+from opstudy.workers import pool, process
 
 LONGEST_FILES = ("test_studies.py", "test_zendnn.py", "test_triton.py")
 
@@ -16,6 +24,29 @@ LONGEST_FILES = ("test_studies.py", "test_zendnn.py", "test_triton.py")
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that neither of two processes is left to finish alone."""
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The work of a comparison's processes is done in this one."""
+
+    def start(assignment, announce, data_descriptor):
+        bulk.reader.descriptor = data_descriptor
+        return Context(assignment.job, Device("cpu"), announce)
+
+    def run_here(work, interpreter, data, poll_seconds):
+        for report in work.function(lambda *_: None, data.fileno()):
+            if isinstance(report, TimingReport):  # this process has thread pools that a worker would not
+                report = replace(report, thread_pools_compete=False)
+            if not isinstance(report, Imports):
+                yield [pickle.loads(pickle.dumps(report))]
+
+    monkeypatch.setattr(pool.InterpreterPool, "start", lambda *_: None)
+    monkeypatch.setattr(pool.InterpreterPool, "ready", lambda *_: SimpleNamespace(can_fork=False))
+    monkeypatch.setattr(in_process, "start", start)
+    monkeypatch.setattr(in_process, "describe", lambda *_: {})
+    monkeypatch.setattr(process, "run", run_here)
+    monkeypatch.setattr(check_stage, "_process_count", lambda job: 1)
 
 
 @pytest.fixture

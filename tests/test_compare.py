@@ -294,15 +294,32 @@ def test_a_spinning_pool_gets_its_variants_moved_apart(monkeypatch):
     monkeypatch.setitem(spec.PRESETS, "smoke", spec.Preset(1, 12, 12, 0.02, 0, 1))
     results = compare({"calm": int, "spins": Variant(int, prepare=start_pool)}, threads=1, preset="smoke")
     assert results.samples.groupby("variant").group.first().to_dict() == {"(control)": 0, "calm": 0, "spins": 1}
-    assert "two thread pools competed" in repr(results)
+    assert results.summary.set_index("variant").threads.to_dict() == {"calm": 1, "spins": 2}
+    assert "spins used extra threads" in repr(results)
+    assert "spins: it used 2 threads, though it was given 1" in repr(results)
 
 
-def test_a_busy_machine_is_retried_then_flagged(monkeypatch):
+def test_calls_that_wait_on_a_busy_machine_are_retried_then_flagged(monkeypatch):
     monkeypatch.setitem(spec.PRESETS, "smoke", spec.Preset(1, 10, 10, 0.02, 1, 1))
     with guarded([sys.executable, "-c", "while True: pass"]):
-        results = compare({"only": int}, threads=os.cpu_count(), preset="smoke")
+        results = compare({"only": lambda: time.sleep(1e-4)}, threads=os.cpu_count(), preset="smoke")
     assert results.summary.busy.all()
     assert results.samples.discarded.value_counts().to_dict() == {True: 20, False: 20}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a thread slept")
+def test_calls_on_one_thread_know_the_time_that_a_busy_machine_took_from_them(monkeypatch):
+    def on_one_core():
+        os.sched_setaffinity(0, [core])
+        return ()
+
+    core = min(os.sched_getaffinity(0))
+    monkeypatch.setitem(spec.PRESETS, "smoke", spec.Preset(1, 10, 10, 0.02, 1, 1))
+    with guarded([sys.executable, "-c", f"import os\nos.sched_setaffinity(0, [{core}])\nwhile True: pass"]):
+        results = compare({"only": int}, setup=on_one_core, threads=os.cpu_count(), preset="smoke")
+    assert not results.summary.busy.any()
+    assert not results.samples.discarded.any()
+    assert results.samples.lost_seconds.sum() > 0
 
 
 def test_a_killed_script_leaves_no_worker(tmp_path, wait_until, has_ended):

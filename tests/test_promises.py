@@ -120,12 +120,12 @@ SUMMARY_COLUMNS = (
     "peak_bytes page_faults bytes bytes_per_second copy_seconds records_graph fallback "
     "compile_seconds graph_breaks graph_break_reasons recompiles ran_eagerly "
     "device_seconds device_seconds_low device_seconds_high device_speedup device_speedup_low device_speedup_high "
-    "device_verdict launch_bound"
+    "device_verdict launch_bound sustained_seconds timing_note"
 )
 COLUMNS = {
     "summary": SUMMARY_COLUMNS,
     "samples": "study experiment case case_n variant worker group round pass_number calls seconds page_faults "
-    "device_seconds discarded",
+    "device_seconds lost_seconds discarded",
     "checks": "study experiment edge_case variant status message traceback checked_against fallback input expected "
     "actual",
     "provenance": "study experiment key value",

@@ -37,7 +37,7 @@ def cuda(monkeypatch):
 def time_calls(cuda, function, evict=None):
     timer = timing.Timer({"it": Call(function, [()])}, PRESETS["smoke"], devices.Device("cuda", cuda), str, evict)
     timer.warm_up("it", 1e-3)
-    samples, _ = timer.run_rounds(random.Random(0), int)
+    samples = timer.run_rounds(random.Random(0), int)
     return samples[-1].seconds, samples[-1].device_seconds
 
 

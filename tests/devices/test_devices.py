@@ -1,15 +1,18 @@
 """What needs no stand-in: names, refusals, and the warnings of mps and xpu."""
 
+import contextlib
 import importlib.util
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import opstudy
 from opstudy import ops
+from opstudy.calling import inputs
 from opstudy.errors import UsageError
 from opstudy.system import device_survey, devices
 from opstudy.system.processes import inherited_environment
@@ -134,3 +137,10 @@ def test_without_numba_our_rows_are_unsupported_and_the_rest_run(tmp_path, monke
     rows = opstudy.compare({}, op=op, cases=[{"shape": "8x8"}], edge_cases={}, preset="smoke").summary
     assert list(rows.status) == ["ok", "unsupported"]
     assert "needs numba" in rows.message[1]
+
+
+@pytest.mark.parametrize(("card", "is_refused"), [("cuda:0", False), ("cuda:1", True)])
+def test_a_tensor_on_another_card_is_refused(card, is_refused):
+    tensor = SimpleNamespace(device=torch.device(card))
+    with pytest.raises(UsageError, match="give device='cuda:1'") if is_refused else contextlib.nullcontext():
+        inputs.refuse_other_devices([tensor], "its output", devices.Device("cuda", object(), index=0))

@@ -125,6 +125,7 @@ def _check_one_argument_at_a_time(
     if not ignored:
         return first
 
+    first = replace(first, keeps_input=True)
     function = checker.case.calls[name].users_function
     listed = " and ".join(f"`{calls.argument_name(function, position)}`" for position in ignored)
     main_position = second.varied[0]  # the first argument is usually the data, and the others weights
