@@ -458,6 +458,7 @@ def _readings(experiment: Experiment) -> Iterator[dict[str, Any]]:
     for outcome in experiment.outcomes.to_dict("records"):
         case, variant, worker = outcome["case"], outcome["variant"], outcome["worker"]
         outcome["seconds"] = np.exp(logs_by_worker[case, variant].get(worker, np.nan))
+        outcome["threads"] = np.fmax(outcome["threads"], outcome["threads_used"])
         outcome["versions"] = provenance.processes.get(str(outcome["group"]), {}).get("versions", {})
         probes = {f"probe_{key}": value for key, value in probe_values.get((case, variant, worker), {}).items()}
         yield {column: outcome[column] for column in _READINGS} | probes

@@ -157,10 +157,11 @@ def test_a_variant_that_cannot_run_every_case_gives_way_to_one_that_can(made_up)
 
 
 def test_a_busy_run_gives_no_ratio_and_says_why(made_up):
-    card = card_of(made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5)))
+    results = made_up({1: {"base": ONE, "mine": around(0.5)}}, busy_workers=range(5))
+    card = card_of(results)
     assert "×" not in card.answer + card.subtitle + card.caption
     assert card.headline == "No advice on speed: the run was disturbed"
-    assert card.subtitle.startswith("Other processes used 1.0 cores")
+    assert "There is no verdict in 1 of 1 case: other processes used 1.0 cores" in repr(results)
 
 
 def test_a_smoke_run_gives_no_advice_on_speed(made_up):

@@ -346,6 +346,8 @@ class Card:
         if row.prepare_seconds > row.seconds:
             preparation = wording.seconds(row.prepare_seconds)
             sentences.append(f"The times leave out {preparation} to prepare {self._choice}, once.")
+        if row.threads > row.threads_allowed:
+            sentences.append(f"{self._choice} used {row.threads:.0f} threads, and not {row.threads_allowed:.0f}.")
         if row.fallback:
             sentences.append(f"{self._choice} fell back to the CPU for {row.fallback}.")
         return sentences
