@@ -3,6 +3,7 @@
 A pickle holds only an array's offset in that file. An array that maps a file of its own stays mapped.
 """
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -74,8 +75,8 @@ class Writer:
         mapped = self._mapped_files.reduce_storage(storage, dtype)
         if mapped:
             return mapped
-        if storage.nbytes() < _LARGE_BYTES:
-            return None
+        if storage.nbytes() < _LARGE_BYTES:  # torch's own pickle of it is an archive, which takes 100 µs to read
+            return _storage_holding, (ctypes.string_at(storage.data_ptr(), storage.nbytes()), dtype)
         torch = sys.modules["torch"]
         memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
         return _load_storage, (self._write("torch", memory, holder), storage.nbytes(), dtype)
@@ -133,6 +134,14 @@ reader = Reader()
 def _load_array(offset: int, size: int, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
     memory = reader.load(offset, size, lambda size: np.empty(size, np.uint8))
     return np.ndarray(shape, dtype, memory, order=order)
+
+
+def _storage_holding(contents: bytes, dtype: Any) -> Any:
+    import torch
+
+    storage = torch.UntypedStorage(len(contents), device="cpu")
+    ctypes.memmove(storage.data_ptr(), contents, len(contents))
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def _load_storage(offset: int, size: int, dtype: Any) -> Any:

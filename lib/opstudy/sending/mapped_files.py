@@ -1,5 +1,6 @@
 """Send an array that maps a file as a place in that file, so that the worker maps it too."""
 
+import bisect
 import ctypes
 import functools
 import os
@@ -63,7 +64,8 @@ class MappedFiles:
         return _map_storage, (region, dtype)
 
     def _region_at(self, start: int, end: int) -> _Region | None:
-        for mapping in self._mappings:
+        after = bisect.bisect(self._mappings, start, key=lambda mapping: mapping.start)  # Linux lists them in order
+        for mapping in self._mappings[after - 1 : after]:
             if mapping.start <= start < end <= mapping.end and Path(mapping.file).is_file():
                 region = _Region(mapping.file, mapping.mode, mapping.offset + start - mapping.start, end - start)
                 if region.mode == "c" and _differs_from_file(start, region):  # it is private, and was written to

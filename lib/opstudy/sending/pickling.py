@@ -3,11 +3,13 @@
 import contextlib
 import dis
 import functools
+import gc
 import io
 import os
+import pickle
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,13 +22,14 @@ from opstudy.sending import annotations, bulk, triton_kernels
 Reduce = Callable[[Any], tuple | None]  # says how to pickle an object, or None to leave that to the pickler
 
 _MACHINERY = ("__builtins__", "__loader__", "__spec__")
+_MOST_YOUNG_OBJECTS = 10_000
 
 
 def pack(value: object, what: str, data: bulk.Writer | None = None, reduce: Reduce | None = None) -> bytes:
     """Pickle a value for a worker. If that fails, raise UsageError, which calls the value `what`."""
     buffer = io.BytesIO()
     try:
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as cleanup, without_collections():
             Pickler(buffer, cleanup, data, reduce).dump(value)
     except (OSError, UsageError):
         raise
@@ -36,6 +39,25 @@ def pack(value: object, what: str, data: bulk.Writer | None = None, reduce: Redu
             "opstudy.compiled(fn). Build custom ops and open resources in the worker, with Variant(prepare=...)"
         ) from error
     return buffer.getvalue()
+
+
+def unpack(pickled: bytes) -> Any:
+    with without_collections():
+        return pickle.loads(pickled)
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause the garbage collector, which takes most of the time of making many small objects that all stay alive."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            if gc.get_count()[0] > _MOST_YOUNG_OBJECTS:
+                gc.collect(1)  # now, or the collections that age them could fall in a timed block
+            gc.enable()
 
 
 class Pickler(cloudpickle.Pickler):
@@ -49,9 +71,12 @@ class Pickler(cloudpickle.Pickler):
         self._cleanup = cleanup
         self._data = data
         self._identity = object()  # tells `data` which pickle refers to an array, without keeping the pickler alive
+        self._ordinary_classes: set[type] = set()  # whose objects need none of the extensions
 
     def reducer_override(self, value: Any) -> Any:
         reduced = self._reduce(value) if self._reduce else None
+        if not reduced and type(value) in self._ordinary_classes:
+            return NotImplemented
         if not reduced and self._data:
             reduced = self._data.reduce(value, holder=self._identity)
         reduced = reduced or _reduce_module(value) or _reduce_library_object(value) or annotations.reduce_to_name(value)
@@ -64,6 +89,8 @@ class Pickler(cloudpickle.Pickler):
             return self._reduce_function(value)
         if isinstance(value, type):
             self._send_by_value_if_needed(value.__module__)
+        elif not _may_differ_from_its_kind(value):
+            self._ordinary_classes.add(type(value))
         return super().reducer_override(value)
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -83,6 +110,12 @@ class Pickler(cloudpickle.Pickler):
         if module and not is_importable(name) and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _may_differ_from_its_kind(value: Any) -> bool:
+    """Return whether an extension that passed over this value may still apply to another of its class."""
+    kind = type(value)
+    return issubclass(kind, np.ndarray | ModuleType) or kind.__module__ in ("typing", "torch.storage")
 
 
 def _reduce_module(value: Any) -> tuple | None:
