@@ -26,7 +26,9 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
 def is_tensor(value: object) -> bool:
     """Return whether it is a torch tensor. A lazy module's weight does not count, since it has no values yet."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+    if torch is None:
+        return False
+    return type(value) is torch.Tensor or (isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value))
 
 
 def is_module(value: object) -> bool:
@@ -36,7 +38,10 @@ def is_module(value: object) -> bool:
 
 
 def is_parameter(value: object) -> bool:
-    return is_tensor(value) and isinstance(value, sys.modules["torch"].nn.Parameter)
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is torch.Tensor:  # the usual leaf, of which `isinstance` is slow to say no
+        return False
+    return is_tensor(value) and isinstance(value, torch.nn.Parameter)
 
 
 def is_nested_tensor(value: Any) -> bool:
@@ -123,9 +128,11 @@ def fill(leaf: Any, values: np.ndarray) -> None:
 
 def to_numpy(leaf: Any) -> np.ndarray:
     """Return a dense array's values on the CPU, with a mask where some are missing."""
+    if (values := plain_values(leaf)) is not None:
+        return values
     if is_tensor(leaf):
         return _tensor_to_numpy(leaf)
-    if is_pandas(leaf) and leaf.ndim == 1 and leaf.hasnans and not _is_plain_numpy_dtype(leaf.dtype):
+    if is_pandas(leaf) and leaf.ndim == 1 and not _is_plain_numpy_dtype(leaf.dtype) and leaf.hasnans:
         return _masked(np.asarray(leaf.dropna()), np.asarray(leaf.isna()))
     if is_arrow(leaf) and not pieces(leaf):
         column = _to_arrow(leaf)
@@ -133,6 +140,65 @@ def to_numpy(leaf: Any) -> np.ndarray:
     if np.ma.isMaskedArray(leaf):
         return leaf
     return np.asarray(leaf)
+
+
+def plain_values(leaf: Any) -> np.ndarray | None:
+    """Return the values of an ordinary array or tensor on the CPU, and None for any other leaf.
+
+    Most are ordinary, and ruling out every special kind would take ten times as long as reading a small one.
+    """
+    if type(leaf) is np.ndarray:
+        return None if leaf.dtype.kind == "V" else leaf
+    torch = sys.modules.get("torch")
+    if torch and type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu:
+        try:
+            return (leaf.detach() if leaf.requires_grad else leaf).numpy()
+        except (TypeError, RuntimeError):  # NumPy lacks its dtype or its layout
+            return None
+    return None
+
+
+def stored_values(leaf: Any) -> list[np.ndarray]:
+    """Return arrays that are equal for two dense arrays only if those are. A column's texts are not converted."""
+    texts = _arrow_texts(leaf)
+    if texts is not None:
+        return _buffers_of_texts(texts)
+    if is_pandas(leaf) and leaf.ndim == 1 and isinstance(leaf.dtype, np.dtype):
+        return [np.asarray(leaf)]  # what is missing is an item like any other
+    return [to_numpy(leaf)]
+
+
+def byte_count(leaf: Any) -> int:
+    """Return the size of a dense array's values as NumPy would hold them, where a text is one pointer."""
+    if is_tensor(leaf):
+        return leaf.nbytes
+    if _arrow_texts(leaf) is not None:
+        return len(leaf) * np.dtype(object).itemsize
+    return sum(values.nbytes for values in stored_values(leaf))
+
+
+def _arrow_texts(leaf: Any) -> Any:
+    """Return a column of texts as Arrow holds it, or None if it is no such column."""
+    if is_pandas(leaf) and leaf.ndim == 1 and getattr(leaf.dtype, "storage", None) == "pyarrow":
+        column = leaf.array.__arrow_array__()
+    elif is_arrow(leaf):
+        column = _to_arrow(leaf)
+    else:
+        return None
+    return column if str(column.type) in ("string", "large_string") else None
+
+
+def _buffers_of_texts(column: Any) -> list[np.ndarray]:
+    """Return the texts' bytes, where each starts, and which are missing, however the column is chunked or sliced."""
+    if not len(column):
+        return [np.empty(0, object)]
+    filled = (column.fill_null("") if column.null_count else column).cast("large_string")
+    texts = filled.chunk(0) if filled.num_chunks == 1 else filled.combine_chunks()
+    _, offsets, data = texts.buffers()
+    starts = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    characters = np.frombuffer(data or b"", np.uint8)[starts[0] : starts[-1]]
+    missing = [column.is_null().to_numpy()] if column.null_count else []
+    return [characters, starts - starts[0] if starts[0] else starts, *missing]
 
 
 def _tensor_to_numpy(leaf: Any) -> np.ndarray:

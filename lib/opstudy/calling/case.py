@@ -14,6 +14,7 @@ from opstudy.calling.failures import ON_A_LATER_CALL, OverBudgetError, exit_if_d
 from opstudy.calling.inputs import Context, Style
 from opstudy.job import Task
 from opstudy.records import Outcome
+from opstudy.sending import pickling
 from opstudy.spec import EdgeCase, Function
 from opstudy.system import clock
 from opstudy.system.compiling import Compilations, Compiler
@@ -49,8 +50,14 @@ class BuiltCase:
     """Making one runs the user's setup, unless it is given `arguments`. `build` then adds the variants, one by one."""
 
     def __init__(
-        self, context: Context, task: Task, arguments: tuple | None = None, style: Style | None = None
+        self,
+        context: Context,
+        task: Task,
+        arguments: tuple | None = None,
+        style: Style | None = None,
+        load: Callable[[bytes], Any] | None = None,
     ) -> None:
+        self._load = load or pickling.unpack
         self.context = context
         self.job = context.job
         self.device = context.device
@@ -72,6 +79,7 @@ class BuiltCase:
 
         self.calls: dict[str, Call] = {}
         self.prepare_seconds: dict[str, float | None] = {}
+        self.load_seconds: dict[str, float] = {}  # of unpickling the function
         self.first_calls: dict[str, FirstCall] = {}
         self.compilations = Compilations()
         self.changed_state: dict[str, str] = {}  # by variant: the process-wide state that it has changed
@@ -105,7 +113,7 @@ class BuiltCase:
         key = (variant.prepare, variant.mutates)
         if key not in case_inputs.prepared:
             self.announce("prepare", name)
-            step = pickle.loads(variant.prepare)
+            step = pickling.unpack(variant.prepare)
             arguments = trees.copied(case_inputs.on_device) if variant.mutates else case_inputs.on_device
             case_inputs.prepared[key] = self._run_prepare_step(step, arguments)
         return case_inputs.prepared[key]
@@ -115,10 +123,12 @@ class BuiltCase:
         self.announce("prepare", name)
         variant = self.job.variants[name]
         prepared = self.prepare(name, self.inputs)
-        compiler: Compiler | None = pickle.loads(variant.prepare or b"") if variant.compiles else None
+        compiler: Compiler | None = pickling.unpack(variant.prepare or b"") if variant.compiles else None
         users_function = compiler.compiles if compiler else prepared.function
         if users_function is None:
-            users_function = pickle.loads(variant.function)
+            start = clock.now()
+            users_function = self._load(variant.function)
+            self.load_seconds[name] = clock.now() - start
         if users_function is None:
             raise TypeError("the variant has no function, so its prepare step must return one")
         calls.move_module(users_function, self.device)

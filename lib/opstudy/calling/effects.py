@@ -15,10 +15,10 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opstudy.calling import arrays, opening, snapshots, trees
+from opstudy.calling import arrays, opening, plain_data, snapshots, trees
 from opstudy.calling.calls import Call
 from opstudy.calling.gradients import Backward, WithGradients
 from opstudy.calling.snapshots import REMEDY, InputChanged, Snapshot, is_buffer_or_gradient, is_in_arguments
@@ -35,6 +35,7 @@ class Result:
     changed: dict[Path, Any] = field(default_factory=dict)  # leaves as the call left them; None for one that it removed
     names: dict[Path, str] = field(default_factory=dict)  # of the changed leaves, for messages
     unchanged: dict[Path, Any] = field(default_factory=dict)  # all the other leaves
+    unopened: dict[Path, Any] = field(default_factory=dict)  # large data without arrays, whose leaves are not listed
     changed_by_every_call: set[Path] = field(default_factory=set)  # what a second call changes further
     returned: set[Path] = field(default_factory=set)  # what it changed and also gives as its output
     mutates: bool = False
@@ -47,6 +48,13 @@ class Result:
         if isinstance(returned, WithGradients):
             return cls(returned.output, returned.gradients, returned.parameters)
         return cls(returned)
+
+    def opened(self) -> "Result":
+        """Return the result with the leaves of its unopened data among those that are unchanged."""
+        unchanged = dict(self.unchanged)
+        for start, data in self.unopened.items():
+            unchanged |= {(*start, *path): leaf for path, leaf in trees.held_by(data).items() if leaf is not None}
+        return replace(self, unchanged=unchanged, unopened={})
 
     @property
     def fingerprint(self) -> int | None:
@@ -255,7 +263,11 @@ def _record_changes(result: Result, call: Call, changes: _Changes, arrays_left: 
         if works_by_changing or is_buffer_or_gradient(path):
             result.changed[path] = values
     result.names = {path: snapshots.name_of(call.users_function, path) for path in result.changed}
-    result.unchanged = {path: leaf for path, leaf in after.leaves.items() if path not in result.changed}
+    for path, leaf in after.leaves.items():
+        if type(leaf) is plain_data.Record:
+            result.unopened[path] = leaf.data
+        elif path not in result.changed:
+            result.unchanged[path] = leaf
     result.mutates = call.mutates
     result.was_prepared = call.was_prepared and not call.mutates
 

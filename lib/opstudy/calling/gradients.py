@@ -151,7 +151,7 @@ def _parameters_by_owner(holders: tuple) -> dict[Path, dict[Path, Any]]:
     """Return the trainable tensors, by the path of their owner, and then by their path within it."""
     by_owner: dict[Path, dict[Path, Any]] = {}
     seen_ids = set()  # tied weights have several paths, of which the first counts
-    for path, leaf in trees.held_by(holders).items():
+    for path, leaf in trees.arrays_held_by(holders).items():
         if _is_in_graph(leaf) and leaf.is_leaf and id(leaf) not in seen_ids:
             seen_ids.add(id(leaf))
             owner = _owner_of(path)

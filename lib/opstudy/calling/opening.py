@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
-from collections import deque
+import sys
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -35,7 +36,7 @@ def children(value: Any) -> Children | None:
         return enumerate(value)
     if kind is list:
         return _children_of_list(value)
-    if kind is dict:
+    if kind is dict or kind is OrderedDict:
         return _children_of_mapping(value)
     if kind is FunctionType:
         return _children_of_function(value)
@@ -93,6 +94,8 @@ def _children_of_mapping(mapping: Any) -> Children:
     A module's layers and parameters keep their order, by which they are paired when their names differ.
     """
     items: list[tuple[Key, Any]] = []
+    if not len(mapping):  # as a dozen of each module's are
+        return items
     for position, (key, item) in enumerate(mapping.items()):
         name = str(key) if isinstance(key, _KEYS_THAT_ARE_NAMES) else position
         items.append((name, item))
@@ -194,7 +197,8 @@ def _attributes(state: Any) -> dict[str, Any]:
 
 
 def _is_left_out(part: Any) -> bool:
-    return part is None or arrays.is_instance(part, "torch", "dtype", "device")
+    torch = sys.modules.get("torch")
+    return part is None or (torch is not None and type(part) in (torch.dtype, torch.device))
 
 
 def _is_single_value(value: Any, state: dict[Key, Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opstudy.calling import arrays, calls, trees
+from opstudy.calling import arrays, calls, plain_data, trees
 from opstudy.calling.opening import Attribute
 from opstudy.calling.trees import Path
 
@@ -35,13 +35,14 @@ class InputChanged(Exception):
 class Snapshot:
     """A call's arguments, and what its function holds, at one moment.
 
-    It keeps the objects themselves and a hash of each. Only `save` copies any values.
+    It keeps the objects themselves and a hash of each. Only `save` copies any values. Large data without arrays
+    that the function holds is one leaf, a `plain_data.Record`: a change in it is only ever undone, and never named.
     """
 
     def __init__(self, arguments: tuple, function: Any = None) -> None:
         self.leaves: dict[Path, Any] = {}  # without those that are None
         self._containers: dict[Path, Any] = {}
-        for path, value, is_leaf in trees.walk((arguments, function), closed=inspect.isbuiltin):
+        for path, value, is_leaf in trees.walk((arguments, function), inspect.isbuiltin, records_under=(_FUNCTION,)):
             if not is_leaf:
                 self._containers[path] = value
             elif value is not None:
@@ -72,6 +73,8 @@ class Snapshot:
 
     def differences(self, later: "Snapshot") -> list[Path]:
         """Return the paths at which something was changed, added or removed."""
+        if self._marks == later._marks:
+            return []
         return [path for path in later._marks | self._marks if self._marks.get(path) != later._marks.get(path)]
 
     def require_intact(self, later: "Snapshot", function: Any, remedy: str = REMEDY) -> None:
@@ -117,7 +120,8 @@ class Snapshot:
         """Return a function that puts back, in place, what was at these paths and in the containers along them."""
         with_ancestors = dict.fromkeys(path[:end] for path in paths for end in range(len(path) + 1))
         undoers = [self._undoers[path] for path in with_ancestors if path in self._undoers]
-        return functools.partial(_call_all, undoers)
+        records = [leaf for leaf in map(self.leaves.get, with_ancestors) if isinstance(leaf, plain_data.Record)]
+        return functools.partial(_call_all, undoers + [record.restorer() for record in records])
 
 
 def is_in_arguments(path: Path) -> bool:
@@ -152,6 +156,8 @@ def name_of(function: Any, path: Path) -> str:
 
 
 def _mark_if_possible(leaf: Any) -> int | None:
+    if type(leaf) is plain_data.Record:
+        return id(leaf)  # the snapshot keeps it alive, and so later ones get it too unless its data has changed
     try:
         return trees.leaf_hash(leaf)
     except Exception:  # such as a tensor that holds no values
@@ -161,9 +167,13 @@ def _mark_if_possible(leaf: Any) -> int | None:
 def _undoer(value: Any, with_values: bool) -> Callable[[], object] | None:
     """Return a function that puts one object back as it is at this moment, or None if there is nothing to put back."""
     if arrays.is_tensor(value):
+        if not with_values and not arrays.is_parameter(value):
+            return None
         values = value.detach().clone() if with_values else None
         gradient = value.grad if arrays.is_parameter(value) else None
         return functools.partial(_restore_tensor, value, values, gradient)
+    if isinstance(value, plain_data.Record):
+        return None
     if isinstance(value, np.ndarray):
         if with_values and value.flags.writeable:
             return functools.partial(np.copyto, value, value.copy())

@@ -11,14 +11,16 @@ import contextlib
 import copy
 import inspect
 import io
+import marshal
 import pickle
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from opstudy.calling import arrays, opening
+from opstudy.calling import arrays, opening, plain_data
 from opstudy.sending.pickling import strided_array
 
 Path = tuple[opening.Key, ...]  # the keys that lead from the root to a node
@@ -29,7 +31,11 @@ MODULE_KEYS = ("_modules", "_parameters", "_buffers")  # the dicts in which a to
 
 _HIDDEN_KEYS = (*MODULE_KEYS, "_orig_mod", "__self__")
 _SCALAR_TYPES = frozenset(opening.SCALARS)
+_LEAF_TYPES = _SCALAR_TYPES | {np.ndarray}
 _MAX_DEPTH = 60
+
+# By a hash of the addresses of an object array's items: the hash of their values, and the items, to keep the addresses.
+_known_items: dict[int, tuple[bytes, np.ndarray]] = {}
 
 
 class Node(NamedTuple):
@@ -38,31 +44,40 @@ class Node(NamedTuple):
     is_leaf: bool
 
 
-def walk(tree: Any, closed: Predicate = inspect.isroutine) -> list[Node]:
+def walk(tree: Any, closed: Predicate = inspect.isroutine, records_under: Path | None = None) -> list[Node]:
     """Return all of a tree's nodes, parents first.
 
     An object that comes twice is opened once, except that a tuple, list or dict is opened wherever it comes.
+    Under the path `records_under`, large data without arrays is not opened: a `plain_data.Record` is its one leaf.
     """
     nodes: list[Node] = []
-    _visit((), tree, closed, nodes, {})
+    _visit((), tree, closed, records_under, nodes, {})
     return nodes
 
 
-def _visit(path: Path, value: Any, closed: Predicate, nodes: list[Node], opened: dict[int, Any]) -> None:
+def _visit(
+    path: Path, value: Any, closed: Predicate, records_under: Path | None, nodes: list[Node], opened: dict[int, Any]
+) -> None:
     """Add a value and all that it holds to `nodes`.
 
     As a closure in `walk` this would be a reference cycle, and keep each output alive until the next collection.
     """
     if id(value) in opened:
         return
-    is_leaf = type(value) in _SCALAR_TYPES or arrays.is_tensor(value) or closed(value) or len(path) > _MAX_DEPTH
-    children = None if is_leaf else opening.children(value)
+    if type(value) in _LEAF_TYPES or arrays.is_tensor(value) or closed(value) or len(path) > _MAX_DEPTH:
+        nodes.append(Node(path, value, True))
+        return
+    may_record = records_under is not None and path[: len(records_under)] == records_under
+    if may_record and (record := plain_data.record_of(value)):
+        nodes.append(Node(path, record, True))
+        return
+    children = opening.children(value)
     nodes.append(Node(path, value, children is None))
     if children is None:
         return
     opened[id(value)] = value
     for key, child in children:
-        _visit((*path, key), child, closed, nodes, opened)
+        _visit((*path, key), child, closed, records_under, nodes, opened)
     if isinstance(value, (tuple, list, dict)):
         del opened[id(value)]
 
@@ -79,6 +94,12 @@ def leaves(tree: Any, closed: Predicate = inspect.isroutine) -> list[Any]:
 def held_by(function: Any) -> dict[Path, Any]:
     """Return the leaves that a function or a module holds, closes over or names."""
     return flatten(function, closed=inspect.isbuiltin)
+
+
+def arrays_held_by(function: Any) -> dict[Path, Any]:
+    """Return the native arrays among the leaves of `held_by`, without opening the large data that holds none."""
+    nodes = walk(function, inspect.isbuiltin, records_under=())
+    return {node.path: node.value for node in nodes if arrays.is_native(node.value)}
 
 
 def distinct(objects: Iterable[Any]) -> list[Any]:
@@ -156,37 +177,76 @@ def fingerprint(tree: Any) -> int:
     return xxhash.xxh3_64_intdigest(repr(marks).encode())
 
 
-def leaf_hash(leaf: Any) -> int:
-    """Return a hash that changes when a leaf's values, shape, strides, dtype or labels do. It spares a second copy."""
+def leaf_hash(leaf: Any, *, is_portable: bool = False) -> int:
+    """Return a hash that changes when a leaf's values, shape, strides, dtype or labels do. It spares a second copy.
+
+    A portable one is slower for columns of texts, and is the same however a version of pandas stores those.
+    """
     if type(leaf) in _SCALAR_TYPES:
         return xxhash.xxh3_64_intdigest(ascii(leaf).encode())
     digest = xxhash.xxh3_64()
-    if isinstance(leaf, np.memmap) and not leaf.flags.writeable:  # it may be larger than the memory
+    if (values := arrays.plain_values(leaf)) is not None:
+        _hash_values(digest, values)
+    elif isinstance(leaf, np.memmap) and not leaf.flags.writeable:  # it may be larger than the memory
         digest.update(ascii((leaf.filename, leaf.offset, leaf.shape)).encode())
     elif arrays.is_array(leaf):
-        _hash_array(digest, leaf)
+        _hash_array(digest, leaf, is_portable)
     elif isinstance(leaf, Iterator):
         with contextlib.suppress(Exception):
             digest.update(pickle.dumps(_progress_of(leaf)))
+    elif type(leaf) is list:
+        digest.update(_scalars_as_bytes(leaf) or ascii(leaf).encode())
     elif opening.is_readable(leaf):
         value = sorted(map(ascii, leaf)) if isinstance(leaf, set | frozenset) else leaf
         digest.update(ascii(value).encode())
     return digest.intdigest()
 
 
-def _hash_array(digest: xxhash.xxh3_64, leaf: Any) -> None:
+def _hash_array(digest: xxhash.xxh3_64, leaf: Any, is_portable: bool) -> None:
     column_names = [key for key, _ in arrays.pieces(leaf) or []]
     digest.update(ascii(column_names).encode())
     parts = list(arrays.dense_parts(leaf))
     if hasattr(leaf, "axes") and arrays.is_pandas(leaf):
         parts += leaf.axes
-    for values in map(arrays.to_numpy, parts):
-        digest.update(repr((values.shape, values.strides, values.dtype)).encode())
-        flat = np.ma.filled(values).ravel(order="K")
-        if flat.dtype.hasobject:
-            digest.update(ascii(flat.tolist()).encode())
-        else:
-            digest.update(flat.view(np.uint8).data)
+    for part in parts:
+        stored = [arrays.to_numpy(part)] if is_portable else arrays.stored_values(part)
+        for values in stored:
+            _hash_values(digest, values)
+
+
+def _hash_values(digest: xxhash.xxh3_64, values: np.ndarray) -> None:
+    digest.update(f"{values.shape}{values.strides}{values.dtype.str}{values.dtype.char}".encode())
+    flat = (values if type(values) is np.ndarray else np.ma.filled(values)).ravel(order="K")
+    if flat.dtype.hasobject:
+        digest.update(hash_of_scalars(values) or ascii(flat.tolist()).encode())
+    else:
+        digest.update(flat.view(np.uint8).data)
+
+
+def hash_of_scalars(values: np.ndarray) -> bytes | None:
+    """Hash the items of a plain object array, or return None unless all are texts, numbers or None.
+
+    Those cannot change, so an array that still has the same objects is not read again.
+    """
+    if type(values) is not np.ndarray or values.dtype != object:
+        return None
+    flat = values.ravel(order="K")
+    addresses = xxhash.xxh3_128_intdigest(flat.tobytes())
+    if known := _known_items.get(addresses):
+        return known[0]
+    scalars = _scalars_as_bytes(flat.tolist())
+    hashed = scalars and xxhash.xxh3_64_digest(scalars)
+    if hashed and flat.size >= plain_data.LEAST_ITEMS:
+        _known_items[addresses] = hashed, flat.copy()
+        owner = values.base if type(values.base) is np.ndarray else values  # a table makes a new view for each reader
+        weakref.finalize(owner, _known_items.pop, addresses, None)
+    return hashed
+
+
+def _scalars_as_bytes(items: list) -> bytes | None:
+    if set(map(type, items)) <= _SCALAR_TYPES:
+        return marshal.dumps(items, 2)  # later versions also write which of the items are one object
+    return None
 
 
 def _progress_of(iterator: Iterator) -> Any:
@@ -203,7 +263,7 @@ def byte_count(tree: Any) -> int:
     total = 0
     for leaf in filter(arrays.is_array, leaves(tree, closed=callable)):
         for part in arrays.dense_parts(leaf):
-            total += part.nbytes if arrays.is_tensor(part) else arrays.to_numpy(part).nbytes
+            total += arrays.byte_count(part)
     return total
 
 

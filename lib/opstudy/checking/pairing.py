@@ -126,6 +126,11 @@ def _changes(result: Result, expected: Result, notes: list[str]) -> Iterator[Par
 
     What the right call changed must change alike, and nothing else may change that both calls were given.
     """
+    if not result.changed and not expected.changed:
+        return
+    unopened_paths = [*result.unopened, *expected.unopened]
+    if any(path[: len(start)] == start for start in unopened_paths for path in [*result.changed, *expected.changed]):
+        result, expected = result.opened(), expected.opened()
     leaves = result.unchanged | result.changed
     extra_paths = [path for path in result.changed if path not in expected.changed]
     # The right call has nothing at these paths. They may hold the same state under other names.

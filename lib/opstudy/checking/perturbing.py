@@ -141,7 +141,7 @@ def _looks_sorted(values: np.ndarray) -> bool:
 @contextlib.contextmanager
 def with_changed_weights(function: Any, change: Change) -> Iterator[None]:
     """Apply a change to the floating tensors that a function holds, and to their gradients, and undo it on exit."""
-    tensors = trees.distinct(filter(_is_swappable, trees.held_by(function).values()))
+    tensors = trees.distinct(filter(_is_swappable, trees.arrays_held_by(function).values()))
     originals = [(tensor, tensor.data, tensor.grad) for tensor in tensors]
     try:
         for tensor, _, gradient in originals:

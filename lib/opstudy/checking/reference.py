@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pickle
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from opstudy.checking import answers
 from opstudy.checking.answers import Answer
 from opstudy.checking.perturbing import with_changed_weights
 from opstudy.job import Job
+from opstudy.sending import pickling
 from opstudy.spec import EdgeCase, Function
 from opstudy.system.devices import Device
 
@@ -32,7 +32,7 @@ class Reference:
 
     def in_float64(self) -> Answer:
         """Return the answer for inputs and weights that are widened to float64."""
-        weights = [leaf for leaf in trees.held_by(self._function).values() if arrays.is_tensor(leaf)]
+        weights = [leaf for leaf in trees.arrays_held_by(self._function).values() if arrays.is_tensor(leaf)]
         return answers.from_reference(self.call, [*trees.leaves(self._arguments), *weights], self._check)
 
     @functools.cached_property
@@ -67,7 +67,7 @@ class Reference:
         return self._run(self._function, self._arguments, change, self._seed)
 
     def _load(self) -> Function:
-        return pickle.loads(self._job.reference or b"")
+        return pickling.unpack(self._job.reference or b"")
 
     def _run(self, reference: Function, arguments: tuple, change: Change, seed: int) -> Result:
         """Call it as the variants are called. If one of them works in place, the reference may too."""

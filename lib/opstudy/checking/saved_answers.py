@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cloudpickle
@@ -28,7 +28,7 @@ class Marks:
             if callable(leaf):
                 everything.update(map(trees.leaf_hash, filter(arrays.is_array, trees.leaves(leaf))))
                 continue
-            mark = trees.leaf_hash(leaf)
+            mark = trees.leaf_hash(leaf, is_portable=True)
             everything.add((ascii(path), mark))
             if arrays.is_array(leaf):
                 data.add(mark)
@@ -49,7 +49,8 @@ class SavedAnswer:
 
 def save(job: Job, task: Task, input_name: str, arguments: tuple, result: Result) -> None:
     with contextlib.suppress(Exception):  # whoever looks for it will say that it is missing
-        saved = SavedAnswer(result, Marks.of(arguments))
+        places = dict.fromkeys(result.opened().unchanged)  # the reader may lack the classes of what lies there
+        saved = SavedAnswer(replace(result, unchanged=places, unopened={}), Marks.of(arguments))
         _file(job, task, input_name).write_bytes(cloudpickle.dumps(saved))
 
 

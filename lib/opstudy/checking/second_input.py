@@ -173,9 +173,7 @@ def _holds(checker: Checker, name: str, argument: Any) -> bool:
     if not _has_prepared_function(checker, name) or not checker.judge.answer:
         return False
     answer_marks = set(map(trees.leaf_hash, trees.leaves(checker.judge.answer.rounded)))
-    held_arrays = [
-        leaf for leaf in trees.held_by(checker.case.calls[name].users_function).values() if arrays.is_native(leaf)
-    ]
+    held_arrays = trees.arrays_held_by(checker.case.calls[name].users_function).values()
     sizes = {_size(leaf) for leaf in trees.leaves(argument) if arrays.is_native(leaf)}
     return any(_size(leaf) in sizes and trees.leaf_hash(leaf) not in answer_marks for leaf in held_arrays)
 

@@ -15,6 +15,7 @@ from opstudy.checking.judge import REFERENCE
 from opstudy.checking.perturbing import with_changed_weights
 from opstudy.checking.varying import strides, weights
 from opstudy.checking.varying.data import Data
+from opstudy.checking.varying.loading import Loader
 from opstudy.checking.varying.variation import Variation
 from opstudy.job import Activity, PackedVariant, Task
 from opstudy.spec import Case
@@ -33,6 +34,7 @@ class Caller:
         self.case = task.case or {}
         self._context = context
         self._task = task
+        self._loader = Loader()
         if job.reference:  # if one of the variants works in place, the reference may too
             mutates = any(variant.mutates for variant in job.variants.values())
             self._standard = PackedVariant(job.reference, mutates=mutates)
@@ -61,10 +63,10 @@ class Caller:
     @functools.cached_property
     def standards_weights(self) -> weights.Held:
         with self._in_standards_tree():
-            return weights.Held.by(self._standard, self._for_standard(self.original).arguments)
+            return weights.Held.by(self._functions_of(self._standard), self._for_standard(self.original).arguments)
 
     def weights_of(self, name: str) -> weights.Held:
-        return weights.Held.by(self.job.variants[name], self.original.arguments)
+        return weights.Held.by(self._functions_of(self.job.variants[name]), self.original.arguments)
 
     def held_by(self, name: str) -> list[Any]:
         """Return the leaves that a variant closes over."""
@@ -74,7 +76,7 @@ class Caller:
     def weights_by_dtype(self) -> list[Any]:
         """One tensor of each dtype that the standard holds."""
         with self._in_standards_tree():
-            held = trees.held_by(self._load(self._standard)).values()
+            held = trees.arrays_held_by(self._load(self._standard)).values()
         return list({leaf.dtype: leaf for leaf in held if arrays.is_tensor(leaf)}.values())
 
     def is_left_uncompiled(self, name: str, variation: Variation) -> bool:
@@ -148,7 +150,9 @@ class Caller:
             lay_out=functools.partial(_laid_out, variation),
             upstream_layout=variation.upstream_layout,
         )
-        case = BuiltCase(context, self._task, calls.with_pools(arguments, like=self._from_setup), style)
+        case = BuiltCase(
+            context, self._task, calls.with_pools(arguments, like=self._from_setup), style, self._loader.load
+        )
         case.require_runnable(name)
         case.build(name)
         call = case.calls[name]
@@ -156,8 +160,9 @@ class Caller:
             self.prepared_functions.add(name)
 
         def run(call_arguments: tuple) -> Any:
-            for _ in range(variation.calls):
-                output = calls.wait_for(case.call(name, call_arguments, seed))
+            with self._loader.calling(call.users_function):
+                for _ in range(variation.calls):
+                    output = calls.wait_for(case.call(name, call_arguments, seed))
             return output
 
         with with_changed_weights(call.users_function, change) if change else contextlib.nullcontext():
@@ -168,8 +173,11 @@ class Caller:
 
     def _load(self, variant: PackedVariant) -> Any:
         with contextlib.suppress(Exception):  # it may be meant for another interpreter
-            return pickle.loads(_uncompiled(variant).function)
+            return self._loader.load(_uncompiled(variant).function)
         return None
+
+    def _functions_of(self, variant: PackedVariant) -> list[Any]:
+        return [self._loader.load(pickled) for pickled in (variant.function, variant.prepare) if pickled]
 
 
 def _uncompiled(variant: PackedVariant) -> PackedVariant:

@@ -13,7 +13,7 @@ import numpy as np
 from opstudy.calling import arrays, trees
 from opstudy.checking import perturbing
 from opstudy.checking.varying.values import uneven
-from opstudy.job import PackedVariant
+from opstudy.sending import pickling
 
 Key = tuple[tuple[int, ...], bytes]  # a weight's shape, and some of its values
 
@@ -31,9 +31,8 @@ class Held:
     byte_count: int
 
     @classmethod
-    def by(cls, variant: PackedVariant, arguments: tuple) -> "Held":
-        functions = [pickle.loads(pickled) for pickled in (variant.function, variant.prepare) if pickled]
-        leaves = trees.held_by((*functions, *_modules_in(arguments)))
+    def by(cls, functions: Iterable[Any], arguments: tuple) -> "Held":
+        leaves = trees.arrays_held_by((*functions, *_modules_in(arguments)))
         floats = {path: leaf for path, leaf in leaves.items() if arrays.is_dense(leaf) and arrays.is_floating(leaf)}
         tensors = {path: leaf for path, leaf in floats.items() if arrays.is_tensor(leaf)}
         constants = {path: leaf for path, leaf in tensors.items() if _is_constant(leaf)}
@@ -74,8 +73,8 @@ class _Reweighted:
 
 
 def _load(pickled: bytes, keys: frozenset[Key], seed: int) -> Any:
-    function = pickle.loads(pickled)
-    for leaf in trees.distinct(trees.held_by(function).values()):
+    function = pickling.unpack(pickled)
+    for leaf in trees.distinct(trees.arrays_held_by(function).values()):
         changed = _changed(leaf, keys, seed)
         if changed is not leaf:
             leaf.data = changed.detach()
