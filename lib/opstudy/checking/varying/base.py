@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from opstudy.calling import arrays, trees
@@ -35,12 +35,22 @@ class Base:
         self._result = trial.answer.result
         self._properties = properties
 
-    def variations(self, kinds: Sequence[str]) -> Iterator[Variation]:
-        """Yield the first of each kind, then the second, and so on. NaN comes last, since it can fail nothing."""
-        streams = [self._of_kind(kind) for kind in kinds if kind != "nan"]
+    def variations(self, kinds: Sequence[str], given_up: Container[str]) -> Iterator[Variation]:
+        """Yield the first of each kind, then the second, and so on. NaN comes last, since it can fail nothing.
+
+        No more are made of a kind once the caller has added it to `given_up`.
+        """
+
+        def stream(kind: str) -> Iterator[Variation]:
+            for variation in self._of_kind(kind):
+                yield variation
+                if kind in given_up:
+                    return
+
+        streams = [stream(kind) for kind in kinds if kind != "nan"]
         in_turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
         seen = {_fingerprint(self.data)}
-        for variation in itertools.chain(filter(None, in_turns), self._of_kind("nan") if "nan" in kinds else ()):
+        for variation in itertools.chain(filter(None, in_turns), stream("nan") if "nan" in kinds else ()):
             if variation.data is not self.data:
                 fingerprint = _fingerprint(variation.data)
                 if fingerprint in seen:

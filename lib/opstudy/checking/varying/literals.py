@@ -20,8 +20,10 @@ class _NoLiteralError(Exception):
 
 def text(data: Data) -> str:
     """Return a text such as "x = [89.], dim = 0". A large array is given by its shape."""
-    parts = []
+    parts: list[str] = []
     for place, leaf in data.leaves.items():
+        if len(parts) > _MOST_ARGUMENTS_SHOWN:
+            break
         name = data.name_of(place)
         slots = [slot for slot in data.slots.values() if slot.place[: len(place)] == place]
         if place in data.arrays and (not slots or slots[0].values.size > _MOST_VALUES_SHOWN):

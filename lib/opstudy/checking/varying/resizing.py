@@ -31,13 +31,13 @@ def groups(data: Data) -> dict[int, Group]:
 
     There are none if some integers end at a length, as offsets do. Cutting would make those invalid.
     """
-    by_length: dict[int, Group] = {}
+    by_length: dict[int, list[Axis]] = {}
     for axis, length in lengths(data).items():
         if length > 1:
-            by_length[length] = (*by_length.get(length, ()), axis)
+            by_length.setdefault(length, []).append(axis)
     if any(largest >= LEAST_SIZE and largest in by_length for largest in _largest_integers(data).values()):
         return {}
-    return by_length
+    return {length: tuple(axes) for length, axes in by_length.items()}
 
 
 def size_with(data: Data, new_lengths: Mapping[Axis, int]) -> int:

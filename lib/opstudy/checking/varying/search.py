@@ -96,8 +96,11 @@ class Search:
     def _vary(self, base: Base, names: list[str]) -> Reports:
         controls = Controls(self._caller, base)
         unbroken = list(names)
-        for variation in base.variations(self._kinds):
+        given_up: set[str] = set()
+        for variation in base.variations(self._kinds, given_up):
             in_time = [name for name in unbroken if self._has_time(name)]
+            if not in_time:  # one variation is enough to report that its kind was left out
+                given_up.add(variation.kind)
             for name in unbroken:
                 if name not in in_time:
                     yield from self._left_out(name, [variation.kind], _TOO_SLOW)

@@ -79,8 +79,8 @@ class Sizes:
         for group in self._groups.values():
             from_end = {(place, axis): axis - len(shape_of(base.arrays[place])) for place, axis in group}
             parts += [[axis for axis in group if from_end[axis] == position] for position in set(from_end.values())]
-            parts += [[axis] for axis in group]
-            parts += [[other for other in group if other != axis] for axis in group]
+            parts += [[axis] for axis in group[:_MOST_SPLITS]]
+            parts += [[other for other in group if other != axis] for axis in group[:_MOST_SPLITS]]
         whole_groups = [set(group) for group in self._groups.values()]
         distinct = dict.fromkeys(tuple(part) for part in parts if part and set(part) not in whole_groups)
         for part in itertools.islice(distinct, _MOST_SPLITS):
