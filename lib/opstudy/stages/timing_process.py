@@ -156,7 +156,8 @@ class TimingProcess:
             first_call = timing.first_call_seconds or 0
             if (task, name) not in self._called_before and first_call < _ONE_OFF_SECONDS:
                 first_call = 0
-            seconds[name] = shared / len(timings) + (timing.prepare_seconds or 0) + first_call
+            loading = confirmed.case.load_seconds.get(name, 0)
+            seconds[name] = shared / len(timings) + loading + (timing.prepare_seconds or 0) + first_call
         return seconds
 
 
