@@ -142,7 +142,7 @@ class Series:
     mean_seconds: float
     early_calls: int = 0  # at the start, which had another speed
     early_ratio: float = 1.0  # their time over the usual time
-    warm_up_calls: int = 0  # up to the last of those, or to a stall that never came again
+    calls_until_steady: int = 0  # up to the last of those, or to a stall that never came again
     trend: float = 1.0  # the time in the last quarter over that in the second
     stall_period: float | None = None  # the calls from one stall to the next, if there were enough to tell
 
@@ -159,8 +159,9 @@ class SustainedRun:
 class Method:
     """How a variant is timed on one case. The defaults are short blocks on one input."""
 
-    warm_up_calls: int = 0
-    block_calls: int = 0  # if not 0, each pass times one block of this many calls
+    block_calls: int = 0  # if not 0, each pass times just one block, of this many calls
+    warm_up_calls: int = 0  # that come right before that block
+    counts_stalls: bool = False  # the block is long enough to hold several
     input_count: int = 1
     pays_for_pages: bool = False
     note: str = ""  # what this variant does that calls for the method
@@ -168,7 +169,7 @@ class Method:
 
     @property
     def is_usual(self) -> bool:
-        return not (self.warm_up_calls or self.block_calls or self.input_count > 1 or self.pays_for_pages)
+        return not (self.block_calls or self.input_count > 1 or self.pays_for_pages)
 
 
 @dataclass(frozen=True)

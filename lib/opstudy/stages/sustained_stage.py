@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -24,13 +23,14 @@ from opstudy.timing.sustained import Plan
 _SHORTEST_RUN = 0.1
 _USUAL_RUN = 0.25
 _LONGEST_RUN = 0.5  # for calls so slow that a usual run would make too few
-_SHORTEST_SECOND_RUN = 0.5
+_SHORTEST_SECOND_RUN = 0.3
 _LONGEST_SECOND_RUN = 6
 _MOST_SECOND_RUN_SECONDS = 20
 
 _ENOUGH_CALLS = 1100
 _TELLING_CALL_SECONDS = 1e-5  # a run makes many such calls, and their inputs are small but not trivial
 _SECONDS_FOR_INPUTS = 0.05
+_GROSS_DISAGREEMENT = 2  # a smaller one is usually the caches' warm-up at one size, which says little of other sizes
 
 
 @dataclass
@@ -66,11 +66,11 @@ class SustainedRuns:
         self._first_passes = {(place.task, name): passes[0] for (place, name), passes in log.timings.items()}
         self._findings = {
             key: Findings(seconds, self._first_passes[key].leaves_pages_unwritten, self._takes_other_inputs(key))
-            for key, seconds in _block_seconds(log).items()
+            for key, seconds in _short_blocks(log).items()
         }
 
     def choose_methods(self) -> dict[Key, Method]:
-        """Run the chosen rows. A disagreement brings in that variant's other cases and that case's other variants."""
+        """Run the chosen rows, and then those on which their findings cast doubt."""
         candidates = [key for key in self._findings if self._is_candidate(key)]
         plans = self._first_plans(candidates)
         while plans:
@@ -86,8 +86,7 @@ class SustainedRuns:
 
     def mean_seconds(self) -> dict[Key, float]:
         """Return a call's mean time in the last run of each row that had one."""
-        runs = {key: findings.last_run for key, findings in self._findings.items()}
-        return {key: run.series.mean_seconds for key, run in runs.items() if run}
+        return {key: findings.series.mean_seconds for key, findings in self._findings.items() if findings.series}
 
     def _is_candidate(self, key: Key) -> bool:
         """Return whether a row can get a verdict. Threaded calls on a busy machine stall whatever they do."""
@@ -124,22 +123,24 @@ class SustainedRuns:
         return self._findings[key].block_seconds / fastest
 
     def _plans_to_follow_up(self, candidates: Sequence[Key]) -> dict[Key, Plan]:
-        """A variant's other cases get enough calls to show what was found, even if their calls are slow."""
+        """Return runs for the other cases of a variant that was far off, and for the rivals of one that stalls.
+
+        They make enough calls to show what was found, even if their calls are slow.
+        """
         calls_by_variant: dict[str, int] = {}
-        tasks = set()
-        for (task, name), findings in self._findings.items():
-            if findings.disagrees and findings.second_run:
-                found = findings.second_run.series
-                calls = round(max(5 * found.early_calls, 2.2 * (found.stall_period or 0)))
+        for (_, name), findings in self._findings.items():
+            is_far_off = findings.disagreement >= _GROSS_DISAGREEMENT or findings.stall_period
+            if findings.series and is_far_off:
+                calls = round(max(5 * findings.series.early_calls, 2.2 * (findings.stall_period or 0)))
                 calls_by_variant[name] = max(calls, calls_by_variant.get(name, 0))
-                tasks.add(task)
+        tasks_with_stalls = {task for (task, _), findings in self._findings.items() if findings.stall_period}
 
         plans = {}
         for key in candidates:
             task, name = key
-            if (name in calls_by_variant or task in tasks) and self._fits(key, self._most_seconds):
+            if (name in calls_by_variant or task in tasks_with_stalls) and self._fits(key, self._most_seconds):
                 calls = calls_by_variant.get(name, 0)
-                plans[key] = self._plan(key, _USUAL_RUN * self._budget, self._most_seconds, calls)
+                plans[key] = self._plan(key, _SHORTEST_RUN * self._budget, self._most_seconds, calls)
         return plans
 
     def _second_plan(self, key: Key) -> Plan:
@@ -164,8 +165,8 @@ class SustainedRuns:
     def _run_and_confirm(self, plans: Mapping[Key, Plan]) -> None:
         for key, run in self._run(plans).items():
             self._findings[key] = replace(self._findings[key], first_run=run)
-        in_doubt = [key for key in plans if key in self._findings and self._findings[key].is_in_doubt]
-        for key, run in self._run({key: self._second_plan(key) for key in in_doubt}).items():
+        uneven = [key for key in plans if key in self._findings and self._findings[key].needs_second_run]
+        for key, run in self._run({key: self._second_plan(key) for key in uneven}).items():
             self._findings[key] = replace(self._findings[key], second_run=run)
 
     def _run(self, plans: Mapping[Key, Plan]) -> dict[Key, SustainedRun]:
@@ -197,12 +198,12 @@ def _steps(group: Group, keys: Collection[Key]) -> list[Step]:
     return [step for step in steps if step.variants]
 
 
-def _block_seconds(log: TimingLog) -> dict[Key, float]:
-    """Return a call's time in the median block, for each row that is still being timed."""
+def _short_blocks(log: TimingLog) -> dict[Key, list[float]]:
+    """Return a call's time in each block, for each row that is still being timed."""
     seconds: dict[Key, list[float]] = {}
     for (place, _), samples in log.samples.items():
         for sample in samples:
             key = place.task, sample.variant
             if key in log.histories and key not in log.failed and not sample.discarded:
                 seconds.setdefault(key, []).append(sample.net_seconds)
-    return {key: statistics.median(seconds[key]) for key in sorted(seconds)}
+    return dict(sorted(seconds.items()))

@@ -145,5 +145,6 @@ def joined(samples: Sequence[Sample]) -> Sample:
         calls=calls,
         seconds=for_one_call("seconds"),
         page_faults=None if samples[0].page_faults is None else for_one_call("page_faults"),
+        device_seconds=samples[0].device_seconds,
         lost_seconds=for_one_call("lost_seconds") if can_tell_lost_time(samples) else None,
     )

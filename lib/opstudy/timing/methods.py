@@ -1,67 +1,74 @@
 """Hold a variant's sustained runs against its short blocks, and choose how to time a case where they disagree."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from opstudy.records import Method, Series, SustainedRun
 from opstudy.timing.series import NOISE, differ, has_settled, has_stalls
 
 _LEAST_COLLECTIONS = 2
 _LEAST_EARLY_CALLS = 3  # fewer are over before any block that is kept
-_LEAST_BLOCK_SECONDS = 0.1  # of a long block
-_MOST_BLOCK_SECONDS = 0.5  # unless that would hold too few stalls
-_STALLS_IN_A_BLOCK = range(2, 33)
+_FAR_OFF = 1.5
+_WARM_UP_MARGIN = 1.5  # the next warm-up may last longer than the one that was seen
+_MOST_SHARED_SECONDS = 0.1  # of a warm-up or a block that a variant gets only because a rival needs it
+_BLOCK_AFTER_WARM_UP_SECONDS = 0.003
+_BLOCK_WITH_STALLS_SECONDS = 0.5  # unless that would hold too few of them, or more than are needed
+_FEWEST_STALLS, _MOST_STALLS = 2, 32  # in a block
 
 
 @dataclass(frozen=True)
 class Findings:
     """What is known of one variant on one case."""
 
-    block_seconds: float  # a call's time in the first worker's short blocks
+    short_blocks: Sequence[float]  # a call's time in each of the first worker's
     leaves_pages_unwritten: bool = False
     takes_other_inputs: bool = True
     first_run: SustainedRun | None = None
-    second_run: SustainedRun | None = None  # a longer one in a new process, made only if the first was in doubt
+    second_run: SustainedRun | None = None  # a longer one, in a new process
 
     @property
-    def last_run(self) -> SustainedRun | None:
-        return self.second_run or self.first_run
+    def block_seconds(self) -> float:
+        return float(np.median(self.short_blocks))
 
     @property
-    def is_in_doubt(self) -> bool:
-        """Whether the first run disagrees with the short blocks.
+    def series(self) -> Series | None:
+        """That of the longest run."""
+        run = self.second_run or self.first_run
+        return run.series if run else None
 
-        Garbage is reason enough, since only a second run lets the collector see the whole heap.
-        """
+    @property
+    def needs_second_run(self) -> bool:
+        """Whether the first run was uneven, or left garbage, whose full cost only a second run can show."""
         run = self.first_run
         if not run:
             return False
-        return (
-            differ(run.cost_of_other_inputs)
-            or self._has_warm_up(run)
-            or has_stalls(run.series)
-            or differ(run.series.trend)
-            or run.collections >= _LEAST_COLLECTIONS
-        )
+        return has_stalls(run.series) or differ(run.series.trend) or run.collections >= _LEAST_COLLECTIONS
 
     @property
-    def depends_on_inputs(self) -> bool:
-        if not self.first_run or not self.second_run:
-            return False
-        return _differ_alike(self.first_run.cost_of_other_inputs, self.second_run.cost_of_other_inputs)
+    def cost_of_other_inputs(self) -> float:
+        return self.first_run.cost_of_other_inputs if self.first_run else 1
 
     @property
     def warms_up(self) -> bool:
-        """Whether the second run shows a warm-up, of which the first had seen the same start or the end."""
-        if not self.first_run or not self.second_run or not self._has_warm_up(self.second_run):
+        """Whether the run started at another speed, and the short blocks were off in the same direction.
+
+        Three quarters of them must be, unless their median is far off.
+        """
+        series = self.series
+        if not series or series.early_calls < _LEAST_EARLY_CALLS:
             return False
-        first, ratio = self.first_run.series, self.second_run.series.early_ratio
-        return _differ_alike(first.early_ratio, ratio) or _differ_alike(1 / first.trend, ratio)
+        seconds_on_one_input = series.usual_seconds / self.cost_of_other_inputs
+        low, median, high = np.quantile(self.short_blocks, [0.25, 0.5, 0.75]) / seconds_on_one_input
+        if max(median, 1 / median) > _FAR_OFF:
+            return _differ_alike(series.early_ratio, median)
+        return _differ_alike(series.early_ratio, low, high)
 
     @property
-    def stalls(self) -> bool:
-        return self.second_run is not None and self.second_run.series.stall_period is not None
+    def stall_period(self) -> float | None:
+        return self.second_run.series.stall_period if self.second_run else None
 
     @property
     def never_settles(self) -> bool:
@@ -69,25 +76,22 @@ class Findings:
         if not self.first_run or not self.second_run or has_settled(self.second_run.series):
             return False
         first, second = self.first_run.series, self.second_run.series
-        stalls_too_rarely = has_stalls(first) and has_stalls(second) and second.stall_period is None
-        return stalls_too_rarely or _differ_alike(first.trend, second.trend)
+        stalls_too_seldom = has_stalls(first) and has_stalls(second) and second.stall_period is None
+        return stalls_too_seldom or _differ_alike(first.trend, second.trend)
 
     @property
-    def disagrees(self) -> bool:
-        return self.depends_on_inputs or self.warms_up or self.stalls or self.never_settles
-
-    def _has_warm_up(self, run: SustainedRun) -> bool:
-        """Return whether a run started at another speed, and the short blocks saw that speed and not the later one."""
-        series = run.series
-        if series.early_calls < _LEAST_EARLY_CALLS:
-            return False
-        seconds_on_one_input = series.usual_seconds / run.cost_of_other_inputs
-        return _differ_alike(series.early_ratio, self.block_seconds / seconds_on_one_input)
+    def disagreement(self) -> float:
+        """The factor by which the short blocks were shown to be off, or 1."""
+        if not self.series or not (self.warms_up or self.stall_period or self.never_settles):
+            ratio = self.cost_of_other_inputs
+        else:
+            ratio = self.series.mean_seconds / self.block_seconds
+        return max(ratio, 1 / ratio)
 
 
-def _differ_alike(first: float, second: float) -> bool:
-    """Return whether two ratios are beyond noise, on the same side of 1."""
-    return min(first, second) > NOISE or max(first, second) < 1 / NOISE
+def _differ_alike(*ratios: float) -> bool:
+    """Return whether ratios are all beyond noise, on the same side of 1."""
+    return min(ratios) > NOISE or max(ratios) < 1 / NOISE
 
 
 def choose(case: Mapping[str, Findings]) -> dict[str, Method]:
@@ -95,51 +99,61 @@ def choose(case: Mapping[str, Findings]) -> dict[str, Method]:
 
     What one variant needs, all get. Otherwise, of two that are alike, noise could decide which is timed in which way.
     """
-    input_count = max((_input_count(findings) for findings in case.values()), default=1)
+    input_count = max(map(_input_count, case.values()))
     reasons_unsettled = {name: _why_unsettled(findings, input_count) for name, findings in case.items()}
     if any(reasons_unsettled.values()):
         return {name: Method(note=reason, is_unsettled=bool(reason)) for name, reason in reasons_unsettled.items()}
 
-    has_long_blocks = any(findings.stalls for findings in case.values())
-    warm_ups = [_warm_up_calls(findings) for findings in case.values() if findings.warms_up]
+    any_stalls = any(findings.stall_period for findings in case.values())
+    warm_up_seconds = max(map(_warm_up_seconds, case.values()))
     methods = {}
     for name, findings in case.items():
         method = Method(input_count=input_count, pays_for_pages=findings.leaves_pages_unwritten)
-        if warm_ups or has_long_blocks:
-            affordable_calls = int(_LEAST_BLOCK_SECONDS / findings.block_seconds)
-            shared_calls = min(max(warm_ups, default=0), affordable_calls)
-            method = replace(method, warm_up_calls=max(_warm_up_calls(findings), shared_calls))
-        if has_long_blocks:
-            method = replace(method, block_calls=_block_calls(findings))
+        warm_up_calls = _warm_up_calls(findings, warm_up_seconds, any_stalls)
+        if warm_up_calls or any_stalls:
+            block_calls = _block_calls(findings, any_stalls)
+            method = replace(method, block_calls=block_calls, warm_up_calls=warm_up_calls, counts_stalls=any_stalls)
         methods[name] = replace(method, note=_note(findings, method))
     return methods
 
 
 def _input_count(findings: Findings) -> int:
-    return findings.second_run.input_count if findings.second_run and findings.depends_on_inputs else 1
+    return findings.first_run.input_count if findings.first_run and differ(findings.cost_of_other_inputs) else 1
 
 
-def _warm_up_calls(findings: Findings) -> int:
-    return 2 * findings.last_run.series.warm_up_calls if findings.last_run else 0
+def _warm_up_seconds(findings: Findings) -> float:
+    series = findings.series
+    if not series or not findings.warms_up:
+        return 0
+    return series.early_calls * series.early_ratio * series.usual_seconds
 
 
-def _block_calls(findings: Findings) -> int:
-    """Return the calls in a long block. It holds a whole number of periods, so that regular stalls count exactly."""
-    series = findings.last_run.series if findings.last_run else None
-    if not series or not series.stall_period or not findings.stalls:
-        return math.ceil(_LEAST_BLOCK_SECONDS / (series.mean_seconds if series else findings.block_seconds))
-    period_seconds = series.stall_period * series.mean_seconds
-    periods = min(int(_MOST_BLOCK_SECONDS / period_seconds), _STALLS_IN_A_BLOCK[-1])
-    periods = max(periods, _STALLS_IN_A_BLOCK[0], math.ceil(_LEAST_BLOCK_SECONDS / period_seconds))
-    return round(periods * series.stall_period)
+def _warm_up_calls(findings: Findings, longest_seconds: float, any_stalls: bool) -> int:
+    calls = min(longest_seconds, _MOST_SHARED_SECONDS) / findings.block_seconds
+    if findings.series and findings.warms_up:
+        calls = max(calls, findings.series.early_calls)
+    if findings.series and any_stalls:  # a long block must not count a stall that never comes again
+        calls = max(calls, findings.series.calls_until_steady)
+    return int(_WARM_UP_MARGIN * calls)
+
+
+def _block_calls(findings: Findings, any_stalls: bool) -> int:
+    """Return the calls in a block. With stalls it holds a whole number of periods, so regular ones count exactly."""
+    call_seconds = findings.series.mean_seconds if findings.series else findings.block_seconds
+    if not findings.stall_period:
+        return math.ceil((_MOST_SHARED_SECONDS if any_stalls else _BLOCK_AFTER_WARM_UP_SECONDS) / call_seconds)
+    period_seconds = findings.stall_period * call_seconds
+    periods = min(int(_BLOCK_WITH_STALLS_SECONDS / period_seconds), _MOST_STALLS)
+    periods = max(periods, _FEWEST_STALLS, math.ceil(_MOST_SHARED_SECONDS / period_seconds))
+    return round(periods * findings.stall_period)
 
 
 def _why_unsettled(findings: Findings, input_count: int) -> str:
     if input_count > 1 and not findings.takes_other_inputs:
         return "it cannot be given other inputs, though this case's times depend on them: have setup return a Pool"
-    if not findings.second_run or not findings.never_settles:
+    series = findings.series
+    if not series or not findings.never_settles:
         return ""
-    series = findings.second_run.series
     if differ(series.trend):
         direction = "slower" if series.trend > 1 else "faster"
         return f"it was still getting {direction} after {series.calls:,} calls: reset its state in each call"
@@ -151,36 +165,27 @@ def _note(findings: Findings, method: Method) -> str:
     clauses = []
     if findings.leaves_pages_unwritten:
         clauses.append("the pages of its output are paid for at the first write, so its time includes them")
-    run = findings.second_run
-    if run and findings.depends_on_inputs:
+    if differ(findings.cost_of_other_inputs):
         clauses.append(
-            f"it takes {_times(run.cost_of_other_inputs)} as long on {run.input_count} inputs in turn as on one input "
-            "repeated, so every variant was timed on those inputs"
+            f"it takes {_about(findings.cost_of_other_inputs)}× as long on {_input_count(findings)} inputs in turn as "
+            "on one input repeated, so every variant was timed on inputs in turn"
         )
-    if run and findings.warms_up:
+    series = findings.series
+    if series and findings.warms_up:
         clauses.append(
-            f"its first {_about(run.series.early_calls)} calls take {_times(run.series.early_ratio)} as long as later "
-            "ones, so it was timed after a longer warm-up"
+            f"its first {_about(series.early_calls)} calls take {_about(series.early_ratio)}× as long as later ones, "
+            "so it was timed after a longer warm-up"
         )
-    if run and findings.stalls:
-        clauses.append(_note_on_stalls(run.series, run.collections, method))
+    if series and findings.second_run and findings.stall_period:
+        garbage = "leaves garbage to collect, and " if findings.second_run.collections >= _LEAST_COLLECTIONS else ""
+        clauses.append(
+            f"it {garbage}stalls about once in {_about(findings.stall_period)} calls, which makes its mean "
+            f"{_about(series.mean_seconds / series.usual_seconds)}× its usual time, so it was timed in blocks of "
+            f"{_about(method.block_calls)} calls"
+        )
     return "; ".join(clauses)
-
-
-def _note_on_stalls(series: Series, collections: int, method: Method) -> str:
-    assert series.stall_period
-    garbage = "it leaves garbage to collect, and " if collections >= _LEAST_COLLECTIONS else "it "
-    return (
-        f"{garbage}stalls about once in {_about(series.stall_period)} calls, which makes its mean "
-        f"{_times(series.mean_seconds / series.usual_seconds)} its usual time, so it was timed in blocks of "
-        f"{_about(method.block_calls)} calls"
-    )
 
 
 def _about(value: float) -> str:
     """Write a number to two significant digits."""
     return f"{float(f'{value:.2g}'):,.10g}"
-
-
-def _times(ratio: float) -> str:
-    return f"{_about(ratio)}×"

@@ -40,14 +40,14 @@ def describe(blocks: Sequence[Sample]) -> Series:
 
     early_blocks = _unusual_start(seconds[~is_late] / usual)
     one_offs = np.flatnonzero(excess > _ONE_OFF * excess[is_late].max())
-    warm_up_blocks = max(early_blocks, one_offs.max(initial=-1) + 1)
+    unsteady_blocks = max(early_blocks, one_offs.max(initial=-1) + 1)
     return Series(
         calls=int(calls_so_far[-1]),
         usual_seconds=usual,
         mean_seconds=mean,
         early_calls=int(calls[:early_blocks].sum()),
         early_ratio=float(np.median(seconds[:early_blocks])) / usual if early_blocks else 1.0,
-        warm_up_calls=int(calls[:warm_up_blocks].sum()),
+        calls_until_steady=int(calls[:unsteady_blocks].sum()),
         trend=float(np.median(seconds[quarter == 3]) / np.median(seconds[quarter == 1])),
         stall_period=stall_period,
     )

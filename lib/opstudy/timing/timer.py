@@ -35,23 +35,28 @@ class Timer:
     methods: Mapping[str, Method] = field(default_factory=dict)
     failures: dict[str, Outcome] = field(default_factory=dict)
     call_seconds: dict[str, float] = field(default_factory=dict)  # each variant's fastest call so far
-    _seconds_for_method: dict[str, float] = field(default_factory=dict)  # spent on a long warm-up and long blocks
+    _long_block_seconds: dict[str, float] = field(default_factory=dict)  # with its warm-up
     _heap_growth: dict[str, list[int]] = field(default_factory=dict)  # the bytes that each block left allocated
     _calls_made: int = 0  # shared, so that no variant takes the Pool values that its neighbour has just cached
 
     def warm_up(self, name: str, first_call_seconds: float, known_seconds: float | None = None) -> None:
         """Find how long a call takes, from the fastest of several, since one stall must not shrink the blocks.
 
-        No calls are needed if the first one was about as fast as the `known_seconds` of an earlier pass, unless the
-        variant's method asks for some.
+        No calls are needed if the first one was about as fast as the `known_seconds` of an earlier pass.
         """
         block_seconds = self.preset.block_seconds
         if known_seconds and first_call_seconds < 1.5 * known_seconds + block_seconds:
             self.call_seconds[name] = min(known_seconds, first_call_seconds)
-        else:
-            self.call_seconds[name] = first_call_seconds
-            self._find_call_seconds(name)
-        self._calls_for_method(name, self._method(name).warm_up_calls)
+            return
+        self.call_seconds[name] = first_call_seconds
+        spent = 0.0
+        for _ in range(_MOST_WARM_UP_BLOCKS):
+            sample = self._block(name, _LEAD_IN_SHARE)
+            if not sample:
+                return
+            spent += sample.seconds * sample.calls
+            if spent > _MOST_WARM_UP_BLOCKS * block_seconds and self.call_seconds[name] > block_seconds:
+                break
 
     def settle(self) -> bool:
         """Call the variants until no thread waits for a core. Return False if that never ends, as on a busy machine.
@@ -86,10 +91,11 @@ class Timer:
             after_round()
         return samples
 
-    def consecutive_blocks(self, name: str, calls: float = math.inf) -> Iterator[Sample]:
+    def consecutive_blocks(self, name: str, calls: float = math.inf, *, on_device: bool = False) -> Iterator[Sample]:
         """Yield one block after another of one variant, until it has made this many calls or has raised."""
         while calls > 0 and name in self.calls:
-            sample = self._block(name, most_calls=calls)
+            sample = self._block(name, most_calls=calls, on_device=on_device)
+            on_device = False  # that takes more calls, in which a stall would go uncounted
             if sample:
                 calls -= sample.calls
                 yield sample
@@ -101,10 +107,11 @@ class Timer:
 
     def cost(self, name: str, preset: Preset) -> float:
         """Return the seconds that a variant's rounds would take under another preset."""
+        if name in self._long_block_seconds:
+            return self._long_block_seconds[name]
         seconds = self.call_seconds[name]
         lead_in = max(seconds, _LEAD_IN_SHARE * preset.block_seconds) if seconds < SLOW_CALL else 0
-        rounds_seconds = self._round_count(name, preset) * (lead_in + max(seconds, preset.block_seconds))
-        return rounds_seconds + self._seconds_for_method.get(name, 0)
+        return self._round_count(name, preset) * (lead_in + max(seconds, preset.block_seconds))
 
     def _method(self, name: str) -> Method:
         return self.methods.get(name, Method())
@@ -116,39 +123,26 @@ class Timer:
         seconds = max(preset.rounds * preset.block_seconds, preset.slow_seconds)
         return min(preset.rounds, max(preset.least_rounds, math.ceil(seconds / self.call_seconds[name])))
 
-    def _find_call_seconds(self, name: str) -> None:
-        block_seconds = self.preset.block_seconds
-        spent = 0.0
-        for _ in range(_MOST_WARM_UP_BLOCKS):
-            sample = self._block(name, _LEAD_IN_SHARE)
-            if not sample:
-                return
-            spent += sample.seconds * sample.calls
-            if spent > _MOST_WARM_UP_BLOCKS * block_seconds and self.call_seconds[name] > block_seconds:
-                return
-
-    def _calls_for_method(self, name: str, calls: int) -> list[Sample]:
-        start = clock.now()
-        samples = list(self.consecutive_blocks(name, calls))
-        self._seconds_for_method[name] = self._seconds_for_method.get(name, 0) + clock.now() - start
-        return samples
-
     def _kept_block(self, name: str, shuffler: random.Random) -> Sample | None:
         """Make untimed calls first, so that the caches and the threads are as this variant leaves them."""
+        if self._method(name).block_calls:
+            return self._long_block(name, shuffler)
         needs_lead_in = self.call_seconds[name] < SLOW_CALL and not self.evict
         if needs_lead_in and not self._block(name, _LEAD_IN_SHARE):
             return None
-        if self._method(name).block_calls:
-            return self._long_block(name, shuffler)
         return self._block(name, on_device=True)
 
     def _long_block(self, name: str, shuffler: random.Random) -> Sample | None:
-        calls = self._method(name).block_calls
-        # Otherwise every worker would start at the same point between two stalls, and all would make the same error.
-        self._calls_for_method(name, shuffler.randint(0, calls // 2))
-        parts = self._calls_for_method(name, calls)
-        last = self._block(name, on_device=True) if name in self.calls else None
-        return replace(blocks.joined(parts), device_seconds=last.device_seconds) if last else None
+        method = self._method(name)
+        untimed_calls = method.warm_up_calls
+        if method.counts_stalls:  # or every worker would start at one point between two stalls, and err alike
+            untimed_calls += shuffler.randint(0, method.block_calls // 2)
+        start = clock.now()
+        for _ in self.consecutive_blocks(name, untimed_calls):
+            pass
+        parts = list(self.consecutive_blocks(name, method.block_calls, on_device=True))
+        self._long_block_seconds[name] = clock.now() - start
+        return blocks.joined(parts) if name in self.calls else None
 
     def _block(
         self, name: str, share: float = 1, *, most_calls: float = math.inf, on_device: bool = False
