@@ -106,8 +106,12 @@ PAIRS = {
         loop_writes_output=True,
     ),
     "a busy machine, short calls": Pair(plain(20), plain(10), random_values(1000), busy_processes=5),
-    "a busy machine, long calls": Pair(
-        lambda: lambda x: np.sort(x, kind="stable"), lambda: np.sort, random_values(200_000), busy_processes=5
+    "a busy machine, long calls": Pair(plain(4000), plain(2000), random_values(1000), busy_processes=5),
+    "a busy machine, data in the shared cache": Pair(
+        lambda: lambda x: np.sum(x) + 0 * np.sin(x[:100_000]).sum(),
+        lambda: np.sum,
+        random_values(1_000_000),
+        busy_processes=5,
     ),
 }
 

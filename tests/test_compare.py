@@ -317,7 +317,7 @@ def test_calls_on_one_thread_know_the_time_that_a_busy_machine_took_from_them(mo
     monkeypatch.setitem(spec.PRESETS, "smoke", spec.Preset(1, 10, 10, 0.02, 1, 1))
     with guarded([sys.executable, "-c", f"import os\nos.sched_setaffinity(0, [{core}])\nwhile True: pass"]):
         results = compare({"only": int}, setup=on_one_core, threads=os.cpu_count(), preset="smoke")
-    assert not results.summary.busy.any()
+    assert results.tables["outcomes"].lost_time_known.all()
     assert not results.samples.discarded.any()
     assert results.samples.lost_seconds.sum() > 0
 

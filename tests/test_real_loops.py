@@ -13,9 +13,10 @@ import torch
 import opstudy
 from opstudy import Pool, Variant
 from opstudy.calling.calls import Call
+from opstudy.diff import changes
 from opstudy.records import Sample
 from opstudy.system import clock
-from opstudy.timing import load, memory, pages, series
+from opstudy.timing import caches, load, memory, pages, series
 
 MICROSECOND = 1e-6
 
@@ -220,6 +221,30 @@ def test_a_busy_machine_gives_a_verdict_on_calls_that_keep_to_one_thread(machine
     machine.time_slice = 0.003
     row = one_row(steady(mine), baseline=steady(baseline))
     assert (row.speedup, row.verdict) == (pytest.approx(baseline / mine, rel=0.01), "faster")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a thread slept")
+@pytest.mark.parametrize(
+    ("size", "baseline", "verdict"), [(4, 120, "faster"), (200_000, 120, "unclear"), (200_000, 200, "faster")]
+)
+def test_processes_that_empty_the_caches_cost_only_close_verdicts_on_large_data(
+    machine, monkeypatch, size, baseline, verdict
+):
+    machine.time_slice = 0.003
+    monkeypatch.setattr(caches, "are_emptied_by_others", lambda: True)
+    row = one_row(steady(100), lambda: (np.ones(size),), baseline=steady(baseline))
+    assert row.verdict == verdict
+    assert ("competed for the cache" in row.advice) == (verdict == "unclear")
+
+
+def test_a_run_on_a_busy_machine_is_not_set_against_another(machine):
+    compare(steady(100))
+    (quiet,) = compare.results.experiments
+    machine.time_slice = 0.003
+    compare(steady(100))
+    (busy,) = compare.results.experiments
+    assert all(change.reason_withheld for change in changes.between(quiet, busy))
+    assert not any(change.reason_withheld for change in changes.between(quiet, quiet))
 
 
 def test_a_busy_machine_withholds_verdicts_on_threaded_calls_and_says_so_once(machine, monkeypatch):

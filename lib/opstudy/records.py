@@ -190,13 +190,19 @@ class Conditions:
 
     threads: int
     other_cpu: float  # the cores that other processes used
-    busy: bool  # whether that left too few, and the blocks could not tell how much time they lost by it
+    busy: bool  # whether that left too few
     card: CardConditions = CardConditions()
     threads_at_work: int = 1
+    lost_time_known: bool = False  # the blocks can tell how long they waited for their core
+    caches_emptied: bool = False  # by the processes that kept it busy
+
+    @property
+    def load_matters(self) -> bool:
+        return self.busy and not self.lost_time_known
 
     @property
     def are_disturbed(self) -> bool:
-        return self.busy or self.card.gpu_busy or self.card.gpu_throttled
+        return self.load_matters or self.card.gpu_busy or self.card.gpu_throttled
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ SCHEMAS = {
         records_graph=_FLAG,
         ran_eagerly=_FLAG,
         unsettled=_FLAG,
+        lost_time_known=_FLAG,
+        caches_emptied=_FLAG,
     ),
     "checks": _schema(
         edge_case=TEXT,
@@ -129,6 +131,8 @@ ADDED_COLUMNS = {
         "threads_used",
         "sustained_seconds",
         "unsettled",
+        "lost_time_known",
+        "caches_emptied",
     },
     "checks": {"traceback", "expected", "actual", "variation", "script"},
 }

@@ -29,6 +29,7 @@ from opstudy.spec import CONTROL, NOT_CHECKED
 FAULTS = ("wrong", "error", "crashed", "timeout", "flagged")
 JUDGED = ("ok", NOT_CHECKED)  # the statuses that get a verdict
 CLOSE_CALL = 1.2  # about the most that placement moved a ratio in calibration
+_OWN_CACHE_BYTES = 2**20
 _LAUNCH_BOUND_SHARE = 0.5  # of a caller's wait, below which the device is mostly idle
 
 
@@ -80,6 +81,7 @@ class Comparisons:
         reasons = disturbances(outcomes, provenance.device) if provenance.timed else {}
         self._disturbance = np.array([reasons.get(case, "") for case in self._grid.cases], object)
         self._on_virtual_cores = self._find_virtual_cores()
+        self._shares_caches = self._find_shared_caches()
         self._wall_clock = self._read_clock(samples, "seconds", self._on_virtual_cores)
         self._device_clock = None
         if samples.device_seconds.notna().any():
@@ -103,6 +105,11 @@ class Comparisons:
         is_virtual_cpu = self._provenance.virtual_machine and self._provenance.device == "cpu"
         return self._grid.any_in_case(self._reported["threads"] > 1) & is_virtual_cpu
 
+    def _find_shared_caches(self) -> np.ndarray:
+        """Return whether each row's case has more data than a core's own cache holds, while others used the rest."""
+        is_large = np.fmax(self._reported["bytes"], self._reported["peak_bytes"]) > _OWN_CACHE_BYTES
+        return self._grid.any_in_case(is_large & self._reported["shared_caches"]) & (self._provenance.device == "cpu")
+
     def _read_clock(self, samples: pd.DataFrame, column: str, depends_on_placement: np.ndarray | bool) -> _Clock:
         # A variant that is merely wrong keeps its time. The samples of one that failed in another way mean nothing.
         keeps_time = np.isin(self._reported["status"], [*JUDGED, "wrong"]) | (self._grid.variants == CONTROL)
@@ -122,7 +129,7 @@ class Comparisons:
     def _variant_columns(self, samples: pd.DataFrame) -> Columns:
         """Return the columns that are the same whatever the rival."""
         row_count = self._grid.row_count
-        seconds = self._wall_clock.timings.seconds(self._on_virtual_cores)
+        seconds = self._wall_clock.timings.seconds(self._on_virtual_cores, self._shares_caches)
         device_seconds = Estimates.missing(row_count)
         if self._device_clock:
             device_seconds = self._device_clock.timings.seconds(depends_on_placement=False)
@@ -157,7 +164,7 @@ class Comparisons:
             "drift": evidence.speedups.drift,
             "placement": evidence.speedups.placement,
             "verdict": evidence.verdict,
-            "advice": _advice(evidence, self._reported["threads"]),
+            "advice": _advice(evidence, self._reported["threads"], self._shares_caches),
             "is_evidence": evidence.is_trusted,
             "reason_withheld": evidence.reason_withheld,
             "can_narrow": evidence.can_narrow,
@@ -181,7 +188,7 @@ class Comparisons:
     def _evidence(self, clock: _Clock, rival_rows: np.ndarray) -> Evidence:
         is_judged = np.isin(self._reported["status"], JUDGED)
         return Evidence(
-            speedups=clock.timings.speedups(rival_rows, clock.depends_on_placement),
+            speedups=clock.timings.speedups(rival_rows, clock.depends_on_placement, self._shares_caches),
             control=clock.control,
             disturbance=self._disturbance,
             statuses_allow_verdict=is_judged & is_judged[rival_rows],
@@ -198,13 +205,14 @@ def _is_close_call(evidence: Evidence) -> np.ndarray:
     return is_close & np.isin(evidence.verdict, ["faster", "slower", "same"])
 
 
-def _advice(evidence: Evidence, threads: np.ndarray) -> np.ndarray:
+def _advice(evidence: Evidence, threads: np.ndarray, shares_caches: np.ndarray) -> np.ndarray:
     """Return what to do about each verdict that is withheld or unclear. The first entry that applies is used."""
     entries: list[tuple[np.ndarray, Any]] = [
         (~evidence.has_verdict, ""),
         (evidence.is_withheld, evidence.reason_withheld),
         (evidence.verdict != "unclear", ""),
         (evidence.bias_could_explain, evidence.control.warning),
+        (shares_caches, "other processes competed for the cache that this case’s data needs: stop them"),
         (evidence.is_narrow, "the difference is close to 5%, so either will do"),
         (~evidence.can_narrow, np.array([machine_is_the_limit(count) for count in threads], object)),
     ]

@@ -28,6 +28,8 @@ _LEAST_PASSES_FOR_DRIFT = 6
 _DRIFT_BETWEEN_RUNS = 0.5
 # The standard deviation of a threaded time between runs, as a host moves its virtual cores. Set by calibration.
 _PLACEMENT_BETWEEN_RUNS = 0.06
+# The most that processes which stream through memory slowed a call whose data lay in the shared cache, in calibration.
+SHARED_CACHE_HARM = 1.4
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,12 @@ def drift(logs: np.ndarray, paces: np.ndarray) -> np.ndarray:
     explained_beyond_chance = np.maximum(0, 1 - (1 - correlation**2) * (pass_count - 1) / (pass_count - 2))
     deviation = np.copysign(np.sqrt(explained_beyond_chance * np.nanvar(logs, 1, ddof=1)), correlation)
     return np.where(pass_count >= _LEAST_PASSES_FOR_DRIFT, np.nan_to_num(deviation), 0)
+
+
+def with_shared_caches(drifts: np.ndarray, shares_caches: Any) -> np.ndarray:
+    """Add, as drift, what other processes may have done to figures whose data shared a cache with theirs."""
+    harm = math.log(SHARED_CACHE_HARM) / 2 / math.sqrt(_DRIFT_BETWEEN_RUNS)  # `margin` turns it back into that factor
+    return np.where(shares_caches, np.hypot(drifts, harm), drifts)
 
 
 def _standardised_ranks(values: np.ndarray) -> np.ndarray:

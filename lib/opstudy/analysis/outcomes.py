@@ -41,6 +41,8 @@ def reported_columns(outcomes: pd.DataFrame, row_count: int) -> Columns:
     columns = {name: np.nanmedian(by_worker(name), 1) for name in _MEDIAN_OF_WORKERS}
     columns |= {name: np.nanmax(by_worker(name), 1) for name in _LARGEST_OF_WORKERS}
     columns |= {name: (by_worker(name) == 1).any(1) for name in _TRUE_IN_ANY_WORKER}
+    columns["shared_a_core"] = (by_worker("busy") == 1).sum(1) > 1
+    columns["shared_caches"] = (by_worker("caches_emptied") == 1).sum(1) > 1
     columns["threads_allowed"] = columns["threads"]
     columns["threads"] = np.fmax(columns["threads"], np.floor(columns.pop("threads_used")))
     reports = _first_failure_last(outcomes)
@@ -89,9 +91,9 @@ def disturbances(outcomes: pd.DataFrame, device: str) -> dict[str, str]:
         reasons[case] = f"the card was throttled to {clock}: let it cool, or lock its clock lower"
     for case, rows in _flagged_by_several_workers(outcomes, "gpu_busy").items():
         reasons[case] = f"other processes kept the card busy {rows.other_gpu.mean():.0%} of the time: stop them"
-    busy_cases = _flagged_by_several_workers(outcomes, "busy")
-    for case, rows in busy_cases.items():
-        cores = outcomes.other_cpu[outcomes.busy.eq(True)].mean()  # of all cases, so that they share one sentence
+    outcomes = outcomes.assign(load_matters=outcomes.busy.eq(True) & ~outcomes.lost_time_known.eq(True))
+    for case, rows in _flagged_by_several_workers(outcomes, "load_matters").items():
+        cores = outcomes.other_cpu[outcomes.load_matters].mean()  # of all cases, so that they share one sentence
         reasons[case] = f"other processes used {cores:.1f} cores{_harm_and_remedy(rows, device)}"
     return reasons
 

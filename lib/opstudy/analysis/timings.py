@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opstudy.analysis.intervals import Estimates, allowing_gaps, drift, margin
+from opstudy.analysis.intervals import Estimates, allowing_gaps, drift, margin, with_shared_caches
 from opstudy.spec import PASSES_PER_STRETCH
 
 _PROCESS = ["case", "worker", "group"]  # the blocks that share these columns ran side by side
@@ -53,14 +53,14 @@ class Timings:
         self.worker_logs = np.nanmean(self._paced_stretches, -1)  # [row, worker]
         self._logs = np.nanmean(self.worker_logs, -1)
 
-    def seconds(self, depends_on_placement: Any) -> Estimates:
+    def seconds(self, depends_on_placement: Any, shares_caches: Any = False) -> Estimates:
         """Return each row's time. All of its spread between passes counts as drift."""
         passes = _join_workers(self._passes)
-        drifts = drift(passes, paces=passes)
+        drifts = with_shared_caches(drift(passes, paces=passes), shares_caches)
         half_width = margin(self.worker_logs, self._stretches, drifts, depends_on_placement, self._initial_workers)
         return Estimates.from_logs(self._logs, half_width)
 
-    def speedups(self, rivals: np.ndarray, depends_on_placement: Any) -> Speedups:
+    def speedups(self, rivals: np.ndarray, depends_on_placement: Any, shares_caches: Any = False) -> Speedups:
         """Return each row's speed-up over the row that `rivals` gives for it."""
         logs = self._logs[rivals] - self._logs
         worker_logs = self.worker_logs[rivals] - self.worker_logs
@@ -72,6 +72,7 @@ class Timings:
         rival_passes = _join_workers(self._passes[rivals])
 
         drifts = drift(rival_passes - variant_passes, paces=rival_passes + variant_passes)
+        drifts = with_shared_caches(drifts, shares_caches)
         # Placement moves what the slower of the two takes beyond the faster. The rest may be common work.
         placement = np.where(depends_on_placement, 1 - np.exp(-np.abs(logs)), 0)
         half_width = margin(worker_logs, stretches, drifts, placement, self._initial_workers)

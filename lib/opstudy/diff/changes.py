@@ -109,7 +109,10 @@ class _RowPair:
 
     @property
     def reason_withheld(self) -> str:
-        return self.before.reason_withheld or self.after.reason_withheld
+        reason = self.before.reason_withheld or self.after.reason_withheld
+        if not reason and (self.before.shared_a_core or self.after.shared_a_core):
+            return "other processes shared its core, so its times cannot be set against those of another run"
+        return reason
 
 
 _PairsByCase = dict[str, _RowPair]

@@ -143,7 +143,9 @@ def notes_on_timing(experiment: Experiment, row: Any) -> list[str]:
             "own library, as with ONNX Runtime’s intra_op_num_threads"
         )
     if not row.reason_withheld:
-        remarks.append(row.advice or ("another process disturbed a worker" if row.busy else ""))
+        remarks.append(row.advice)
+        if row.busy and not row.advice and not row.shared_a_core:
+            remarks.append("another process disturbed a worker")
     elif row.advice and not experiment.provenance.is_smoke:
         remarks.append("no verdict, for the reason given above")
     return [remark for remark in remarks if remark]
@@ -229,6 +231,8 @@ def how_it_ran(experiment: Experiment) -> str:
         sentences.append("Calls ran in inference mode.")
     if provenance.modes:
         sentences.append(f"Calls ran with {modes(experiment)}, which the caller had set.")
+    if (experiment.rows.shared_a_core & experiment.rows.is_evidence).any():
+        sentences.append("The machine was busy, so the times leave out the waits for a core.")
     if provenance.cache == "cold":
         sentences.append("The cache was emptied before each call.")
     if experiment.rows.device_seconds.notna().any():

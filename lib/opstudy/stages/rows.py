@@ -125,9 +125,15 @@ def _timing_columns(passes: list[Timing]) -> Row:
     if conditions:
         columns |= asdict(conditions[0].card)
         columns["threads"] = conditions[0].threads
-        columns["busy"] = 2 * sum(in_pass.busy for in_pass in conditions) >= len(conditions)
+        columns["busy"] = _half_or_more([in_pass.busy for in_pass in conditions])
+        columns["lost_time_known"] = not _half_or_more([in_pass.load_matters for in_pass in conditions])
+        columns["caches_emptied"] = _half_or_more([in_pass.caches_emptied for in_pass in conditions])
         columns["other_cpu"] = statistics.fmean(in_pass.other_cpu for in_pass in conditions)
     return columns
+
+
+def _half_or_more(flags: list[bool]) -> bool:
+    return 2 * sum(flags) >= len(flags)
 
 
 def _outcome_columns(job: Job, name: str, outcome: Outcome) -> Row:

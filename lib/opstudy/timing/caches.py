@@ -1,9 +1,10 @@
-"""Empty a device's caches, and time a plain copy, against which a variant's bandwidth is set."""
+"""Empty a device's caches, see whether others do, and time the plain copy against which bandwidth is set."""
 
 import functools
 import operator
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from opstudy.system import clock
 from opstudy.system.devices import Device
 
 _LARGEST_COPY_BYTES = 2**28
+_PROBE_BYTES = 2**18  # they fit in a core's own cache
+_EMPTIED = 1.5  # after a pause, a read took 1.0 times as long beside idle loops, and over 1.7 beside streaming ones
 
 
 @functools.cache
@@ -27,6 +30,24 @@ def evictor(device: Device, use_torch: bool) -> Callable[[], object]:
     else:
         memory = np.ones(count, np.float32)
     return functools.partial(operator.iadd, memory, 1)
+
+
+def are_emptied_by_others() -> bool:
+    """Return whether the processes that get this core during a pause push this one's data out of the caches."""
+    one_value_a_line = np.ones(_PROBE_BYTES // 8)[::8]
+
+    def seconds_to_read() -> float:
+        start = clock.now()
+        one_value_a_line.sum()
+        return clock.now() - start
+
+    def is_slow_after_pause() -> bool:
+        warm_seconds = min(seconds_to_read() for _ in range(3))
+        time.sleep(0.003)
+        one_value_a_line[:2].sum()  # so that NumPy's own code is warm again
+        return seconds_to_read() > _EMPTIED * warm_seconds
+
+    return all(is_slow_after_pause() for _ in range(4))  # one pause may have moved this thread to another core
 
 
 def copy_seconds(moved_bytes: int, device: Device, use_torch: bool, evict: Callable[[], object] | None) -> float | None:

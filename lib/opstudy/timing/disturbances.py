@@ -1,5 +1,6 @@
 """Run a case's rounds while watching the machine, and run them again if something else disturbed them."""
 
+import functools
 import random
 import sys
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from opstudy.records import CardConditions, Conditions, Sample
 from opstudy.system import nvml
 from opstudy.system.devices import Device
-from opstudy.timing import blocks, load
+from opstudy.timing import blocks, caches, load
 from opstudy.timing.timer import Timer
 
 
@@ -28,6 +29,7 @@ class DisturbanceWatch:
         self._retries_left = retries
         self._threads_can_settle = True
         self._load = load.LoadWatch()
+        self._others_empty_the_caches = functools.cache(caches.are_emptied_by_others)
 
     def run_rounds(self, timer: Timer, shuffler: random.Random) -> Rounds:
         """Return the last attempt, with the samples of earlier ones marked as discarded."""
@@ -61,12 +63,19 @@ class DisturbanceWatch:
         if threads_at_work > 1:  # the others went on while this one waited for its core, or they lost theirs unseen
             samples = [replace(sample, lost_seconds=None) for sample in samples]
         # An accelerator needs one core, for the thread that launches its work.
-        other_cpu, lacked_cores = self._load.read(1 if self._device.is_accelerator else threads)
-        busy = lacked_cores and not _all_know_their_lost_time(samples)
-        card_conditions = CardConditions(**card.read()) if card else CardConditions()
+        other_cpu, busy = self._load.read(1 if self._device.is_accelerator else threads)
+        conditions = Conditions(
+            threads=threads,
+            other_cpu=other_cpu,
+            busy=busy,
+            card=CardConditions(**card.read()) if card else CardConditions(),
+            threads_at_work=threads_at_work,
+            lost_time_known=_all_know_their_lost_time(samples),
+            caches_emptied=busy and self._others_empty_the_caches(),
+        )
         # If more threads are at work than one pool holds, two pools are spinning against each other.
         pools_compete = threads_at_work > max(threads, self._threads) and not self._device.is_accelerator
-        return Rounds(samples, Conditions(threads, other_cpu, busy, card_conditions, threads_at_work), pools_compete)
+        return Rounds(samples, conditions, pools_compete)
 
 
 def _all_know_their_lost_time(samples: list[Sample]) -> bool:
