@@ -28,8 +28,8 @@ _LEAST_PASSES_FOR_DRIFT = 6
 _DRIFT_BETWEEN_RUNS = 0.5
 # The standard deviation of a threaded time between runs, as a host moves its virtual cores. Set by calibration.
 _PLACEMENT_BETWEEN_RUNS = 0.06
-# The most that processes which stream through memory slowed a call whose data lay in the shared cache, in calibration.
-SHARED_CACHE_HARM = 1.4
+# In calibration, processes that stream through memory moved the ratios of calls on 8 MB of data by 1.1 to 1.9 times.
+_SHARED_CACHE_HARM = 1.8
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def drift(logs: np.ndarray, paces: np.ndarray) -> np.ndarray:
 
 def with_shared_caches(drifts: np.ndarray, shares_caches: Any) -> np.ndarray:
     """Add, as drift, what other processes may have done to figures whose data shared a cache with theirs."""
-    harm = math.log(SHARED_CACHE_HARM) / 2 / math.sqrt(_DRIFT_BETWEEN_RUNS)  # `margin` turns it back into that factor
+    harm = math.log(_SHARED_CACHE_HARM) / 2 / math.sqrt(_DRIFT_BETWEEN_RUNS)  # `margin` turns it back into that factor
     return np.where(shares_caches, np.hypot(drifts, harm), drifts)
 
 
