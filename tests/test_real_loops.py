@@ -5,6 +5,7 @@ import itertools
 import mmap
 import random
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from opstudy import Pool, Variant
 from opstudy.calling.calls import Call
 from opstudy.diff import changes
 from opstudy.records import Sample
+from opstudy.stages import load_warning
 from opstudy.system import clock
 from opstudy.timing import caches, load, memory, pages, series
 
@@ -264,11 +266,12 @@ def test_the_remedy_for_a_busy_machine_applies(made_up, threads, remedy):
 
 def test_a_busy_machine_is_named_before_anything_is_measured_and_only_once(machine, monkeypatch, capsys):
     machine.time_slice = 0.003
-    monkeypatch.setattr(load, "_has_warned", type(load._has_warned)())
-    load.warn_if_busy(threads=1)
+    monkeypatch.setattr(load_warning, "_has_warned", threading.Event())
+    for arguments in [(1, "cpu", "quick"), (2, "cuda", "quick"), (2, "cpu", "smoke")]:
+        load_warning.warn_if_busy(*arguments)
     assert capsys.readouterr().err == ""
-    load.warn_if_busy(threads=2)
-    load.warn_if_busy(threads=2)
+    load_warning.warn_if_busy(2, "cpu", "quick")
+    load_warning.warn_if_busy(2, "cpu", "quick")
     assert capsys.readouterr().err.count("Stop them, or give threads=1") == 1
 
 

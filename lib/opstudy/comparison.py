@@ -17,11 +17,9 @@ from opstudy.results import Results
 from opstudy.reuse import attempt
 from opstudy.revisions import repository
 from opstudy.spec import Case, Function, Op, Variant
-from opstudy.stages import check_stage, packing, rows, storing, timing_stage
+from opstudy.stages import check_stage, load_warning, packing, rows, storing, timing_stage
 from opstudy.stages.runner import Runner
-from opstudy.system import devices
 from opstudy.system.progress import progress
-from opstudy.timing import load
 from opstudy.validation import validate
 from opstudy.workers.process import naming_a_full_disk
 
@@ -100,8 +98,7 @@ def compare(
         profile=profile,
     )
     request = validate(variants, setup, cases, op, reference, check, metrics, edge_cases, options)
-    if not devices.is_accelerator(options.device):
-        load.warn_if_busy(max(request.thread_counts))
+    load_warning.warn_if_busy(max(request.thread_counts), options.device, options.preset)
     stopwatch = _Stopwatch()
     with _packed(request) as (job, runner), progress(request.experiment, timing_stage.least_seconds(job)) as show:
         reuse = attempt.begin(request, job)

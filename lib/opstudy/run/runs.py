@@ -17,10 +17,10 @@ from opstudy.run.launch import Launched, launch
 from opstudy.run.planned import PlannedStudy, plan_studies
 from opstudy.show import pages
 from opstudy.spec import PRESETS
+from opstudy.stages import load_warning
 from opstudy.system import devices, files
 from opstudy.system.progress import say
 from opstudy.system.secret import keyed_digest
-from opstudy.timing import load
 from opstudy.workers import handover
 
 _STARTED_TOGETHER = 2  # notebooks. More would start sooner, but each holds about 400 MB while it waits
@@ -48,8 +48,8 @@ def report(
     with contextlib.ExitStack() as stack:
         variables = stack.enter_context(plan.sharing_tables())
         planned = plan_studies(studies, preset, device, settings, variables)
-        if not devices.is_accelerator(device):  # what the notebooks say of this does not reach the terminal
-            load.warn_if_busy(max(study.most_threads for study in planned))
+        # What the notebooks say of this does not reach the terminal.
+        load_warning.warn_if_busy(max(study.most_threads for study in planned), device, preset)
         stack.enter_context(resuming.locked(folder))
         files.clear_staging(folder)
         with handover.between_notebooks() as interpreter_variables:

@@ -10,7 +10,7 @@ from opstudy.calling import settings
 
 FUNCTION = f"{__name__}:preload"
 COMPILER = "torch._inductor.compile_fx"
-_STAGES = ("opstudy.stages.checking_process", "opstudy.stages.timing_process")
+_STAGES = ("opstudy.stages.checking_process", "opstudy.stages.timing_process", "opstudy.stages.sustaining_process")
 # Importing these changes no setting and opens no device, so processes that do not use them lose nothing.
 _HARMLESS_PACKAGES = ("llvmlite", "numba", "numpy", "pandas", "scipy", "sympy", "torch")
 

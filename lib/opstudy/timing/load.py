@@ -11,16 +11,13 @@ from pathlib import Path
 import psutil
 
 from opstudy.system import clock, machine
-from opstudy.system.progress import say
 
 _TICK_SECONDS = 0.01  # the resolution of the system's CPU counters
 _SHORTEST_LOAD_SECONDS = 15 * _TICK_SECONDS  # over less time, those counters say too little
 _BUSY_CPU_TIMES = ("user", "nice", "system", "irq", "softirq", "steal")
-_TOLERATED_CORES = 0.2
+TOLERATED_CORES = 0.2
 _WORKING_SHARE = 0.05  # a thread that runs for more of the time than this is at work
 _STALLED_SHARE = 0.2  # threads that together wait for more of the time than this are stalled
-
-_has_warned = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class LoadWatch:
         others_seconds = max(0.0, self._others_seconds() - start.others_seconds)
         spare_cores = max(0, len(self._cpus) - threads) * _cores_per_logical_cpu()
         rounding_error = 1.5 * _TICK_SECONDS * math.sqrt(len(self._cpus))
-        is_busy = others_seconds - rounding_error > (spare_cores + _TOLERATED_CORES) * elapsed
+        is_busy = others_seconds - rounding_error > (spare_cores + TOLERATED_CORES) * elapsed
         return others_seconds / elapsed, is_busy
 
     def _last_usable_mark(self, now: float) -> _LoadMark:
@@ -68,24 +65,6 @@ class LoadWatch:
         busy_seconds = sum(getattr(times, kind, 0.0) for times in usable for kind in _BUSY_CPU_TIMES)
         this_process = psutil.Process().cpu_times()
         return busy_seconds - time.process_time() - this_process.children_user - this_process.children_system
-
-
-def warn_if_busy(threads: int) -> None:
-    """Say that threaded calls will get no verdict, which results could tell only minutes later. It is said once."""
-    if threads == 1 or _has_warned.is_set():
-        return
-    watch = LoadWatch()
-    for seconds in (3 * _TICK_SECONDS, 2 * _SHORTEST_LOAD_SECONDS):  # a quiet machine needs only the short look
-        time.sleep(seconds)
-        cores, is_busy = watch.read(threads)
-        if cores < _TOLERATED_CORES:
-            return
-    if is_busy:
-        _has_warned.set()
-        say(
-            f"Other processes are using {cores:.1f} cores. While they do, calls that use several threads get no "
-            "verdict. Stop them, or give threads=1."
-        )
 
 
 @functools.cache
@@ -121,7 +100,7 @@ class ThreadWatch:
         others = sum(other.running > least_seconds for other in by_thread.values())
         # Threads that have ended show only in the process's time.
         cores = (time.process_time() - self._process_seconds_at_start) / seconds
-        return max(1 + others, math.ceil(cores - _TOLERATED_CORES))
+        return max(1 + others, math.ceil(cores - TOLERATED_CORES))
 
     def are_stalled(self) -> bool:
         """Return whether there are several threads, which have spent much of the time waiting for a core."""
