@@ -107,6 +107,13 @@ def test_a_rare_stall_is_part_of_the_time(machine, period, stall):
     assert "stalls about once in" in row.timing_note
 
 
+@pytest.mark.parametrize("stall", [900, 16_000])
+def test_a_stall_that_ends_every_short_block_is_counted_at_its_true_rate(machine, stall):
+    row = one_row(taking(lambda number, _: 1 + stall * (number % 500 == 0)))
+    assert row.seconds == pytest.approx((1 + stall / 500) * MICROSECOND, rel=0.07)
+    assert "timed in blocks of" in row.timing_note
+
+
 def test_stalls_at_random_are_within_the_interval(machine):
     draws = random.Random(0)
     machine.draw = draws.random

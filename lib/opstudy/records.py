@@ -137,6 +137,7 @@ class Sample:
 class Series:
     """What the consecutive blocks of a sustained run showed. Times are for one call, in the last three quarters."""
 
+    blocks: int
     calls: int
     usual_seconds: float  # the median block
     mean_seconds: float
@@ -152,7 +153,9 @@ class SustainedRun:
     series: Series
     collections: int  # of garbage
     input_count: int
-    cost_of_other_inputs: float  # a call's time on those inputs in turn, over its time on one; 1 if within noise
+    # A call's time on those inputs in turn, over its time on one input, and over that on as many copies of one.
+    cost_of_turns: float = 1.0
+    cost_of_other_values: float = 1.0  # each is 1 if it is within noise
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ class Method:
 
     block_calls: int = 0  # if not 0, each pass times just one block, of this many calls
     warm_up_calls: int = 0  # that come right before that block
-    counts_stalls: bool = False  # the block is long enough to hold several
+    counts_garbage: bool = False  # the block is long enough to hold full collections
     input_count: int = 1
     pays_for_pages: bool = False
     note: str = ""  # what this variant does that calls for the method

@@ -2,11 +2,12 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
-from opstudy.records import Check, Method, Outcome, SustainedRun
+from opstudy.records import Check, Method, Outcome, Sample, SustainedRun
 from opstudy.spec import NOT_CHECKED
 from opstudy.stages import sustaining_process
 from opstudy.stages.groups import Group
@@ -64,10 +65,7 @@ class SustainedRuns:
         self._budget = log.job.preset.sustained_seconds
         self._most_seconds = min(_LONGEST_SECOND_RUN * self._budget, _MOST_SECOND_RUN_SECONDS)
         self._first_passes = {(place.task, name): passes[0] for (place, name), passes in log.timings.items()}
-        self._findings = {
-            key: Findings(seconds, self._first_passes[key].leaves_pages_unwritten, self._takes_other_inputs(key))
-            for key, seconds in _short_blocks(log).items()
-        }
+        self._findings = {key: self._before_runs(key, samples) for key, samples in _short_blocks(log).items()}
 
     def choose_methods(self) -> dict[Key, Method]:
         """Run the chosen rows, and then those on which their findings cast doubt."""
@@ -87,6 +85,17 @@ class SustainedRuns:
     def mean_seconds(self) -> dict[Key, float]:
         """Return a call's mean time in the last run of each row that had one."""
         return {key: findings.series.mean_seconds for key, findings in self._findings.items() if findings.series}
+
+    def _before_runs(self, key: Key, samples: Sequence[Sample]) -> Findings:
+        seconds = [sample.net_seconds for sample in samples]
+        calls_per_block = statistics.median(sample.calls for sample in samples)
+        check = self._log.histories[key].check
+        return Findings(
+            short_blocks=seconds,
+            calls_per_second=min(1 / statistics.median(seconds), calls_per_block / self._job.preset.block_seconds),
+            leaves_pages_unwritten=self._first_passes[key].leaves_pages_unwritten,
+            takes_other_inputs=not check.keeps_input and not check.needs_observing,
+        )
 
     def _is_candidate(self, key: Key) -> bool:
         """Return whether a row can get a verdict. Threaded calls on a busy machine stall whatever they do."""
@@ -148,12 +157,8 @@ class SustainedRuns:
         first_run = self._findings[key].first_run
         assert first_run
         plan = self._plan(key, _SHORTEST_SECOND_RUN * self._budget, self._most_seconds, 2 * first_run.series.calls)
-        input_count = plan.input_count if series.differ(first_run.cost_of_other_inputs) else 1
+        input_count = plan.input_count if series.differ(first_run.cost_of_other_values) else 1
         return replace(plan, input_count=input_count, until_settled=True)
-
-    def _takes_other_inputs(self, key: Key) -> bool:
-        check = self._log.histories[key].check
-        return not check.keeps_input and not check.needs_observing
 
     def _input_count(self, key: Key) -> int:
         """Return how many inputs can be built in a short time. An accelerator does not learn branches."""
@@ -198,12 +203,12 @@ def _steps(group: Group, keys: Collection[Key]) -> list[Step]:
     return [step for step in steps if step.variants]
 
 
-def _short_blocks(log: TimingLog) -> dict[Key, list[float]]:
-    """Return a call's time in each block, for each row that is still being timed."""
-    seconds: dict[Key, list[float]] = {}
+def _short_blocks(log: TimingLog) -> dict[Key, list[Sample]]:
+    """Return the blocks of each row that is still being timed."""
+    blocks: dict[Key, list[Sample]] = {}
     for (place, _), samples in log.samples.items():
         for sample in samples:
             key = place.task, sample.variant
             if key in log.histories and key not in log.failed and not sample.discarded:
-                seconds.setdefault(key, []).append(sample.net_seconds)
-    return dict(sorted(seconds.items()))
+                blocks.setdefault(key, []).append(sample)
+    return {key: blocks[key] for key in sorted(blocks)}

@@ -33,7 +33,7 @@ def time_case(
     """Time the variants that have these methods, after their first calls. `known_call_seconds` is from earlier."""
     names = list(methods)
     calls = {name: _call(case, name, methods[name], other_inputs) for name in names}
-    if any(method.counts_stalls for method in methods.values()):
+    if any(method.counts_garbage for method in methods.values()):
         memory.collect_whole_heap_from_now_on()
     baseline = case.job.baseline
     variant_of = {name: name for name in names}  # by the name under which it is timed

@@ -25,7 +25,7 @@ def describe(blocks: Sequence[Sample]) -> Series:
     is_late = quarter > 0
     if len(blocks) < LEAST_BLOCKS or len(set(quarter)) < 4:
         mean = float(np.average(seconds, weights=calls))
-        return Series(int(calls_so_far[-1]), mean, mean)
+        return Series(len(blocks), int(calls_so_far[-1]), mean, mean)
 
     usual = float(np.median(seconds[is_late]))
     mean = float(np.average(seconds[is_late], weights=calls[is_late]))
@@ -42,6 +42,7 @@ def describe(blocks: Sequence[Sample]) -> Series:
     one_offs = np.flatnonzero(excess > _ONE_OFF * excess[is_late].max())
     unsteady_blocks = max(early_blocks, one_offs.max(initial=-1) + 1)
     return Series(
+        blocks=len(blocks),
         calls=int(calls_so_far[-1]),
         usual_seconds=usual,
         mean_seconds=mean,

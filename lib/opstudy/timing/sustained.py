@@ -42,8 +42,8 @@ def run(case: BuiltCase, name: str, plan: Plan, others: list[tuple]) -> Sustaine
     if timer.failures:
         return timer.failures[name]
     collections = _collections() - collections_before
-    cost_of_other_inputs = _cost_of_other_inputs(case, name, call, len(others)) if others else 1.0
-    return SustainedRun(series.describe(samples), collections, len(others) + 1, cost_of_other_inputs)
+    costs = _costs_of_inputs(case, name, call, len(others)) if others else ()
+    return SustainedRun(series.describe(samples), collections, len(others) + 1, *costs)
 
 
 def _timer(case: BuiltCase, name: str, call: Call) -> Timer:
@@ -78,16 +78,17 @@ def _run_for(timer: Timer, name: str, plan: Plan, memory_budget: float) -> list[
     return samples
 
 
-def _cost_of_other_inputs(case: BuiltCase, name: str, call: Call, count: int) -> float:
-    """Return how many times as long a call takes for having other values each time, or 1 if it is within noise.
+def _costs_of_inputs(case: BuiltCase, name: str, call: Call, count: int) -> tuple[float, float]:
+    """Return how many times as long a call takes on inputs in turn: than on one, and than on copies of one.
 
-    Copies of one input tell that apart from the cost of needing more cache, which the user has not asked about.
+    The copies need as much cache, which the user has not asked about. So the second ratio is due to the values alone.
     """
     on_others = _turn_taker(case, name, call)
-    if _ratio(on_others, _turn_taker(case, name, case.calls[name])) == 1:
-        return 1.0
+    cost_of_turns = _ratio(on_others, _turn_taker(case, name, case.calls[name]))
+    if cost_of_turns == 1:
+        return 1.0, 1.0
     on_copies = in_turn.call_on(case, name, in_turn.copies(case, count))
-    return _ratio(on_others, _turn_taker(case, name, on_copies))
+    return cost_of_turns, _ratio(on_others, _turn_taker(case, name, on_copies))
 
 
 def _turn_taker(case: BuiltCase, name: str, call: Call) -> Callable[[], float]:

@@ -134,9 +134,8 @@ class Timer:
 
     def _long_block(self, name: str, shuffler: random.Random) -> Sample | None:
         method = self._method(name)
-        untimed_calls = method.warm_up_calls
-        if method.counts_stalls:  # or every worker would start at one point between two stalls, and err alike
-            untimed_calls += shuffler.randint(0, method.block_calls // 2)
+        # Without the random part, every worker would start at the same point between two stalls, and all err alike.
+        untimed_calls = method.warm_up_calls + shuffler.randint(0, method.block_calls // 2)
         start = clock.now()
         for _ in self.consecutive_blocks(name, untimed_calls):
             pass
