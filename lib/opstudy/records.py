@@ -153,6 +153,7 @@ class SustainedRun:
     series: Series
     collections: int  # of garbage
     input_count: int
+    is_disturbed: bool  # other processes made it stall in a way that cannot be told from its own stalls
     # A call's time on those inputs in turn, over its time on one input, and over that on as many copies of one.
     cost_of_turns: float = 1.0
     cost_of_other_values: float = 1.0  # each is 1 if it is within noise
@@ -167,12 +168,9 @@ class Method:
     counts_garbage: bool = False  # the block is long enough to hold full collections
     input_count: int = 1
     pays_for_pages: bool = False
-    note: str = ""  # what this variant does that calls for the method
-    is_unsettled: bool = False  # no method gives it a steady time
-
-    @property
-    def is_usual(self) -> bool:
-        return not (self.block_calls or self.input_count > 1 or self.pays_for_pages)
+    # The rest changes no timing.
+    note: str = field(default="", compare=False)  # what this variant does that calls for the method
+    is_unsettled: bool = field(default=False, compare=False)  # no method gives it a steady time
 
 
 @dataclass(frozen=True)

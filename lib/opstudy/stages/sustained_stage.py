@@ -64,7 +64,7 @@ class SustainedRuns:
         self._groups = groups
         self._budget = log.job.preset.sustained_seconds
         self._most_seconds = min(_LONGEST_SECOND_RUN * self._budget, _MOST_SECOND_RUN_SECONDS)
-        self._first_passes = {(place.task, name): passes[0] for (place, name), passes in log.timings.items()}
+        self._first_passes = log.first_passes()
         self._findings = {key: self._before_runs(key, samples) for key, samples in _short_blocks(log).items()}
 
     def choose_methods(self) -> dict[Key, Method]:
@@ -93,7 +93,7 @@ class SustainedRuns:
         return Findings(
             short_blocks=seconds,
             calls_per_second=min(1 / statistics.median(seconds), calls_per_block / self._job.preset.block_seconds),
-            leaves_pages_unwritten=self._first_passes[key].leaves_pages_unwritten,
+            leaves_pages_unwritten=self._log.histories[key].method.pays_for_pages,
             takes_other_inputs=not check.keeps_input and not check.needs_observing,
         )
 
@@ -188,7 +188,9 @@ class SustainedRuns:
                 else:
                     self._log.add_failure(Place(key[0], 0, group.number), key[1], run)
                     del self._findings[key]
-        return runs | self._run(on_one_input) if on_one_input else runs
+        if on_one_input:
+            runs |= self._run(on_one_input)
+        return {key: run for key, run in runs.items() if not run.is_disturbed}
 
     def _run_group(self, group: Group, plans: Mapping[Key, Plan]) -> dict[Key, SustainedRun | Outcome]:
         checks = {key: self._log.histories[key].check for key in plans}

@@ -1,11 +1,11 @@
 """Gather what the timing processes report."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
-from opstudy.records import Checked, Method, OperatorTime, Outcome, Row, Sample, Timing
+from opstudy.records import Checked, OperatorTime, Outcome, Row, Sample, Timing
 from opstudy.stages import profiling_process, timing_process
 from opstudy.stages.groups import Group
 from opstudy.stages.messages import Assignment, History, ProcessSummary, ProfileReport, Report, TimingPlan, TimingReport
@@ -63,9 +63,9 @@ class TimingLog:
     def add_failure(self, place: Place, name: str, outcome: Outcome) -> None:
         self._add_timing(place, name, Timing(outcome))
 
-    def adopt(self, methods: Mapping[tuple[int, str], Method]) -> None:
-        for key, method in methods.items():
-            self.histories[key] = replace(self.histories[key], method=method)
+    def first_passes(self) -> dict[tuple[int, str], Timing]:
+        """Return what the first worker's first pass found, by task and variant."""
+        return {(place.task, name): passes[0] for (place, name), passes in self.timings.items() if place.worker == 0}
 
     def discard(self, tasks: Collection[int]) -> None:
         """Set aside what was measured on these cases, so that they can be timed again. Failures stand."""

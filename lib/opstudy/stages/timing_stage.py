@@ -3,11 +3,11 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from opstudy.job import Job, Step
-from opstudy.records import Checked, Measurement
+from opstudy.records import Checked, Measurement, Method
 from opstudy.stages import check_stage, groups, open_cases, rows
 from opstudy.stages.groups import Group
 from opstudy.stages.runner import MustIsolate, Runner
@@ -85,12 +85,21 @@ class _Attempt:
             self._run_extra_workers(open_cases.find(self._checked, self.log))
 
     def _choose_methods(self, first_workers: range) -> None:
-        """Hold sustained runs against the first worker's blocks. It times again any case that needs another method."""
+        """Hold sustained runs against the first worker's blocks, once those include any unwritten pages."""
+        unpaid = [key for key, timing in self.log.first_passes().items() if timing.leaves_pages_unwritten]
+        self._adopt(dict.fromkeys(unpaid, Method(pays_for_pages=True)), first_workers)
         runs = SustainedRuns(self.log, self._runner, self._groups)
-        methods = runs.choose_methods()
-        self.log.adopt(methods)
+        self._adopt(runs.choose_methods(), first_workers)
         self.log.sustained_seconds = runs.mean_seconds()
-        changed_cases = {task for (task, _), method in methods.items() if not method.is_usual}
+
+    def _adopt(self, methods: Mapping[tuple[int, str], Method], first_workers: range) -> None:
+        """Have the first worker time again the cases whose methods change."""
+        changed_cases = set()
+        for (task, name), method in methods.items():
+            history = self.log.histories[task, name]
+            self.log.histories[task, name] = replace(history, method=method)
+            if method != history.method:
+                changed_cases.add(task)
         if changed_cases:
             self.log.discard(changed_cases)
             self._run_worker(0, first_workers, changed_cases)

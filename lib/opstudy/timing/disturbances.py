@@ -28,6 +28,7 @@ class DisturbanceWatch:
         self._retries = retries
         self._retries_left = retries
         self._threads_can_settle = True
+        self._was_busy = False
         self._load = load.LoadWatch()
         self._others_empty_the_caches = functools.cache(caches.are_emptied_by_others)
 
@@ -60,17 +61,21 @@ class DisturbanceWatch:
         thread_watch = load.ThreadWatch()
         samples = timer.run_rounds(shuffler, after_round=card.sample if card else lambda: None)
         threads_at_work = thread_watch.threads_at_work()
+        threads_waited = thread_watch.are_stalled()
         if threads_at_work > 1:  # the others went on while this one waited for its core, or they lost theirs unseen
             samples = [replace(sample, lost_seconds=None) for sample in samples]
+        lost_time_known = _all_know_their_lost_time(samples)
         # An accelerator needs one core, for the thread that launches its work.
-        other_cpu, busy = self._load.read(1 if self._device.is_accelerator else threads)
+        other_cpu, busy = self._load.read(1 if self._device.is_accelerator or lost_time_known else threads)
+        # A retry is too short for the system's counters, but threads that still wait for cores show the same load.
+        busy = self._was_busy = busy or (self._was_busy and threads_waited)
         conditions = Conditions(
             threads=threads,
             other_cpu=other_cpu,
             busy=busy,
             card=CardConditions(**card.read()) if card else CardConditions(),
             threads_at_work=threads_at_work,
-            lost_time_known=_all_know_their_lost_time(samples),
+            lost_time_known=lost_time_known,
             caches_emptied=busy and self._others_empty_the_caches(),
         )
         # If more threads are at work than one pool holds, two pools are spinning against each other.

@@ -90,7 +90,7 @@ class Findings:
     @property
     def has_unexplained_gap(self) -> bool:
         """Whether blocks of several calls were off for another reason, as when a stall ends every one of them."""
-        if not self.series or self.series.calls <= self.series.blocks or self.leaves_pages_unwritten:
+        if not self.series or self.series.calls <= self.series.blocks:
             return False
         return _factor(self.gap) > _CLEARLY_OFF and not self.warm_up_seconds and not self.stall_period
 
@@ -107,6 +107,10 @@ class Findings:
     def disagreement(self) -> float:
         """The factor by which the short blocks were off."""
         return max(_factor(self.gap), _factor(self.cost_of_other_values))
+
+    def calls_in(self, seconds: float) -> float:
+        calls = seconds * self.calls_per_second
+        return min(calls, seconds / self.series.mean_seconds) if self.series else calls
 
 
 def _differ_alike(first: float, second: float) -> bool:
@@ -126,7 +130,10 @@ def choose(case: Mapping[str, Findings]) -> dict[str, Method]:
     input_count = max(map(_input_count, case.values()))
     reasons_unsettled = {name: _why_unsettled(findings, input_count) for name, findings in case.items()}
     if any(reasons_unsettled.values()):
-        return {name: Method(note=reason, is_unsettled=bool(reason)) for name, reason in reasons_unsettled.items()}
+        return {
+            name: Method(pays_for_pages=case[name].leaves_pages_unwritten, note=reason, is_unsettled=bool(reason))
+            for name, reason in reasons_unsettled.items()
+        }
 
     warm_up_seconds = min(max(findings.warm_up_seconds for findings in case.values()), _MOST_SHARED_SECONDS)
     block_seconds = min(max(map(_block_seconds, case.values())), _MOST_SHARED_SECONDS)
@@ -150,7 +157,7 @@ def _input_count(findings: Findings) -> int:
 
 
 def _warm_up_calls(findings: Findings, shared_seconds: float, has_long_blocks: bool) -> int:
-    calls = shared_seconds * findings.calls_per_second
+    calls = findings.calls_in(shared_seconds)
     if findings.series and findings.warm_up_seconds:
         calls = max(calls, findings.series.early_calls)
     if findings.series and has_long_blocks:  # they must not count a stall that never comes again
@@ -178,7 +185,7 @@ def _block_seconds(findings: Findings) -> float:
 
 
 def _block_calls(findings: Findings, shared_seconds: float) -> int:
-    shared_calls = math.ceil(max(shared_seconds, _SHORTEST_BLOCK_SECONDS) * findings.calls_per_second)
+    shared_calls = math.ceil(findings.calls_in(max(shared_seconds, _SHORTEST_BLOCK_SECONDS)))
     return _own_block_calls(findings) or shared_calls
 
 

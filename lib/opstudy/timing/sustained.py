@@ -10,7 +10,7 @@ from opstudy.calling.calls import Call
 from opstudy.calling.case import BuiltCase
 from opstudy.records import Outcome, Sample, SustainedRun
 from opstudy.system import clock
-from opstudy.timing import blocks, in_turn, memory, pages, series
+from opstudy.timing import blocks, in_turn, load, memory, pages, series
 from opstudy.timing.case import evictor
 from opstudy.timing.timer import Timer
 
@@ -38,12 +38,16 @@ def run(case: BuiltCase, name: str, plan: Plan, others: list[tuple]) -> Sustaine
     call = in_turn.call_on(case, name, others)
     timer = _timer(case, name, pages.paying(call) if plan.pays_for_pages else call)
     collections_before = _collections()
+    load_watch, thread_watch = load.LoadWatch(), load.ThreadWatch()
     samples = _run_for(timer, name, plan, case.job.memory_budget)
     if timer.failures:
         return timer.failures[name]
+    threads = thread_watch.threads_at_work()
+    _, is_busy = load_watch.read(threads)
+    is_disturbed = is_busy and (threads > 1 or not blocks.can_tell_lost_time(samples))
     collections = _collections() - collections_before
     costs = _costs_of_inputs(case, name, call, len(others)) if others else ()
-    return SustainedRun(series.describe(samples), collections, len(others) + 1, *costs)
+    return SustainedRun(series.describe(samples), collections, len(others) + 1, is_disturbed, *costs)
 
 
 def _timer(case: BuiltCase, name: str, call: Call) -> Timer:
