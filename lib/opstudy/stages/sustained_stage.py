@@ -78,23 +78,26 @@ class SustainedRuns:
 
         chosen: dict[Key, Method] = {}
         for task in {task for task, _ in self._findings}:
-            case = {name: findings for (other, name), findings in self._findings.items() if other == task}
-            chosen |= {(task, name): method for name, method in methods.choose(case).items()}
+            chosen |= {(task, name): method for name, method in methods.choose(self._of_case(task)).items()}
         return chosen
 
     def mean_seconds(self) -> dict[Key, float]:
         """Return a call's mean time in the last run of each row that had one."""
         return {key: findings.series.mean_seconds for key, findings in self._findings.items() if findings.series}
 
+    def _of_case(self, task: int) -> dict[str, Findings]:
+        return {name: self._findings[task, name] for name in self._job.variants if (task, name) in self._findings}
+
     def _before_runs(self, key: Key, samples: Sequence[Sample]) -> Findings:
         seconds = [sample.net_seconds for sample in samples]
         calls_per_block = statistics.median(sample.calls for sample in samples)
         check = self._log.histories[key].check
+        is_quick_to_prepare = self._first_passes[key].input_seconds < _SECONDS_FOR_INPUTS
         return Findings(
             short_blocks=seconds,
             calls_per_second=min(1 / statistics.median(seconds), calls_per_block / self._job.preset.block_seconds),
             leaves_pages_unwritten=self._log.histories[key].method.pays_for_pages,
-            takes_other_inputs=not check.keeps_input and not check.needs_observing,
+            takes_other_inputs=is_quick_to_prepare and not check.keeps_input and not check.needs_observing,
         )
 
     def _is_candidate(self, key: Key) -> bool:
@@ -128,7 +131,7 @@ class SustainedRuns:
         task, name = key
         if name == self._job.baseline:
             return 1
-        fastest = min(findings.block_seconds for (other, _), findings in self._findings.items() if other == task)
+        fastest = min(findings.block_seconds for findings in self._of_case(task).values())
         return self._findings[key].block_seconds / fastest
 
     def _plans_to_follow_up(self, candidates: Sequence[Key]) -> dict[Key, Plan]:
@@ -165,7 +168,7 @@ class SustainedRuns:
         if devices.is_accelerator(self._job.device) or not self._findings[key].takes_other_inputs:
             return 1
         timing = self._first_passes[key]
-        return max(1, min(in_turn.MOST_INPUTS, int(_SECONDS_FOR_INPUTS / timing.input_seconds)))
+        return min(in_turn.MOST_INPUTS, int(_SECONDS_FOR_INPUTS / timing.input_seconds))
 
     def _run_and_confirm(self, plans: Mapping[Key, Plan]) -> None:
         for key, run in self._run(plans).items():
