@@ -157,7 +157,7 @@ def describe(name, runs):
         "opstudy's middle run": f"{middle.speedup:.3g}× ({middle.speedup_low:.3g}–{middle.speedup_high:.3g})",
         "all its runs": f"{rows.speedup.min():.3g}–{rows.speedup.max():.3g}",
         "verdicts": ", ".join(f"{verdict} {count}" for verdict, count in rows.verdict.value_counts().items()),
-        "hold the loop's": (rows.speedup_low.le(truth) & rows.speedup_high.ge(truth)).sum(),
+        "intervals that hold the loop's": (rows.speedup_low.le(truth) & rows.speedup_high.ge(truth)).sum(),
         "seconds": round(rows.elapsed.median(), 1),
     }
 

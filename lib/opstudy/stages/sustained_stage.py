@@ -65,6 +65,11 @@ class SustainedRuns:
         self._budget = log.job.preset.sustained_seconds
         self._most_seconds = min(_LONGEST_SECOND_RUN * self._budget, _MOST_SECOND_RUN_SECONDS)
         self._first_passes = log.first_passes()
+        # A process's first setup also pays for imports and page faults, so the fastest pass is taken.
+        self._input_seconds = {
+            (place.task, name): min(timing.input_seconds for timing in passes)
+            for (place, name), passes in log.timings.items()
+        }
         self._findings = {key: self._before_runs(key, samples) for key, samples in _short_blocks(log).items()}
 
     def choose_methods(self) -> dict[Key, Method]:
@@ -92,7 +97,7 @@ class SustainedRuns:
         seconds = [sample.net_seconds for sample in samples]
         calls_per_block = statistics.median(sample.calls for sample in samples)
         check = self._log.histories[key].check
-        is_quick_to_prepare = self._first_passes[key].input_seconds < _SECONDS_FOR_INPUTS
+        is_quick_to_prepare = self._input_seconds[key] < _SECONDS_FOR_INPUTS
         return Findings(
             short_blocks=seconds,
             calls_per_second=min(1 / statistics.median(seconds), calls_per_block / self._job.preset.block_seconds),
@@ -167,8 +172,7 @@ class SustainedRuns:
         """Return how many inputs can be built in a short time. An accelerator does not learn branches."""
         if devices.is_accelerator(self._job.device) or not self._findings[key].takes_other_inputs:
             return 1
-        timing = self._first_passes[key]
-        return min(in_turn.MOST_INPUTS, int(_SECONDS_FOR_INPUTS / timing.input_seconds))
+        return min(in_turn.MOST_INPUTS, int(_SECONDS_FOR_INPUTS / self._input_seconds[key]))
 
     def _run_and_confirm(self, plans: Mapping[Key, Plan]) -> None:
         for key, run in self._run(plans).items():

@@ -11,7 +11,7 @@ from opstudy.calling.inputs import Context
 from opstudy.job import Task
 from opstudy.spec import Pool
 
-MOST_INPUTS = 64
+MOST_INPUTS = 512  # a Zen 5 core learnt all the branches of 21 inputs of 2,000 values, but not those of 64
 _MOST_BYTES = 2**20  # for all of them, so that they stay in or near a core's own cache, and the calls stay warm
 
 
