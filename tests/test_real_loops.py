@@ -158,7 +158,7 @@ def learning(_, x):
 def test_a_learnt_input_gives_way_to_inputs_in_turn(machine):
     row = one_row(taking(learning))
     assert (row.speedup, row.verdict) == (pytest.approx(2, rel=0.02), "faster")
-    assert "10× as long on 510 inputs in turn" in row.timing_note
+    assert "10× as long on 512 inputs in turn" in row.timing_note
 
 
 def test_a_slow_first_setup_does_not_cut_the_number_of_inputs(machine):
@@ -170,7 +170,7 @@ def test_a_slow_first_setup_does_not_cut_the_number_of_inputs(machine):
             clock.machine.work(0.02)
         return (np.random.rand(4),)
 
-    assert "on 510 inputs in turn" in one_row(taking(learning), setup).timing_note
+    assert "on 512 inputs in turn" in one_row(taking(learning), setup).timing_note
 
 
 def test_inputs_in_turn_are_prepared_as_the_first_was(machine):
