@@ -172,7 +172,8 @@ class Recommendation:
         if not self.others:
             return Outcome.ONLY_ONE_PASSED
         gain = self.gain
-        most_are_withheld = 2 * sum(bool(rows[0].reason_withheld) for rows in self.cases.values()) > len(self.cases)
+        withheld_cases = [case for case, rows in self.cases.items() if rows[0].reason_withheld]
+        most_are_withheld = 2 * len(withheld_cases) > len(self.cases)
         if most_are_withheld or any(row.reason_withheld for row in gain.rows.values()):
             is_unsettled = any(row.unsettled for rows in self.cases.values() for row in rows)
             return Outcome.UNSETTLED if is_unsettled else Outcome.DISTURBED

@@ -172,8 +172,8 @@ def _with_readings(confirmed: Confirmed, timings: dict[str, Timing], *, confirms
     for name, timing in timings.items():
         if confirms_again and timing.outcome.may_be_timed:
             timing = _with_last_call(confirmed, name, timing)
-        if confirms_again and timing.outcome.may_be_timed:
-            timing = _with_look_at_pages(confirmed.case, name, timing)
+            if timing.outcome.may_be_timed:  # that call may have failed
+                timing = _with_look_at_pages(confirmed.case, name, timing)
         if timing.outcome.status in ("ok", "not checked"):
             timing = _with_probe(confirmed.case, name, timing)
         updated[name] = replace(timing, traffic=traffic)

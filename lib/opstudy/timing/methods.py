@@ -78,8 +78,8 @@ class Findings:
         series = self.series
         if not series or series.early_calls < _LEAST_EARLY_CALLS:
             return 0
-        gap_to_usual_time = self.gap * series.mean_seconds / series.usual_seconds
-        if self.gap == 1 or not _differ_alike(series.early_ratio, gap_to_usual_time):
+        gap = self.gap
+        if gap == 1 or not _differ_alike(series.early_ratio, gap * series.mean_seconds / series.usual_seconds):
             return 0
         return series.early_calls * series.early_ratio * series.usual_seconds
 

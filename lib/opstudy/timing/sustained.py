@@ -4,7 +4,7 @@ import gc
 import itertools
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opstudy.calling.calls import Call
 from opstudy.calling.case import BuiltCase
@@ -46,8 +46,11 @@ def run(case: BuiltCase, name: str, plan: Plan, others: list[tuple]) -> Sustaine
     _, is_busy = load_watch.read(threads)
     is_disturbed = is_busy and (threads > 1 or not blocks.can_tell_lost_time(samples))
     collections = _collections() - collections_before
-    costs = _costs_of_inputs(case, name, call, len(others)) if others else ()
-    return SustainedRun(series.describe(samples), collections, len(others) + 1, is_disturbed, *costs)
+    found = SustainedRun(series.describe(samples), collections, len(others) + 1, is_disturbed)
+    if not others:
+        return found
+    cost_of_turns, cost_of_other_values = _costs_of_inputs(case, name, call, len(others))
+    return replace(found, cost_of_turns=cost_of_turns, cost_of_other_values=cost_of_other_values)
 
 
 def _timer(case: BuiltCase, name: str, call: Call) -> Timer:

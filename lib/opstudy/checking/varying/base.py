@@ -49,8 +49,11 @@ class Base:
 
         streams = [stream(kind) for kind in kinds if kind != "nan"]
         in_turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
+        in_order: Iterator[Variation] = filter(None, in_turns)
+        if "nan" in kinds:
+            in_order = itertools.chain(in_order, stream("nan"))
         seen = {_fingerprint(self.data)}
-        for variation in itertools.chain(filter(None, in_turns), stream("nan") if "nan" in kinds else ()):
+        for variation in in_order:
             if variation.data is not self.data:
                 fingerprint = _fingerprint(variation.data)
                 if fingerprint in seen:
