@@ -307,7 +307,12 @@ def test_long_blocks_let_the_collector_see_the_whole_heap():
     assert gc.get_freeze_count() == 0
 
 
-SIZE = 2**26
+SIZE = 2**23
+
+
+def unwritten_zeros():
+    """`np.zeros` would do only in a new process. In this one it may clear a large hole in the heap instead."""
+    return np.frombuffer(mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE), np.uint8)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="pages are watched on Linux only")
@@ -315,14 +320,14 @@ class TestUnwrittenPages:
     @pytest.mark.parametrize(
         ("function", "expected"),
         [
-            (lambda _: np.zeros(SIZE, np.uint8), True),
-            (lambda _: {"mask": torch.from_numpy(np.zeros(SIZE, np.uint8))}, True),
+            (lambda _: unwritten_zeros(), True),
+            (lambda _: {"mask": torch.from_numpy(unwritten_zeros())}, True),
             (lambda _: np.ones(SIZE, np.uint8), False),
             (lambda x: x.reshape(2, -1), False),
         ],
     )
     def test_they_are_found_only_in_new_memory(self, function, expected):
-        assert pages.are_left_unwritten(Call(function, [(np.zeros(SIZE, np.uint8),)])) == expected
+        assert pages.are_left_unwritten(Call(function, [(unwritten_zeros(),)])) == expected
 
     def test_a_mapped_file_is_left_alone(self, tmp_path):
         path = tmp_path / "sparse"
@@ -331,15 +336,15 @@ class TestUnwrittenPages:
 
     def test_paying_for_them_changes_no_value(self):
         def one_hot():
-            values = np.zeros(SIZE, np.uint8)
+            values = unwritten_zeros()
             values[5 * mmap.PAGESIZE] = 7
             return values
 
         assert np.array_equal(pages.paying(Call(one_hot, [()])).run(()), one_hot())
 
-    def test_a_comparison_charges_for_them(self, in_this_process):
+    def test_a_comparison_charges_for_them(self):
         variants = {"full": lambda n: np.full(n, 0, np.uint8), "zeros": lambda n: np.zeros(n, np.uint8)}
-        results = opstudy.compare(variants, setup=lambda: (SIZE,), threads=1, vary=False)
+        results = opstudy.compare(variants, setup=lambda: (2**26,), threads=1, vary=False)
         full, zeros = results.summary.itertuples()
         assert "paid for at the first write" in zeros.timing_note and "paid for" not in full.timing_note
         assert zeros.page_faults > full.page_faults / 2

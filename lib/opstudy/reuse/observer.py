@@ -5,20 +5,18 @@ An audit hook cannot be removed, and slows Python a little. That is harmless her
 
 # The hook runs on every open, and pathlib is slow.
 # ruff: noqa: PTH100, PTH116, PTH117, PTH119
-import contextlib
 import os
 import re
 import resource
 import stat
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import psutil
 
-from opstudy.system import modules
+from opstudy.system import memory_map, modules
 from opstudy.system.processes import SCRATCH_PREFIX
 
 Stamp = tuple[int, int, int]  # a file's size, and the times at which its contents and its status last changed
@@ -33,7 +31,6 @@ _COMPILERS_AND_PROBES = re.compile(
 _DERIVED = re.compile(
     rf"^/(proc|sys|dev)/|/(__pycache__|\.triton|\.pytensor)/|\.nb[ic]$|/(torchinductor_|\.partial-|{SCRATCH_PREFIX})"
 )
-_MAPS = Path("/proc/self/maps")
 
 
 @dataclass(frozen=True)
@@ -74,9 +71,8 @@ class Observer:
     def finish(self) -> Observation:
         """Return what has been seen."""
         users_modules = self._note_modules()
-        with contextlib.suppress(OSError):  # only Linux tells
-            for path in set(re.findall(r" (/.*)", os.fsdecode(_MAPS.read_bytes()))):
-                self._note_file(path, self._library_files)
+        for path in {mapping.file for mapping in memory_map.file_mappings()}:
+            self._note_file(path, self._library_files)
         # multiprocessing and native code can start a program without an audit event.
         has_unexplained_child = _trace_of_children() != self._children_at_start and not self._library_started_a_program
         if has_unexplained_child and not self._programs:

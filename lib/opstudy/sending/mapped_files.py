@@ -3,8 +3,6 @@
 import bisect
 import ctypes
 import functools
-import os
-import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-_PROC_MAPS = Path("/proc/self/maps")
-# The first and last address, the permissions, the offset and the file.
-_MAPS_LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) \S+ \d+ +(/(?!dev/shm/).*)$", re.MULTILINE)
+from opstudy.system.memory_map import FileMapping, file_mappings
 
 _Mode = Literal["r", "r+", "c"]  # NumPy's names for read-only, shared and copy-on-write
 
@@ -33,19 +29,8 @@ class _Region:
         return np.memmap(self.file, np.uint8, self.mode, self.offset, (self.size,))
 
 
-@dataclass(frozen=True)
-class _Mapping:
-    """A range of this process's addresses that maps a file."""
-
-    start: int
-    end: int
-    mode: _Mode
-    offset: int
-    file: str
-
-
 class MappedFiles:
-    """The files that this process maps. Only Linux tells, so elsewhere there seem to be none."""
+    """The files that this process maps."""
 
     def reduce_array(self, array: np.ndarray) -> tuple | None:
         """Return how to pickle an array that maps a file, or None if it does not."""
@@ -64,24 +49,19 @@ class MappedFiles:
         return _map_storage, (region, dtype)
 
     def _region_at(self, start: int, end: int) -> _Region | None:
-        after = bisect.bisect(self._mappings, start, key=lambda mapping: mapping.start)  # Linux lists them in order
+        after = bisect.bisect(self._mappings, start, key=lambda mapping: mapping.start)
         for mapping in self._mappings[after - 1 : after]:
             if mapping.start <= start < end <= mapping.end and Path(mapping.file).is_file():
-                region = _Region(mapping.file, mapping.mode, mapping.offset + start - mapping.start, end - start)
+                offset = mapping.offset + start - mapping.start
+                region = _Region(mapping.file, _mode(mapping.permissions), offset, end - start)
                 if region.mode == "c" and _differs_from_file(start, region):  # it is private, and was written to
                     return None
                 return region
         return None
 
     @functools.cached_property
-    def _mappings(self) -> list[_Mapping]:
-        if not _PROC_MAPS.exists():
-            return []
-        lines = _MAPS_LINE.findall(os.fsdecode(_PROC_MAPS.read_bytes()))
-        return [
-            _Mapping(int(start, 16), int(end, 16), _mode(permissions), int(offset, 16), file)
-            for start, end, permissions, offset, file in lines
-        ]
+    def _mappings(self) -> list[FileMapping]:
+        return [mapping for mapping in file_mappings() if not mapping.file.startswith("/dev/shm/")]
 
 
 def digest(memory: Any) -> int:

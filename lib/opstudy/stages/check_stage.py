@@ -12,8 +12,8 @@ from opstudy.records import Check, Checked, Observer, Outcome, Row
 from opstudy.sending import sources
 from opstudy.stages import checking_process, groups, search_stage
 from opstudy.stages.groups import Group
-from opstudy.stages.messages import Assignment, CheckReport, Imports, ProcessSummary, Report
-from opstudy.stages.runner import MustIsolate, Program, Runner
+from opstudy.stages.messages import Assignment, CheckReport, Imports, ProcessSummary, Program, Report
+from opstudy.stages.runner import MustIsolate, Runner
 from opstudy.system import machine
 from opstudy.system.progress import once_a_second
 

@@ -8,7 +8,6 @@ from opstudy.calling import trees
 from opstudy.calling.failures import CaseFailed
 from opstudy.calling.inputs import Context
 from opstudy.checking import all_checks
-from opstudy.checking.answers import BadCheck
 from opstudy.job import Announce, Step
 from opstudy.records import Check, Observer
 from opstudy.sending import sources
@@ -25,12 +24,8 @@ def run(
     revisions_problem = assignment.tree.watch() if assignment.tree else None
     state = in_process.StateWatch(context, assignment.is_forked)
     module_count = 0
-    for step in assignment.steps:
-        try:
-            report = _check(context, assignment, step, state, fingerprints_inputs=bool(observer))
-        except BadCheck as error:
-            yield Refusal(str(error))
-            return
+    for step in state.while_unchanged(assignment.steps):
+        report = _check(context, assignment, step, state, fingerprints_inputs=bool(observer))
         if revisions_problem and (problem := revisions_problem()):
             yield Refusal(problem)
             return
@@ -38,8 +33,6 @@ def run(
             module_count = len(sys.modules)
             yield Imports(tuple(name for name in list(sys.modules) if name not in preloaded), sources.imported())
         yield report
-        if state.needs_new_process:
-            break
     observation = observer.finish() if observer else None
     yield ProcessSummary(in_process.describe(assignment, context), observation)
 

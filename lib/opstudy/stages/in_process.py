@@ -1,15 +1,16 @@
 """What checking and timing processes have in common: how they start, and when they must stop early."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from opstudy.calling import settings
 from opstudy.calling.case import BuiltCase
 from opstudy.calling.inputs import Context
-from opstudy.job import Announce, Job
+from opstudy.checking.answers import BadCheck
+from opstudy.job import Announce, Job, Step
 from opstudy.records import Row
 from opstudy.sending import bulk
-from opstudy.stages.messages import Assignment
+from opstudy.stages.messages import Assignment, Program, Refusal, Report
 from opstudy.system import clock, devices, machine
 
 
@@ -27,6 +28,14 @@ def start(assignment: Assignment, announce: Announce, data_descriptor: int) -> C
     return Context(assignment.job, device, announce, assignment.tree)
 
 
+def refusing_bad_checks(program: Program, announce: Announce, data_descriptor: int) -> Iterator[Report]:
+    """Run a program in its process. A bad check is the user's mistake, and not a variant's."""
+    try:
+        yield from program(announce, data_descriptor)
+    except BadCheck as error:
+        yield Refusal(str(error))
+
+
 class StateWatch:
     """Tells when a process is no longer as it started, so that the next case needs a new one."""
 
@@ -34,16 +43,23 @@ class StateWatch:
         self._device = context.device
         self._is_forked = is_forked
         self._settings_at_start = settings.read(self._device.tf32)
-        self.needs_new_process = False
+        self._needs_new_process = False
+
+    def while_unchanged(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Yield the steps that this process may take. The runner gives the rest to a new one."""
+        for step in steps:
+            yield step
+            if self._needs_new_process:
+                return
 
     def after_case(self, case: BuiltCase) -> None:
         """A variant's change always calls for a new process. One that setup made does only where that is cheap."""
         if case.changed_state or (self._is_forked and self._settings_have_changed()):
-            self.needs_new_process = True
+            self._needs_new_process = True
 
     def after_failed_case(self) -> None:
         if self._settings_have_changed():
-            self.needs_new_process = True
+            self._needs_new_process = True
 
     def _settings_have_changed(self) -> bool:
         return bool(settings.changes(self._settings_at_start, settings.read(self._device.tf32)))

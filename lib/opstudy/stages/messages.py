@@ -1,9 +1,9 @@
 """What a stage sends to one of its processes, and the reports that come back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from opstudy.job import Job, SourceTree, Step
+from opstudy.job import Announce, Job, SourceTree, Step
 from opstudy.records import Check, Method, OperatorTime, Outcome, Row, Sample, SustainedRun, Timing, Trying, Varied
 
 
@@ -109,3 +109,4 @@ class Refusal:
 
 StepReport = CheckReport | SearchReport | TimingReport | SustainedReport | ProfileReport
 Report = StepReport | Imports | ProcessSummary | Refusal | Trying | Varied
+Program = Callable[[Announce, int], Iterable[Report]]  # what a process runs. The number is its data file's descriptor

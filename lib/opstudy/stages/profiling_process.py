@@ -15,10 +15,8 @@ from opstudy.timing import profiling
 def run(assignment: Assignment, announce: Announce, data_descriptor: int) -> Iterator[ProfileReport]:
     context = in_process.start(assignment, announce, data_descriptor)
     state = in_process.StateWatch(context, assignment.is_forked)
-    for step in assignment.steps:
+    for step in state.while_unchanged(assignment.steps):
         yield _profile(context, step, state)
-        if state.needs_new_process:
-            break
 
 
 def _profile(context: Context, step: Step, state: in_process.StateWatch) -> ProfileReport:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Protocol
@@ -10,17 +10,15 @@ from typing import IO, Protocol
 from opstudy.calling.failures import REFUSED_INDEX
 from opstudy.checking.judge import REFERENCE
 from opstudy.errors import UsageError
-from opstudy.job import Announce, Job, Step
+from opstudy.job import Job, Step
 from opstudy.records import Outcome
-from opstudy.stages import preloading
+from opstudy.stages import in_process, preloading
 from opstudy.stages.groups import Group
-from opstudy.stages.messages import Assignment, Refusal, Report, StepReport
+from opstudy.stages.messages import Assignment, Program, Refusal, Report, StepReport
 from opstudy.system.processes import scratch_folder
 from opstudy.workers import process
 from opstudy.workers.interpreter import Environment, StartError
 from opstudy.workers.pool import InterpreterPool
-
-Program = Callable[[Announce, int], Iterable[Report]]
 
 
 class MustIsolate(Exception):
@@ -93,7 +91,8 @@ class Runner:
         interpreter = self.pool.ready(group.environment, number)
         failed_baselines = frozenset(task for task, name in log.failed if name == job.baseline)
         assignment = Assignment(job, tuple(waiting), group.threads, failed_baselines, interpreter.can_fork)
-        work = process.Work(log.program(assignment), list(job.variants), job.timeout)
+        program = functools.partial(in_process.refusing_bad_checks, log.program(assignment))
+        work = process.Work(program, list(job.variants), job.timeout)
         with contextlib.closing(process.run(work, interpreter, self._data, log.poll_seconds)) as polls:
             for reports in polls:
                 for report in reports:

@@ -13,8 +13,8 @@ from opstudy.records import Check, Outcome, Trying, Varied
 from opstudy.spec import VARIATIONS
 from opstudy.stages import searching_process
 from opstudy.stages.groups import Group
-from opstudy.stages.messages import Assignment, Report
-from opstudy.stages.runner import Program, Runner
+from opstudy.stages.messages import Assignment, Program, Report
+from opstudy.stages.runner import Runner
 
 _ENOUGH_VALUES = 2**20  # a larger case takes longer to set up, and its cuts show no more
 _LEAST_TIMEOUT = 20  # seconds: a new stride or size may have to be compiled

@@ -14,7 +14,7 @@ from opstudy.stages.messages import Assignment, Report, SearchReport
 def run(assignment: Assignment, kinds: Collection[str], announce: Announce, data_descriptor: int) -> Iterator[Report]:
     context = in_process.start(assignment, announce, data_descriptor)
     state = in_process.StateWatch(context, assignment.is_forked)
-    for step in assignment.steps:
+    for step in state.while_unchanged(assignment.steps):
         bulk.reader.reset(watched=())
         try:
             yield from Search(context, context.job.tasks[step.task], kinds).run(step.variants)
@@ -24,5 +24,3 @@ def run(assignment: Assignment, kinds: Collection[str], announce: Announce, data
                 yield from (Varied(name, kind, VARIATIONS[kind], "left out", reason) for kind in kinds)
         yield SearchReport()
         state.after_failed_case()
-        if state.needs_new_process:
-            break

@@ -11,8 +11,8 @@ from opstudy.records import Check, Method, Outcome, Sample, SustainedRun
 from opstudy.spec import NOT_CHECKED
 from opstudy.stages import sustaining_process
 from opstudy.stages.groups import Group
-from opstudy.stages.messages import Assignment, Report, SustainedReport
-from opstudy.stages.runner import Program, Runner
+from opstudy.stages.messages import Assignment, Program, Report, SustainedReport
+from opstudy.stages.runner import Runner
 from opstudy.stages.sustaining_process import Key
 from opstudy.stages.timing_log import POLL_SECONDS, Place, TimingLog
 from opstudy.system import devices

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from opstudy.calling.failures import CaseFailed
 from opstudy.calling.inputs import Context
-from opstudy.checking.answers import BadCheck
 from opstudy.job import Announce, Step
 from opstudy.records import Check, Outcome, SustainedRun
 from opstudy.stages import confirming, in_process
 from opstudy.stages.confirming import Confirmed
-from opstudy.stages.messages import Assignment, Refusal, Report, SustainedReport
+from opstudy.stages.messages import Assignment, Report, SustainedReport
 from opstudy.timing import in_turn, memory, sustained
 from opstudy.timing.sustained import Plan
 
@@ -23,7 +22,7 @@ def run(
     state = in_process.StateWatch(context, assignment.is_forked)
     if any(plan.until_settled for plan in plans.values()):
         memory.collect_whole_heap_from_now_on()
-    for step in assignment.steps:
+    for step in state.while_unchanged(assignment.steps):
         step_plans = {name: plans[step.task, name] for name in step.variants}
         step_checks = {name: checks[step.task, name] for name in step.variants}
         baseline_failed = step.task in assignment.failed_baselines
@@ -32,11 +31,6 @@ def run(
         except CaseFailed as failure:
             state.after_failed_case()
             yield SustainedReport(dict.fromkeys(step.variants, failure.outcome))
-        except BadCheck as error:
-            yield Refusal(str(error))
-            return
-        if state.needs_new_process:
-            break
 
 
 def _sustain(

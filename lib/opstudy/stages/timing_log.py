@@ -8,8 +8,17 @@ from opstudy.job import Job, Step
 from opstudy.records import Checked, OperatorTime, Outcome, Row, Sample, Timing
 from opstudy.stages import profiling_process, timing_process
 from opstudy.stages.groups import Group
-from opstudy.stages.messages import Assignment, History, ProcessSummary, ProfileReport, Report, TimingPlan, TimingReport
-from opstudy.stages.runner import MustIsolate, Program
+from opstudy.stages.messages import (
+    Assignment,
+    History,
+    ProcessSummary,
+    ProfileReport,
+    Program,
+    Report,
+    TimingPlan,
+    TimingReport,
+)
+from opstudy.stages.runner import MustIsolate
 
 POLL_SECONDS = 0.1  # each poll takes a core from the process for a moment
 

@@ -9,12 +9,11 @@ from opstudy.calling.case import BuiltCase
 from opstudy.calling.failures import CaseFailed, outcome_of
 from opstudy.calling.guard import InputGuard
 from opstudy.calling.inputs import Context
-from opstudy.checking.answers import BadCheck
 from opstudy.job import Announce, Step
 from opstudy.records import Timing
 from opstudy.stages import confirming, in_process
 from opstudy.stages.confirming import Confirmed
-from opstudy.stages.messages import Assignment, ProcessSummary, Refusal, Report, TimingPlan, TimingReport
+from opstudy.stages.messages import Assignment, ProcessSummary, Report, TimingPlan, TimingReport
 from opstudy.timing import in_turn, readings, schedule
 from opstudy.timing.case import time_case
 from opstudy.timing.disturbances import DisturbanceWatch
@@ -25,14 +24,8 @@ _ONE_OFF_SECONDS = 0.25  # what a first call in a new process may lose to page f
 def run(assignment: Assignment, plan: TimingPlan, announce: Announce, data_descriptor: int) -> Iterator[Report]:
     context = in_process.start(assignment, announce, data_descriptor)
     process = TimingProcess(context, assignment, plan)
-    for step in assignment.steps:
-        try:
-            yield process.time_step(step)
-        except BadCheck as error:
-            yield Refusal(str(error))
-            return
-        if process.state.needs_new_process:
-            break
+    for step in process.state.while_unchanged(assignment.steps):
+        yield process.time_step(step)
     if _is_very_first_pass(plan, assignment.steps[0]):
         yield ProcessSummary(in_process.describe(assignment, context))
 

@@ -49,8 +49,10 @@ def time_case(
         after_block=lambda name: case.record_changed_settings(variant_of[name]),
         methods={name: methods[variant] for name, variant in variant_of.items()},
     )
-    for name, variant in variant_of.items():
-        timer.warm_up(name, case.first_calls[variant].seconds, known_call_seconds.get(variant))
+    for name in names:
+        timer.warm_up(name, case.first_calls[name].seconds, known_call_seconds.get(name))
+    if CONTROL in variant_of:  # it makes the baseline's own call, which is warm by now
+        timer.call_seconds[CONTROL] = timer.call_seconds[baseline]
     rounds = disturbances.run_rounds(timer, shuffler)
     for name in timer.leaking():
         case.changed_state.setdefault(variant_of[name], "the memory that is held between calls")

@@ -5,12 +5,11 @@ import mmap
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from opstudy.calling import arrays, trees
 from opstudy.calling.calls import Call
-from opstudy.system import clock
+from opstudy.system import clock, memory_map
 from opstudy.timing.blocks import Counters
 
 LEAST_BYTES = 2**20  # an allocator clears a smaller array itself
@@ -79,9 +78,4 @@ def _populate(spans: list[range]) -> None:
 
 
 def _is_in_a_file(address: int) -> bool:
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, _, _, _, inode, *_ = line.split()
-        start, end = (int(number, 16) for number in addresses.split(b"-"))
-        if start <= address < end:
-            return int(inode) != 0
-    return False
+    return any(mapping.start <= address < mapping.end for mapping in memory_map.file_mappings())
