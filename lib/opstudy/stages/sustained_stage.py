@@ -166,7 +166,7 @@ class SustainedRuns:
         assert first_run
         plan = self._plan(key, _SHORTEST_SECOND_RUN * self._budget, self._most_seconds, 2 * first_run.series.calls)
         input_count = plan.input_count if series.differ(first_run.cost_of_other_values) else 1
-        return replace(plan, input_count=input_count, until_settled=True)
+        return replace(plan, input_count=input_count, until_settled=True, counts_garbage=first_run.collections > 0)
 
     def _input_count(self, key: Key) -> int:
         """Return how many inputs can be built in a short time. An accelerator does not learn branches."""

@@ -20,7 +20,7 @@ def run(
 ) -> Iterator[Report]:
     context = in_process.start(assignment, announce, descriptor)
     state = in_process.StateWatch(context, assignment.is_forked)
-    if any(plan.until_settled for plan in plans.values()):
+    if any(plan.counts_garbage for plan in plans.values()):
         memory.collect_whole_heap_from_now_on()
     for step in state.while_unchanged(assignment.steps):
         step_plans = {name: plans[step.task, name] for name in step.variants}

@@ -30,6 +30,7 @@ class Plan:
     input_count: int
     pays_for_pages: bool
     until_settled: bool = False  # and for as long as it has not settled, within the same limit
+    counts_garbage: bool = False  # the collector sees the whole heap, which takes a third of a second to arrange
 
 
 def run(case: BuiltCase, name: str, plan: Plan, others: list[tuple]) -> SustainedRun | Outcome:
