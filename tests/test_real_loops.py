@@ -18,7 +18,7 @@ from opstudy.diff import changes
 from opstudy.records import Sample
 from opstudy.stages import load_warning
 from opstudy.system import clock
-from opstudy.timing import caches, load, memory, pages, series
+from opstudy.timing import caches, load, memory, pages, series, sustained
 
 MICROSECOND = 1e-6
 
@@ -105,6 +105,24 @@ def test_a_rare_stall_is_part_of_the_time(machine, period, stall):
     row = one_row(taking(lambda number, _: 55 + stall * (number % period == 0)))
     assert row.seconds == pytest.approx((55 + stall / period) * MICROSECOND, rel=0.05)
     assert "stalls about once in" in row.timing_note
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_the_collector_sees_the_whole_heap_only_for_stalls_with_garbage(machine, monkeypatch, collects):
+    openings = []
+    monkeypatch.setattr(memory, "collect_whole_heap_from_now_on", lambda: openings.append(True))
+    monkeypatch.setattr(sustained, "_collections", lambda: machine.collections)
+    machine.collections = 0
+
+    def microseconds(number, _):
+        if number % 500:
+            return 55
+        clock.machine.collections += collects
+        return 20_000
+
+    row = one_row(taking(microseconds))
+    assert "stalls about once in" in row.timing_note
+    assert ("leaves garbage to collect" in row.timing_note, bool(openings)) == (collects, collects)
 
 
 @pytest.mark.parametrize("stall", [900, 16_000])
