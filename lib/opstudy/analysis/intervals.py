@@ -28,8 +28,8 @@ _LEAST_PASSES_FOR_DRIFT = 6
 _DRIFT_BETWEEN_RUNS = 0.5
 # The standard deviation of a threaded time between runs, as a host moves its virtual cores. Set by calibration.
 _PLACEMENT_BETWEEN_RUNS = 0.06
-# In calibration, processes that stream through memory moved the ratios of calls on 8 MB of data by 1.1 to 1.9 times.
-_SHARED_CACHE_HARM = 1.8
+# In calibration, processes that stream through memory moved the ratios of calls on 8 MB of data by 1.1 to 2.1 times.
+_SHARED_CACHE_HARM = 2.1
 
 
 @dataclass(frozen=True)
