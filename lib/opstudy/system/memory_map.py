@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _MAPS = Path("/proc/self/maps")
-# The first and last address, the permissions, the offset and the file. Memory that maps no file has the inode 0.
-_LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) \S+ [1-9]\d* +(.*)$", re.MULTILINE)
+# The first and last address, the permissions, the offset and the file. Other memory has no name, or one like [heap].
+_LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) \S+ \d+ +([^\s\[].*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
