@@ -264,7 +264,7 @@ def test_a_busy_machine_gives_a_verdict_on_calls_that_keep_to_one_thread(machine
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a thread slept")
 @pytest.mark.parametrize(
-    ("size", "baseline", "verdict"), [(4, 120, "faster"), (200_000, 120, "unclear"), (200_000, 200, "faster")]
+    ("size", "baseline", "verdict"), [(4, 120, "faster"), (200_000, 200, "unclear"), (200_000, 250, "faster")]
 )
 def test_processes_that_empty_the_caches_cost_only_close_verdicts_on_large_data(
     machine, monkeypatch, size, baseline, verdict
