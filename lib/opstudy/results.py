@@ -14,6 +14,7 @@ import pandas as pd
 from opstudy import store
 from opstudy.analysis import frame, guard
 from opstudy.analysis.experiment import Experiment, StudyRecord, read_studies
+from opstudy.analysis.outcomes import thread_count
 from opstudy.errors import Inconclusive, UsageError, require_choice
 from opstudy.show import answers, faults, wording
 from opstudy.system import files
@@ -458,7 +459,7 @@ def _readings(experiment: Experiment) -> Iterator[dict[str, Any]]:
     for outcome in experiment.outcomes.to_dict("records"):
         case, variant, worker = outcome["case"], outcome["variant"], outcome["worker"]
         outcome["seconds"] = np.exp(logs_by_worker[case, variant].get(worker, np.nan))
-        outcome["threads"] = np.fmax(outcome["threads"], outcome["threads_used"])
+        outcome["threads"] = thread_count(outcome["threads"], outcome["threads_used"])
         outcome["versions"] = provenance.processes.get(str(outcome["group"]), {}).get("versions", {})
         probes = {f"probe_{key}": value for key, value in probe_values.get((case, variant, worker), {}).items()}
         yield {column: outcome[column] for column in _READINGS} | probes

@@ -44,9 +44,14 @@ def reported_columns(outcomes: pd.DataFrame, row_count: int) -> Columns:
     columns["shared_a_core"] = (by_worker("busy") == 1).sum(1) > 1
     columns["shared_caches"] = (by_worker("caches_emptied") == 1).sum(1) > 1
     columns["threads_allowed"] = columns["threads"]
-    columns["threads"] = np.fmax(columns["threads"], np.floor(columns.pop("threads_used")))
+    columns["threads"] = thread_count(columns["threads_allowed"], columns.pop("threads_used"))
     reports = _first_failure_last(outcomes)
     return columns | _text_columns(reports, row_count) | _metric_columns(reports, row_count)
+
+
+def thread_count(allowed: Any, used: Any) -> Any:
+    """Return the threads to report: those that a variant was allowed, unless it is known to have used more."""
+    return np.fmax(allowed, np.floor(used))  # a median of workers can lie between two counts
 
 
 def _first_failure_last(outcomes: pd.DataFrame) -> list[Any]:
