@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from opstudy.job import Job
+from opstudy.spec import JUDGED
 
 Status = Literal["ok", "not checked", "wrong", "flagged", "unsupported", "error", "crashed", "timeout", "skipped"]
 VariedStatus = Literal["ok", "wrong", "crashed", "timeout", "refused", "differs", "left out"]
@@ -36,7 +37,7 @@ class Outcome:
     @property
     def may_be_timed(self) -> bool:
         """Whether the variant goes on to be timed. One that is only inaccurate does, to show what its error buys."""
-        return self.status in ("ok", "not checked") or (self.status == "wrong" and self.only_values_differ)
+        return self.status in JUDGED or (self.status == "wrong" and self.only_values_differ)
 
 
 @dataclass(frozen=True)

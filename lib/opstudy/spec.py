@@ -18,6 +18,7 @@ Case = dict[str, Any]
 
 CONTROL = "(control)"  # the baseline, timed a second time under another name
 NOT_CHECKED = "not checked"  # the status of a row that was timed, though no check could have failed it
+JUDGED = ("ok", NOT_CHECKED)  # the statuses that get a verdict
 PASSES_PER_STRETCH = 4  # consecutive passes that share a process, and give one value in the statistics
 CACHES = ("warm", "cold")
 RULES = ("scaled", "relative", "exact")

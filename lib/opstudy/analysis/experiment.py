@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from opstudy.analysis.frame import FAULTS, JUDGED, Comparisons
+from opstudy.analysis.frame import FAULTS, Comparisons
 from opstudy.analysis.provenance import Process, Provenance, StudyProvenance
 from opstudy.errors import UsageError, require_choice
-from opstudy.spec import NOT_CHECKED, as_label
+from opstudy.spec import JUDGED, NOT_CHECKED, as_label
 from opstudy.system.privacy import is_label_of
 
 Facts = dict[str, Any]  # provenance as it is stored

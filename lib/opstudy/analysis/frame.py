@@ -24,10 +24,9 @@ from opstudy.analysis.intervals import Columns, Estimates, allowing_gaps, margin
 from opstudy.analysis.outcomes import disturbances, reported_columns
 from opstudy.analysis.provenance import Provenance
 from opstudy.analysis.timings import Timings
-from opstudy.spec import CONTROL, NOT_CHECKED
+from opstudy.spec import CONTROL, JUDGED
 
 FAULTS = ("wrong", "error", "crashed", "timeout", "flagged")
-JUDGED = ("ok", NOT_CHECKED)  # the statuses that get a verdict
 CLOSE_CALL = 1.2  # about the most that placement moved a ratio in calibration
 _OWN_CACHE_BYTES = 2**20
 _LAUNCH_BOUND_SHARE = 0.5  # of a caller's wait, below which the device is mostly idle

@@ -17,6 +17,7 @@ import pandas as pd
 from opstudy.analysis import frame
 from opstudy.analysis.experiment import Experiment, StudyRecord
 from opstudy.analysis.provenance import VariantRecord
+from opstudy.spec import JUDGED
 
 Place = tuple[str, str]  # an experiment and a case
 
@@ -84,7 +85,7 @@ class Recommendation:
 
         failed = {name for experiment in self.experiments for name in experiment.failed_variants}
         unchecked = {name for experiment in timed for name in experiment.unchecked_variants}
-        never_failed = {row.variant for row in self._all_rows() if row.status in frame.JUDGED} - failed
+        never_failed = {row.variant for row in self._all_rows() if row.status in JUDGED} - failed
         self.failed = sorted(self._in_order(failed), key=self._most_tempting_first)
         self.unchecked = self._in_order(never_failed & unchecked)
         self.passed = self._in_order(never_failed - unchecked)

@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 from opstudy.analysis import frame
 from opstudy.analysis.experiment import Experiment, case_key
 from opstudy.analysis.intervals import Estimate, allowing_gaps, verdicts
+from opstudy.spec import JUDGED
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ def _timed_in_both(before: Experiment, after: Experiment) -> dict[str, _PairsByC
 
 
 def _timed_rows(experiment: Experiment) -> dict[tuple[str, str], Any]:
-    rows = (row for row in experiment.rows.itertuples() if row.status in frame.JUDGED and row.seconds > 0)
+    rows = (row for row in experiment.rows.itertuples() if row.status in JUDGED and row.seconds > 0)
     return {(case_key(row.case), row.variant): row for row in rows}
 
 

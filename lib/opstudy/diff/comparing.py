@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from opstudy.analysis.conditions import CPU, DEVICE, DEVICE_NAME, THREADS, Condition, digest_keys_differ, side_by_side
 from opstudy.analysis.experiment import Experiment, Run, StudyRecord, is_check_only
-from opstudy.analysis.frame import JUDGED
 from opstudy.diff import changes, rule
 from opstudy.diff.statuses import Status, statuses
 from opstudy.show import wording
+from opstudy.spec import JUDGED
 
 _WIDE_MARGIN = 2.5  # times the limit: a gate that could miss so much has not done its job
 _HARDWARE = (CPU, DEVICE, DEVICE_NAME, THREADS)

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from opstudy.analysis.frame import JUDGED
 from opstudy.diff.changes import Change
 from opstudy.diff.comparing import Diff
 from opstudy.diff.statuses import Status
 from opstudy.errors import UsageError
+from opstudy.spec import JUDGED
 
 DEFAULT_PERCENT = 10.0
 

@@ -12,6 +12,7 @@ from opstudy.reuse import offers
 from opstudy.reuse.evidence import PROVENANCE_KEYS, Evidence
 from opstudy.reuse.observer import Observer
 from opstudy.reuse.offers import Offer
+from opstudy.spec import JUDGED
 from opstudy.stages import rows
 
 _RowsByVariant = dict[tuple[str, str], Row]  # rows of the table `outcomes`, by case and variant
@@ -113,7 +114,7 @@ def _take_over(offer: Offer, todays_rows: _RowsByVariant) -> Measurement:
     outcomes = offer.rows("outcomes")
     for row in outcomes:
         today = todays_rows[row["case"], row["variant"]]
-        if row["status"] not in ("ok", "not checked"):
+        if row["status"] not in JUDGED:
             # Its lines may have moved, and a private message was not stored, though the terminal must get it.
             row |= {column: today[column] for column in ("message", "traceback", "error_type") if column in today}
     provenance = {key: value for key, value in offer.facts.items() if key not in PROVENANCE_KEYS}

@@ -7,13 +7,13 @@ from typing import Any
 
 from opstudy.analysis.claims import judge
 from opstudy.analysis.experiment import Experiment
-from opstudy.analysis.frame import JUDGED
 from opstudy.analysis.intervals import BAND, Estimate
 from opstudy.analysis.provenance import Claim
 from opstudy.errors import UsageError
 from opstudy.show import markup, wording
 from opstudy.show.markup import Cell, Row, Table
 from opstudy.show.wording import quoted
+from opstudy.spec import JUDGED
 
 _THRESHOLD = "{threshold}, which is half the published effect on a log scale"
 # A claim's outcome and its note, for each answer of `judge`.

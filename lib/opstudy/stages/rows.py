@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opstudy.job import Job
 from opstudy.records import Check, Checked, Frame, Measurement, OperatorTime, Outcome, Row, Timing
+from opstudy.spec import JUDGED
 from opstudy.stages import groups
 from opstudy.stages.timing_log import Place, TimingLog
 from opstudy.system import machine
@@ -139,7 +140,7 @@ def _half_or_more(flags: list[bool]) -> bool:
 def _outcome_columns(job: Job, name: str, outcome: Outcome) -> Row:
     message = outcome.message
     changed_state = job.variants[name].changed_state
-    if changed_state and outcome.status in ("ok", "not checked"):
+    if changed_state and outcome.status in JUDGED:
         message += f"; it ran apart from the others, since it changes {changed_state}"
     columns = {"status": outcome.status, "message": message, "checked_against": outcome.checked_against}
     if outcome.error_type:  # not stored, but all that is kept of a private message

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from opstudy.job import Job, Step
 from opstudy.records import Check, Method, Outcome, Sample, SustainedRun
-from opstudy.spec import NOT_CHECKED
+from opstudy.spec import JUDGED
 from opstudy.stages import sustaining_process
 from opstudy.stages.groups import Group
 from opstudy.stages.messages import Assignment, Program, Report, SustainedReport
@@ -109,7 +109,7 @@ class SustainedRuns:
         """Return whether a row can get a verdict. Threaded calls on a busy machine stall whatever they do."""
         timing = self._first_passes[key]
         is_disturbed = timing.conditions is not None and timing.conditions.are_disturbed
-        return timing.outcome.status in ("ok", NOT_CHECKED) and not is_disturbed
+        return timing.outcome.status in JUDGED and not is_disturbed
 
     def _fits(self, key: Key, seconds: float) -> bool:
         return series.LEAST_BLOCKS * self._findings[key].block_seconds <= seconds

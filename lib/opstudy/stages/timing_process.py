@@ -11,6 +11,7 @@ from opstudy.calling.guard import InputGuard
 from opstudy.calling.inputs import Context
 from opstudy.job import Announce, Step
 from opstudy.records import Timing
+from opstudy.spec import JUDGED
 from opstudy.stages import confirming, in_process
 from opstudy.stages.confirming import Confirmed
 from opstudy.stages.messages import Assignment, ProcessSummary, Report, TimingPlan, TimingReport
@@ -167,7 +168,7 @@ def _with_readings(confirmed: Confirmed, timings: dict[str, Timing], *, confirms
             timing = _with_last_call(confirmed, name, timing)
             if timing.outcome.may_be_timed:  # that call may have failed
                 timing = _with_look_at_pages(confirmed.case, name, timing)
-        if timing.outcome.status in ("ok", "not checked"):
+        if timing.outcome.status in JUDGED:
             timing = _with_probe(confirmed.case, name, timing)
         updated[name] = replace(timing, traffic=traffic)
     return updated
